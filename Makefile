@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.demo $(VENV)/.compiled
+	$(BIN)/kfc-dask demo --overwrite
+
+test: lint $(VENV)/.compiled
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.demo $(VENV)/.peers $(VENV)/.compiled
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Numba notices a change to a routine's own file, but not to the helpers it inlines.
+$(VENV)/.compiled: $(wildcard kfc_dask/compute/*.py) | $(BIN)/python
+	rm -f kfc_dask/compute/__pycache__/*.nb[ic]
+	touch $@

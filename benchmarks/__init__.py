@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, as ratios from one run. ``make bench`` runs them all."""

@@ -1,0 +1,52 @@
+"""Prediction matrices of six fitted models, made once and kept under ``results/``."""
+
+import joblib
+import numpy as np
+import zarr
+from sklearn.datasets import make_friedman1
+
+from benchmarks.measure import RESULTS
+from kfc_dask import fit_estimators, predict_estimators
+from kfc_dask.flights import load_flights
+
+_TRAINING_ROWS = 27_346  # which leaves 300,000 flights
+_cached = joblib.Memory(RESULTS / "cache", verbose=0).cache
+
+
+def _predicted(X, y):
+    pool = fit_estimators(X[:_TRAINING_ROWS], y[:_TRAINING_ROWS], random_state=0)
+    return predict_estimators(X[_TRAINING_ROWS:], pool), y[_TRAINING_ROWS:], X[_TRAINING_ROWS:]
+
+
+@_cached
+def flights():
+    """P, y and X for 300,000 flights that the default pool was not trained on."""
+    return _predicted(*load_flights())
+
+
+@_cached
+def friedman(rows):
+    return _predicted(*make_friedman1(rows + _TRAINING_ROWS, noise=1.0, random_state=0))
+
+
+def write_zarr(path, rows, make):
+    """A group of the arrays that ``make(rng, size)`` gives by name, written a piece at a time."""
+    group, rng, piece = zarr.open_group(path, mode="w"), np.random.default_rng(rows), 100_000
+    for start in range(0, rows, piece):
+        for name, block in make(rng, min(piece, rows - start)).items():
+            if not start:
+                shapes = {"shape": (rows, *block.shape[1:]), "chunks": (piece, *block.shape[1:])}
+                group.create_array(name, dtype=block.dtype, **shapes)
+            group[name][start : start + piece] = block
+    return path
+
+
+def flights_like(path, rows):
+    """Flights drawn with replacement, with a minute of noise on every prediction and four on y."""
+    P, y, _ = flights()
+
+    def make(rng, size):
+        drawn = rng.integers(len(y), size=size)
+        return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": y[drawn] + rng.normal(0, 4, size)}
+
+    return write_zarr(path, rows, make)

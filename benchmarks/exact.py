@@ -1,0 +1,53 @@
+"""The exact path beside its peers, on predictions for the flights."""
+
+import kfc_procedure.cobra as peer
+import numpy as np
+
+from benchmarks import data
+from benchmarks.measure import run_chosen, timed, versus
+from benchmarks.rivals import keops_predict, scipy_predict
+from kfc_dask import GradientCOBRA
+
+
+def fitted(kind, P, y, **options):
+    return kind(random_state=0, **options).fit(P, y, as_predictions=True)
+
+
+def tuned_bandwidth(P, y):
+    return fitted(GradientCOBRA, P, y).bandwidth_
+
+
+def predict_beside_the_peer():
+    P, y, _ = data.flights()
+    P, y, Q = P[:10_000], y[:10_000], P[-20_000:]
+    one = [tuned_bandwidth(P, y)]
+    ours = fitted(GradientCOBRA, P, y, bandwidth_list=one, min_weight=1e-8)
+    theirs = fitted(peer.GradientCOBRA, P, y, bandwidth_list=np.array(one))
+    (mine, got), (other, expected) = (timed(lambda m=m: m.predict(Q), 3) for m in (ours, theirs))
+    np.testing.assert_allclose(got, expected.astype(float), atol=1e-5)
+    versus("predict, n = 10,000, q = 20,000", mine, "kfc-procedure", other)
+
+
+def predict_beside_keops_and_scipy():
+    P, y, _ = data.flights()
+    P, y, Q = P[:200_000], y[:200_000], P[-20_000:]
+    model = fitted(GradientCOBRA, P, y)
+    mine, got = timed(lambda: model.predict(Q), 3)
+    scaled = Q * model.normalize_constant_, model.Y_l_norm_, y, model.bandwidth_
+    for name, rival in {"PyKeOps": keops_predict, "tiled SciPy": scipy_predict}.items():
+        rival(scaled[0][:10], *scaled[1:])
+        other, expected = timed(lambda rival=rival: rival(*scaled), 2)
+        np.testing.assert_allclose(got, expected, atol=1e-7)
+        versus("predict, n = 200,000, q = 20,000", mine, name, other)
+
+
+def fit_beside_the_peer():
+    P, y, _ = data.flights()
+    P, y, grid = P[:4000], y[:4000], np.linspace(0.001, 10, 300)
+    mine, _ = timed(lambda: fitted(GradientCOBRA, P, y, bandwidth_list=grid), 5)
+    other, _ = timed(lambda: fitted(peer.GradientCOBRA, P, y, bandwidth_list=grid))
+    versus("fit, n = 4,000, 300 candidates", mine, "kfc-procedure", other)
+
+
+if __name__ == "__main__":
+    run_chosen(predict_beside_the_peer, predict_beside_keops_and_scipy, fit_beside_the_peer)

@@ -1,0 +1,70 @@
+"""Blocks as finite numbers, with errors that name the column and the row."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.blocked.rows import Block, Rows
+
+
+def column_labels(rows: Rows, name: str) -> list[str]:
+    """What messages call each column."""
+    if rows.like.ndim == 1:
+        return [name]
+    columns = rows.like.columns if isinstance(rows.like, pd.DataFrame) else range(rows.width)
+    return [f"column {column!r} of {name}" for column in columns]
+
+
+def as_numbers(block: Block, labels: Sequence[str]) -> np.ndarray:
+    """The block in float64, with NaN for what is missing."""
+    if isinstance(block, np.ndarray) and block.dtype.kind in "fiub":
+        return block.astype(np.float64, copy=False)
+    frame = pd.DataFrame(block)
+    numbers = np.empty(frame.shape)
+    for index, label in enumerate(labels):
+        column = frame.iloc[:, index]
+        try:
+            if column.dtype.kind in "cmM":
+                raise ValueError(f"its type is {column.dtype}")
+            numbers[:, index] = column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"Expected numbers in {label}: {error}.") from None
+    return numbers.reshape(block.shape)
+
+
+def first_fault(numbers: np.ndarray, positions: np.ndarray, labels: Sequence[str]) -> str | None:
+    """The message for the first value that is not finite."""
+    finite = np.isfinite(numbers)
+    if finite.all():
+        return None
+    row, column = divmod(int(finite.argmin()), len(labels))
+    what = "NaN" if np.isnan(numbers.reshape(len(numbers), -1)[row, column]) else "infinity"
+    return f"Found {what} in {labels[column]}, first at row {int(positions[row])}."
+
+
+def as_finite(block: Block, positions: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+    numbers = as_numbers(block, labels)
+    raise_first([first_fault(numbers, positions, labels)])
+    return numbers
+
+
+def raise_first(faults: Sequence[str | None]) -> None:
+    """Blocks report their faults instead of raising, so that the earliest row is the one named."""
+    for fault in faults:
+        if fault is not None:
+            raise ValueError(fault)
+
+
+def _largest(block: Block, positions: np.ndarray, labels: list[str]) -> tuple[float, str | None]:
+    numbers = as_numbers(block, labels)
+    return float(np.abs(numbers).max()), first_fault(numbers, positions, labels)
+
+
+def largest_magnitude(rows: Rows, name: str) -> float:
+    """max |value|, from a pass that also checks that every value is a finite number."""
+    labels = column_labels(rows, name)
+    found = rows.survey(_largest, rows.positions(), labels, stage=f"checking {name}")
+    raise_first([fault for _, fault in found])
+    return max(largest for largest, _ in found)

@@ -1,0 +1,115 @@
+"""Chunk sizes that keep every core busy and fit the workers' memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import dask
+from dask.system import CPU_COUNT
+
+from kfc_dask.blocked.execute import active_client
+
+ChunkSetting = int | Literal["auto"]
+
+# A task is some seconds of work, unless that leaves cores idle; below ~20 ms scheduling dominates.
+_MOST_PAIRS, _FEWEST_PAIRS, _TASKS_A_CORE = 4e9, 2e7, 4
+# Reading and preparing a calibration row costs as much as some hundreds of pairs.
+_ENOUGH_QUERIES = 8192
+_MOST_TASKS = 50_000
+_SIDE_BYTES = 48_000_000
+# What one row through one base estimator costs, in pairs, roughly.
+_ESTIMATOR_PAIRS = 10_000
+_IMPORT_BYTES = 400_000_000
+# Dask pauses a worker at this share of its limit.
+_USABLE_SHARE = 0.8
+
+
+class Chunks(NamedTuple):
+    query: int
+    calibration: int
+
+
+@dataclass(frozen=True)
+class Workers:
+    cores: int
+    threads_each: int = 1
+    bytes_each: float = math.inf
+
+    @classmethod
+    def current(cls) -> "Workers":
+        client = active_client()
+        if client is None:
+            return cls(dask.config.get("num_workers", None) or CPU_COUNT)
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        if not workers:  # an adaptive cluster starts them once there is work
+            return cls(CPU_COUNT)
+        return cls(
+            sum(worker["nthreads"] for worker in workers),
+            max(worker["nthreads"] for worker in workers),
+            min(worker["memory_limit"] or math.inf for worker in workers),
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The shape of a job: ``width`` columns a point, ``values`` numbers summed for each query."""
+
+    queries: int
+    rows: int
+    width: int
+    values: int
+    input_width: int = 0
+    estimators: int = 0
+    estimator_bytes: int = 0
+
+    @property
+    def query_bytes(self) -> int:
+        """A task's memory for each query: its input, point and sums, and their working copies."""
+        return 8 * (3 * self.input_width + 4 * self.width + 6 * (self.values + 1))
+
+    @property
+    def row_bytes(self) -> int:
+        """A task's memory for each calibration row."""
+        return 8 * (3 * (self.width + 3) + 2 * self.values + 4)
+
+    @property
+    def pairs(self) -> int:
+        return self.queries * (self.rows + self.estimators * _ESTIMATOR_PAIRS)
+
+    @property
+    def is_small(self) -> bool:
+        return self.pairs <= _FEWEST_PAIRS
+
+
+def _even(total: int, most: float, multiple: int = 1) -> int:
+    """The chunk that cuts ``total`` into equal blocks of at most ``most``, a multiple in number."""
+    blocks = math.ceil(total / max(most, 1))
+    return math.ceil(total / (blocks + -blocks % multiple if blocks > 1 else 1))
+
+
+def choose_chunks(
+    work: Workload, query: ChunkSetting, calibration: ChunkSetting, workers: Workers | None = None
+) -> Chunks:
+    """Fill in what is ``"auto"``."""
+    if work.is_small and query == calibration == "auto":
+        return Chunks(work.queries, work.rows)
+    workers = workers or Workers.current()
+    # Estimators are held twice while they arrive; finished blocks wait beside the running task.
+    free = workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES - 2 * work.estimator_bytes
+    room = max(free / workers.threads_each / 3, 4e6)
+    pairs = min(max(work.pairs / (workers.cores * _TASKS_A_CORE), _FEWEST_PAIRS), _MOST_PAIRS)
+    # A huge job gets larger blocks, as far as memory allows, so that its graph stays small.
+    crowded = work.pairs / _MOST_TASKS > pairs
+    pairs = max(pairs, work.pairs / _MOST_TASKS)
+    needed = math.sqrt(pairs * work.query_bytes * work.row_bytes) if crowded else 0
+    side = min(room, max(_SIDE_BYTES, needed))
+
+    few = min(work.queries, _ENOUGH_QUERIES) if query == "auto" else min(work.queries, query)
+    if calibration == "auto":
+        calibration = _even(work.rows, min(side / work.row_bytes, max(pairs / few, 65_536)))
+    calibration = min(calibration, work.rows)
+    if query == "auto":
+        # Base estimators run once a query block, however many calibration blocks follow.
+        cost = calibration + work.estimators * _ESTIMATOR_PAIRS
+        query = _even(work.queries, min(side / work.query_bytes, pairs / cost), workers.cores)
+    return Chunks(min(query, work.queries), calibration)

@@ -1,0 +1,96 @@
+"""The validation rows of tuning, each paired with the calibration rows of the other folds."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.blocked.calibration import FOLD, Calibration, Operands, hold, rows_of
+from kfc_dask.blocked.execute import active_client, compute, keep
+from kfc_dask.blocked.folds import fold_ranks
+from kfc_dask.blocked.graph import Lazy, share
+from kfc_dask.blocked.plan import ChunkSetting, Workers, Workload, choose_chunks
+from kfc_dask.blocked.rows import Rows
+from kfc_dask.blocked.sampling import Subset
+from kfc_dask.components.aggregators import Aggregator
+
+# A validation row has bins and a result for each candidate: some 12 kB for each value.
+_ROWS_X_VALUES = 2048
+_SMALL_PAIRS = 1_000_000
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A block of one fold's validation rows. ``weight`` is a row's share of the score."""
+
+    rows: Lazy
+    operands: Operands
+    weight: float
+
+
+def validation_rows(rows: Rows, seed: int, most: int | None) -> Rows:
+    if most is None or most >= len(rows):
+        return rows
+    sample = Subset.ranked(fold_ranks(rows, seed), 0, most).of(rows)
+    return rows_of(hold(sample, 8 * most * rows.width, "sampling"))
+
+
+def _in_fold(block: np.ndarray, fold: int) -> np.ndarray:
+    return block[:, FOLD] == fold
+
+
+class Validation:
+    """Blocks of validation rows, and the calibration parts that they are scored against.
+
+    Each fold gets an aggregator that has learned from the other folds alone.
+    """
+
+    def __init__(
+        self,
+        sample: Rows,
+        calibration: Calibration,
+        aggregator: Aggregator,
+        statistics: np.ndarray,
+        calibration_chunk: ChunkSetting,
+        whole_folds: bool = False,
+    ) -> None:
+        self.sample, size = sample, len(calibration.rows)
+        self.here = (
+            sample.local
+            and calibration.rows.local
+            and calibration_chunk == "auto"
+            and len(sample) * size <= _SMALL_PAIRS
+        )
+        workers = Workers(1) if self.here else Workers.current()
+        most = max(_ROWS_X_VALUES // aggregator.width, 32)
+        work = Workload(len(sample), size, calibration.width, aggregator.width)
+        chunk = choose_chunks(work, most, calibration_chunk, workers).calibration
+        self.parts = calibration.parts(chunk)
+        if whole_folds:  # a user's loss may not be a mean: its blocks must not vary with workers
+            most = _ROWS_X_VALUES
+        elif not self.here:
+            tasks = math.ceil(4 * workers.cores / len(self.parts))
+            most = min(most, max(math.ceil(len(sample) / tasks), 128))
+
+        folds = [Subset.where(sample.map(_in_fold, f)).of(sample) for f in range(len(statistics))]
+        scored, total = sum(map(bool, folds)), statistics.sum(axis=0)
+        self.blocks: list[HeldOut] = []
+        for fold, rows in enumerate(folds):
+            if len(rows):
+                operands = Operands(aggregator.learn(total - statistics[fold]), fold)
+                self.blocks += [
+                    HeldOut(share(block, "validation"), operands, 1 / (len(rows) * scored))
+                    for block in rows.recut(len(rows)).limit(most).blocks()
+                ]
+        if sample.local:  # so that a cluster gets each block once, and not the table it is from
+            keep([block.rows for block in self.blocks], here=True)
+        if active_client() is not None and not self.here:
+            keep([*calibration.shipped(self.parts), *(block.rows for block in self.blocks)])
+
+    def mean(self, totals: Callable[[HeldOut], Lazy]) -> Any:
+        """The mean over folds of the mean over rows, from each block's total."""
+        results = compute([totals(block) for block in self.blocks], "tuning", here=self.here)
+        return sum(map(operator.mul, results, (block.weight for block in self.blocks)))

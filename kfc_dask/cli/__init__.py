@@ -1,0 +1,1 @@
+"""The ``kfc-dask`` command."""

@@ -1,0 +1,73 @@
+"""Progress on standard error: bars on a terminal, plain lines in a log."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+
+from kfc_dask.blocked.progress import reporting_to
+
+# Without markup, a column called "[red]" is printed as it is.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 90 else str(timedelta(seconds=round(seconds)))
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.stage, self.done, self.first, self.started, self.printed = "", 0, 0, 0.0, 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage != self.stage or done < self.done:
+            self.stage, self.first, self.started, self.printed = stage, done, now, now
+            err.print(f"{stage}: {done}/{total}")
+        elif done > self.done and (done == total or now - self.printed > _SECONDS_BETWEEN_LINES):
+            elapsed, self.printed = now - self.started, now
+            left = duration(elapsed * (total - done) / (done - self.first))
+            status = f"took {duration(elapsed)}" if done == total else f"{left} remaining"
+            err.print(f"{stage}: {done}/{total}, {status}")
+        self.done = done
+
+
+class _Bars:
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.tasks: dict[str, TaskID] = {}
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage not in self.tasks:
+            self.tasks[stage] = self.progress.add_task(stage, total=total, completed=done)
+        elif done == 0:
+            self.progress.reset(self.tasks[stage], total=total)
+        self.progress.update(self.tasks[stage], completed=done)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(record.getMessage())
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    logger, notes = logging.getLogger("kfc_dask"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        if err.is_terminal:
+            columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
+            with Progress(*columns, console=err) as progress, reporting_to(_Bars(progress)):
+                yield
+        else:
+            with reporting_to(_Lines()):
+                yield
+    finally:
+        logger.removeHandler(notes)

@@ -1,0 +1,5 @@
+"""The COBRA estimators."""
+
+from kfc_dask.cobra.gradient import GradientCOBRA
+
+__all__ = ["GradientCOBRA"]

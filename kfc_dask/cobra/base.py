@@ -1,0 +1,425 @@
+"""The one fit and the one predict of the COBRA estimators, which choose only spaces and values."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier
+
+from kfc_dask.blocked.budgets import row_budgets
+from kfc_dask.blocked.calibration import (
+    EXTRA_COLUMNS,
+    POINT,
+    Calibration,
+    Operands,
+    fold_statistics,
+    hold,
+    rows_of,
+)
+from kfc_dask.blocked.folds import assign_folds
+from kfc_dask.blocked.graph import Lazy, share
+from kfc_dask.blocked.job import Job
+from kfc_dask.blocked.matrices import matrix_job
+from kfc_dask.blocked.numbers import column_labels
+from kfc_dask.blocked.pairs import block_sums, reduce_block
+from kfc_dask.blocked.plan import Workload, choose_chunks
+from kfc_dask.blocked.pool import Pool, apply_pool, pickled_size
+from kfc_dask.blocked.rows import Block, Rows
+from kfc_dask.blocked.sampling import draw_seed
+from kfc_dask.blocked.scoring import Scorer
+from kfc_dask.blocked.search import Search, search_bandwidth, tied
+from kfc_dask.blocked.specs import resolve_estimators
+from kfc_dask.blocked.training import fit_pool
+from kfc_dask.blocked.validation import Validation, validation_rows
+from kfc_dask.cobra.attributes import CalibrationAttributes
+from kfc_dask.cobra.context import Division, Part, divide_rows
+from kfc_dask.cobra.settings import check_candidates, check_chunk, check_settings
+from kfc_dask.cobra.spaces import Embedding
+from kfc_dask.components.aggregators import Aggregator, resolve_aggregator
+from kfc_dask.components.distances import resolve_distance
+from kfc_dask.components.kernels import resolve_kernel
+from kfc_dask.components.losses import Loss, resolve_loss
+from kfc_dask.components.registry import positive
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.compute.sums import Sums
+from kfc_dask.estimator import StreamingEstimator
+from kfc_dask.store.arrays import StoredTable
+from kfc_dask.store.locations import Location
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Points to predict, and the base estimators that their expressions refer to."""
+
+    points: Rows
+    input_width: int
+    shipped: list[Lazy]
+
+
+def _calibration_block(
+    X: Block, P: Block | None, pool: Any, embedding: Embedding, *columns: np.ndarray
+) -> np.ndarray:
+    return np.column_stack([embedding(X, P, pool), *columns])
+
+
+class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
+    """Predictions, then distance, kernel and aggregation."""
+
+    _default_pool: ClassVar[list[str]]
+    _aggregators: ClassVar[Mapping[str, Callable[..., Aggregator]]]
+    _losses: ClassVar[Mapping[str, Callable[..., Loss]]]
+
+    def _keep_arguments(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
+
+    # What the estimators choose.
+
+    def _learn_targets(self, division: Division) -> Rows:
+        """Check all targets, note what the model needs of them, and give the calibration part's."""
+        raise NotImplementedError
+
+    def _learn_embedding(self, division: Division, labels: list[str]) -> Embedding:
+        """The space, given what messages call the columns of P."""
+        raise NotImplementedError
+
+    def _distance_name(self) -> Any:
+        return self.distance
+
+    def _candidates(self) -> dict[str, np.ndarray | None]:
+        """Each tuned parameter's list of candidates, or None to let the data place them."""
+        return {"bandwidth": check_candidates("bandwidth_list", self.bandwidth_list)}
+
+    def _search(self, scorer: Scorer, candidates: dict[str, np.ndarray | None]) -> Search:
+        return search_bandwidth(scorer, candidates["bandwidth"], self.max_iter)
+
+    def _pool(self) -> Any:
+        return Pool(dict(zip(self._estimator_names, self.estimators_, strict=True)))
+
+    def _calibration(self) -> Calibration:
+        return Calibration(rows_of(self._table))
+
+    def _finish_fit(self) -> None:
+        """Set the estimator's own attributes."""
+
+    # Fitting.
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        X_l: Any = None,
+        y_l: Any = None,
+        split_ratio: float = 0.5,
+        overlap: float = 0.0,
+        *,
+        as_predictions: bool = False,
+    ) -> Self:
+        """Fit the base estimators, build the calibration space and tune the kernel.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (rows, features)
+            The inputs, or with ``as_predictions`` the base models' predictions.
+        y : array-like, Dask collection or Zarr array of shape (rows,)
+            The targets.
+        X_l, y_l : optional
+            The calibration rows. All of ``X`` and ``y`` then train the base estimators.
+        split_ratio : float, default=0.5
+            The share of a seeded shuffle that trains the base estimators; the rest calibrates.
+        overlap : float, default=0.0
+            The share of rows that does both.
+        as_predictions : bool, default=False
+            ``X`` is the prediction matrix, here and in ``predict``; nothing is trained.
+
+        Returns
+        -------
+        self
+        """
+        given = (X, y, X_l, y_l, split_ratio, overlap, None, as_predictions)
+        return self._fit_whole(lambda fresh: fresh._fit(*given))
+
+    def _fit(self, *given: Any) -> None:
+        self._resolve_components()
+        candidates = self._candidates()
+        fixed = all(values is not None and len(values) == 1 for values in candidates.values())
+        seed = self._seed = draw_seed(self.random_state)
+        kind = "classifier" if is_classifier(self) else "regressor"
+        specs = self._default_pool if self.estimators is None else self.estimators
+        predictions_given = given[-1] or given[-2] is not None
+        pool = (
+            {}
+            if predictions_given
+            else resolve_estimators(specs, self.estimators_params, kind, seed)
+        )
+        row_budgets(pool, self.max_train_rows if pool else None, 1, 1)  # checks the setting
+
+        division = self._divide(given)
+        part, size = division.calibration, len(division.calibration.X)
+        if not fixed and self.cv is None and size < self.n_cv:
+            raise ValueError(
+                f"Too few rows for the folds: n_samples={size} calibration rows, and "
+                f"n_cv={self.n_cv}. Give more rows, fewer folds, or a single bandwidth."
+            )
+        targets = self._learn_targets(division)
+        folds = assign_folds(targets, self.cv, self.n_cv, seed, is_classifier(self))
+        self._estimator_names, self._estimator_bytes = list(pool), 0
+        if part.P is not None:
+            labels = column_labels(part.P, "X" if self.as_predictions_ else "pred_features")
+        else:
+            labels = self._prediction_labels(pool)
+        self._embedding = self._learn_embedding(division, labels)
+        if division.training is not None:
+            self._train(pool, division.training)
+
+        self._calibrate(part, targets, folds)
+        if fixed:
+            search = Search.fixed(
+                *(values[0] for values in candidates.values() if values is not None)
+            )
+        else:
+            search = self._search(self._scorer(), candidates)
+        self._record(search, list(candidates))
+        self._finish_fit()
+
+    def _resolve_components(self) -> None:
+        check_settings(self)
+        self.distance_ = resolve_distance(self._distance_name(), self.distance_params)
+        self.kernel_ = resolve_kernel(self.kernel, self.kernel_params)
+        self.loss_ = resolve_loss(self.loss, self.loss_params, self._losses)
+        aggregator = resolve_aggregator(self.aggregator, self.aggregator_params, self._aggregators)
+        self.aggregator_ = replace(aggregator, min_weight=float(self.min_weight))
+
+    def _divide(self, given: tuple[Any, ...]) -> Division:
+        division = divide_rows(*given, seed=self._seed, most=self.max_calibration_rows)
+        self._check_columns(division.given[0].X, reset=True)
+        training, part = division.training, division.calibration
+        part = replace(part, X=self._check_columns(part.X))
+        self.as_predictions_ = division.as_predictions
+        self._lazy_input = division.is_lazy
+        self.X_k_ = division.view(training.X if training else None, "X_k")
+        self.y_k_ = division.view(training.y if training else None, "y_k")
+        self.X_l_ = division.view(part.X, "X_l")
+        return replace(division, calibration=part)
+
+    def _prediction_labels(self, pool: dict[str, Any]) -> list[str]:
+        return Pool(pool).labels
+
+    def _train(self, pool: dict[str, Any], part: Part) -> None:
+        budgets = row_budgets(pool, self.max_train_rows, len(part.X), part.X.width)
+        fitted, self.train_rows_ = fit_pool(pool, budgets, part.X, part.y, self._seed, self.n_jobs)
+        self.estimators_ = list(fitted.values())
+        self._estimator_bytes = pickled_size(self.estimators_)
+
+    def _calibrate(self, part: Part, targets: Rows, folds: Rows) -> None:
+        size, width = len(part.X), len(self._embedding.labels)
+        X, pool = part.X, None
+        if part.P is None:
+            X, pool = self._for_pool(X), share(self._pool(), "estimators")
+        P = None if self.as_predictions_ else part.P
+        like = np.empty((0, width + EXTRA_COLUMNS))
+        rows = X.map(
+            _calibration_block, P, pool, self._embedding, targets, folds, part.sources, like=like
+        )
+        self.store_path_ = None
+        if self.store is None:
+            self._table = hold(rows, 8 * size * (width + 1), "calibrating")
+        else:
+            where = Location.of(self.store) / f"calibration-{uuid.uuid4().hex}.zarr"
+            self._table = StoredTable.write(rows, where, "calibrating", [pool] if pool else [])
+            self.store_path_ = where.url
+        self._statistics = fold_statistics(
+            rows_of(self._table), self.aggregator_, self._embedding.labels
+        )
+        self.aggregator_ = self.aggregator_.learn(self._statistics.sum(axis=0))
+
+    def _scorer(self) -> Scorer:
+        validation = Validation(
+            validation_rows(rows_of(self._table), self._seed, self.max_validation_rows),
+            self._calibration(),
+            self.aggregator_,
+            self._statistics,
+            self.calibration_chunk,
+            whole_folds=self.loss_.function is not None,
+        )
+        weighting = Weighting(self.distance_, self.kernel_, split=self._embedding.split)
+        return Scorer(validation, weighting, self.loss_)
+
+    def _record(self, search: Search, names: list[str]) -> None:
+        self._scales = tuple(map(float, search.candidates[search.best]))
+        history = dict(zip(names, search.candidates.T, strict=True)) | {
+            "score": tied(search.scores)
+        }
+        self.n_iter_ = search.steps
+        self.optimization_outputs_ = {
+            "method": search.method,
+            "score": float(history["score"][search.best]),
+            "evaluations": 0 if search.method == "fixed" else len(search.scores),
+            "history": pd.DataFrame(history),
+        }
+        if len(names) == 1:
+            self.bandwidth_ = self.optimization_outputs_["bandwidth"] = self._scales[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(getattr(self, "_table", None), da.Array):
+            raise TypeError(
+                "This model's calibration space is over 256 MB and lives in the workers' memory, "
+                "so it cannot be pickled. Fit with store=, or call save(path)."
+            )
+        return super().__getstate__()
+
+    # Predicting.
+
+    def _workload(self, queries: int, rows: int, input_width: int, with_pool: bool) -> Workload:
+        shape = (queries, rows, len(self._embedding.labels), self.aggregator_.width, input_width)
+        if not with_pool:
+            return Workload(*shape)
+        return Workload(*shape, len(self._estimator_names), self._estimator_bytes)
+
+    def _for_pool(self, X: Rows) -> Rows:
+        """Blocks that spread the base estimators' work over the cores."""
+        work = Workload(len(X), 1, 1, 0, X.width, len(self._estimator_names), self._estimator_bytes)
+        X = X.limit(choose_chunks(work, check_chunk("query_chunk", self.query_chunk), "auto").query)
+        return X if work.is_small else X.scheduled()
+
+    def _embed(self, X: Rows, P: Rows | None = None) -> Queries:
+        pool = None if self.as_predictions_ or P is not None else share(self._pool(), "estimators")
+        like = np.empty((0, len(self._embedding.labels)))
+        points = X.map(self._embedding.checked, P, pool, X.positions(), like=like)
+        if pool is None and points.local and len(points) > 1024:
+            points.survey(len, stage="checking X")  # a fault shows before any long work
+        return Queries(points, X.width, [pool] if pool else [])
+
+    def _weighting(self, bandwidth: float | None = None) -> Weighting:
+        scales = self._scales if bandwidth is None else (positive("bandwidth", bandwidth),)
+        return Weighting(self.distance_, self.kernel_, scales, self._embedding.split)
+
+    def _prepare(self, X: Any, bandwidth: float | None = None) -> tuple[Queries, Weighting]:
+        return self._embed(self._queries(X)), self._weighting(bandwidth)
+
+    def _sum_job(
+        self,
+        queries: Queries,
+        weighting: Weighting,
+        finish: Callable[[Sums, np.ndarray], np.ndarray],
+        like: np.ndarray,
+    ) -> Job:
+        calibration, points = self._calibration(), queries.points
+        work = self._workload(
+            len(points), len(calibration.rows), queries.input_width, bool(queries.shipped)
+        )
+        query_chunk = check_chunk("query_chunk", self.query_chunk)
+        chunks = choose_chunks(
+            work, query_chunk, check_chunk("calibration_chunk", self.calibration_chunk)
+        )
+        points = points.limit(chunks.query) if query_chunk == "auto" else points.recut(chunks.query)
+        parts = calibration.parts(chunks.calibration)
+        sums = partial(block_sums, weighting=weighting, operands=Operands(self.aggregator_))
+        return Job(
+            points,
+            lambda block: [reduce_block(block, parts, sums, finish)],
+            like.dtype,
+            chunks.query,
+            like.shape[1:],
+            [*queries.shipped, *calibration.shipped(parts)],
+            len(parts),
+            small=work.is_small and calibration.rows.local and len(parts) == len(points.sizes) == 1,
+        )
+
+    def _predict_job(self, X: Any, **overrides: Any) -> Job:
+        return self._sum_job(*self._prepare(X, **overrides), self.aggregator_.finalize, np.empty(0))
+
+    def _matrix_job(self, X: Any, weights: bool, chunks: Any = "auto", **overrides: Any) -> Job:
+        queries, weighting = self._prepare(X, **overrides)
+        weighting = weighting if weights else weighting.scaled(1.0)
+        return matrix_job(
+            queries.points, self._columns(POINT), weighting, weights, chunks, queries.shipped
+        )
+
+    def _space_job(self, X: Any) -> Job:
+        rows, space = self._queries(X), self._embedding.predictions
+        shipped = [] if self.as_predictions_ else [share(self._pool(), "estimators")]
+        P = rows
+        if shipped:
+            P = self._for_pool(rows).map(apply_pool, *shipped)
+        P = P.map(space.unscaled, rows.positions(), like=space.like)
+        return Job.of(replace(P, local=rows.local), shipped, small=P.local)
+
+    def _jobs(self) -> dict[str, Callable[..., Job]]:
+        return {
+            "predict": self._predict_job,
+            "prediction_space": self._space_job,
+            "distances": partial(self._matrix_job, weights=False),
+            "kernel_weights": partial(self._matrix_job, weights=True),
+        }
+
+    def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
+        """Aggregate the targets of the calibration rows that the models predicted alike.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+            The queries; their predictions if the model was fitted with ``as_predictions``.
+        bandwidth : float, optional
+            Used instead of ``bandwidth_`` for this call.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (queries,)
+            Lazy for Dask and Zarr input.
+        """
+        return self._job("predict", X, bandwidth=bandwidth).result("predicting")
+
+    def prediction_space(self, X: Any) -> np.ndarray | da.Array:
+        """The base estimators' predictions, unscaled, with columns in ``estimators_`` order.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (queries, estimators)
+        """
+        return self._job("prediction_space", X).result("predictions")
+
+    _load_predictions = prediction_space
+
+    def distances(self, X: Any, *, chunks: Any = "auto") -> da.Array:
+        """The distance from each query to each calibration row, before the bandwidth.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        chunks : "auto", int or pair, default="auto"
+            The shape of a block; ``"auto"`` keeps each under 64 MB.
+
+        Returns
+        -------
+        dask.array.Array of shape (queries, calibration rows)
+        """
+        return self._job("distances", X, chunks=chunks).to_dask("distances")
+
+    def kernel_weights(self, X: Any, *, chunks: Any = "auto", **overrides: Any) -> da.Array:
+        """The weight of each calibration row for each query, not normalised.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        chunks : "auto", int or pair, default="auto"
+            The shape of a block; ``"auto"`` keeps each under 64 MB.
+        **overrides
+            The other arguments of ``predict``.
+
+        Returns
+        -------
+        dask.array.Array of shape (queries, calibration rows)
+        """
+        return self._job("kernel_weights", X, chunks=chunks, **overrides).to_dask("weights")

@@ -1,0 +1,64 @@
+"""From blocks of predictions to points in the space where distances are taken."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.blocked.numbers import as_finite, as_numbers
+from kfc_dask.blocked.rows import Block
+from kfc_dask.components.registry import positive
+
+
+def scale_for(largest: float, given: float | None, usual: float, estimators: int) -> float:
+    numerator = usual if given is None else positive("norm_constant", given)
+    return numerator / ((largest + 1e-12) * estimators)
+
+
+@dataclass(frozen=True)
+class Space:
+    """Numeric columns times one scale. ``labels`` is what messages call them."""
+
+    labels: list[str]
+    scale: float = 1.0
+
+    def __call__(self, block: Block) -> np.ndarray:
+        return as_numbers(block, self.labels) * self.scale
+
+    @property
+    def like(self) -> np.ndarray:
+        return np.empty((0, len(self.labels)))
+
+    def unscaled(self, block: Block, positions: np.ndarray) -> np.ndarray:
+        """The block as ``prediction_space`` returns it."""
+        return as_finite(block, positions, self.labels)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A row's point: its scaled inputs, if they count, and then its scaled predictions."""
+
+    predictions: Space
+    inputs: Space | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return [*(self.inputs.labels if self.inputs else []), *self.predictions.labels]
+
+    @property
+    def split(self) -> int:
+        """The first column of the predictions."""
+        return len(self.inputs.labels) if self.inputs else 0
+
+    def __call__(self, X: Block, P: Block | None, pool: Any) -> np.ndarray:
+        """Without ``P`` the pool predicts, and without a pool ``X`` is the predictions."""
+        inputs = self.inputs(X) if self.inputs else None
+        if P is None:
+            P = X if pool is None else pool(X)
+        points = self.predictions(P)
+        return points if inputs is None else np.hstack([inputs, points])
+
+    def checked(self, X: Block, P: Block | None, pool: Any, positions: np.ndarray) -> np.ndarray:
+        if self.inputs:  # before a base estimator complains without naming the column
+            as_finite(X, positions, self.inputs.labels)
+        return as_finite(self(X, P, pool), positions, self.labels)

@@ -1,0 +1,1 @@
+"""Distances, kernels, aggregators and losses: their names and formulas."""

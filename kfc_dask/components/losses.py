@@ -1,0 +1,111 @@
+"""Losses that tuning minimises."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.components.registry import build, positive
+
+_EPSILON = float(np.finfo(np.float64).eps)
+Formula = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
+
+
+def _huber(y: np.ndarray, guess: np.ndarray, delta: float) -> np.ndarray:
+    size = np.abs(y - guess)
+    inner = np.minimum(size, delta)
+    return inner * (size - inner / 2)
+
+
+def _true_share(y: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(shares, y.astype(np.intp)[..., None], axis=-1)[..., 0]
+
+
+def _brier(y: np.ndarray, shares: np.ndarray, _: float) -> np.ndarray:
+    errors = shares - (y[..., None] == np.arange(shares.shape[-1]))
+    return np.einsum("...k,...k->...", errors, errors)
+
+
+# Classification losses get class codes for y, and class shares on the last axis.
+_FORMULAS: dict[str, Formula] = {
+    "mse": lambda y, guess, _: (y - guess) ** 2,
+    "mae": lambda y, guess, _: np.abs(y - guess),
+    "huber": _huber,
+    "quantile": lambda y, guess, tau: (y - guess) * (tau - (y < guess)),
+    "mape": lambda y, guess, _: np.abs(y - guess) / np.maximum(np.abs(y), _EPSILON),
+    "brier": _brier,
+    "log_loss": lambda y, shares, _: -np.log(np.maximum(_true_share(y, shares), _EPSILON)),
+    "zero_one": lambda y, shares, _: (shares.argmax(axis=-1) != y).astype(np.float64),
+    # The margin is the true class's share less the other's.
+    "hinge": lambda y, shares, _: 2 - 2 * _true_share(y, shares),
+}
+_SLOPES: dict[str, Formula] = {
+    "mse": lambda y, guess, _: 2 * (guess - y),
+    "mae": lambda y, guess, _: np.sign(guess - y),
+    "huber": lambda y, guess, delta: np.clip(guess - y, -delta, delta),
+    "quantile": lambda y, guess, tau: (y < guess) - tau,
+    "mape": lambda y, guess, _: np.sign(guess - y) / np.maximum(np.abs(y), _EPSILON),
+}
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A built-in loss, or the user's ``function(y_true, y_pred)``: row losses or their mean."""
+
+    name: str
+    parameter: float = 0.0
+    function: Callable[..., Any] | None = None
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.name in _SLOPES
+
+    def totals(self, y: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+        """The summed loss of each candidate; ``guesses`` is (rows, candidates[, classes])."""
+        if self.function is None:
+            return _FORMULAS[self.name](y[:, None], guesses, self.parameter).sum(axis=0)
+        truth = y.astype(np.intp) if guesses.ndim == 3 else y
+        means = [np.mean(self.function(truth, guess)) for guess in guesses.swapaxes(0, 1)]
+        return np.array(means) * len(y)
+
+    def slopes(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
+        """Each row's derivative with respect to its guess."""
+        return _SLOPES[self.name](y, guess, self.parameter)
+
+
+def _quantile(tau: float = 0.5) -> Loss:
+    if positive("tau", tau) >= 1:
+        raise ValueError(f"tau must lie between 0 and 1, got {tau!r}.")
+    return Loss("quantile", float(tau))
+
+
+REGRESSION_LOSSES: dict[str, Callable[..., Loss]] = {
+    "mse": lambda: Loss("mse"),
+    "l2": lambda: Loss("mse"),
+    "squared_error": lambda: Loss("mse"),
+    "mae": lambda: Loss("mae"),
+    "l1": lambda: Loss("mae"),
+    "huber": lambda delta=1: Loss("huber", positive("delta", delta)),
+    "quantile": _quantile,
+    "mape": lambda: Loss("mape"),
+}
+CLASSIFICATION_LOSSES: dict[str, Callable[..., Loss]] = {
+    "brier": lambda: Loss("brier"),
+    "mse": lambda: Loss("brier"),
+    "log_loss": lambda: Loss("log_loss"),
+    "cross_entropy": lambda: Loss("log_loss"),
+    "zero_one": lambda: Loss("zero_one"),
+    "hinge": lambda: Loss("hinge"),
+}
+
+
+def resolve_loss(
+    spec: Any, params: Mapping[str, Any] | None, known: Mapping[str, Callable[..., Loss]]
+) -> Loss:
+    if isinstance(spec, Loss) and not params:
+        return spec
+    if callable(spec):
+        return Loss("own", function=partial(spec, **params) if params else spec)
+    return build("loss", known, spec, params)

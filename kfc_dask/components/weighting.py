@@ -1,0 +1,131 @@
+"""A distance and a kernel put together, and the routine that suits them on a pair of blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from kfc_dask.components.distances import Distance
+from kfc_dask.components.kernels import Kernel
+from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
+from kfc_dask.compute.sums import Sums, kernel_sums
+
+T = TypeVar("T")
+# The most queries and rows that a user's own distance or kernel sees at once: 2 MB of pairs.
+_TILE_QUERIES, _TILE_ROWS = 256, 1024
+
+
+def spans(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, max(size, 1), step))
+
+
+def stack_sums(parts: Sequence[Sums], axis: int = 0) -> Sums:
+    return Sums(
+        np.concatenate([part.totals for part in parts], axis),
+        np.concatenate([part.shift for part in parts], axis),
+    )
+
+
+def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The (nearest, farthest) distances over two sets of rows."""
+    return np.column_stack([np.minimum(a[:, 0], b[:, 0]), np.maximum(a[:, 1], b[:, 1])])
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """K(scales[0] x D on the columns before ``split`` + scales[1] x D on the rest).
+
+    With one scale, the bandwidth, there is one distance on all columns.
+    """
+
+    distance: Distance
+    kernel: Kernel
+    scales: tuple[float, ...] = (1.0,)
+    split: int = 0
+
+    def scaled(self, *scales: float) -> Self:
+        return replace(self, scales=tuple(map(float, scales)))
+
+    def metric(self, width: int) -> Metric:
+        split = self.split if len(self.scales) == 2 else width
+        return Metric(self.distance.code, self.distance.p, split, *self.scales)
+
+    def sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:
+        """Each query's sum of weight x values over the rows."""
+        if self.kernel.function is not None:
+            sums = self.own_kernel_sums(np.array([self.scales]), queries, rows, values)
+            return Sums(sums.totals[:, 0], sums.shift[:, 0])
+
+        def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
+            return kernel_sums(metric, self.kernel.profile, *arrays)
+
+        return stack_sums(self.run(routine, queries, rows, values))
+
+    def own_kernel_sums(
+        self, candidates: np.ndarray, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
+    ) -> Sums:
+        """Sums in NumPy for each row of scales in ``candidates``."""
+        totals = np.zeros((len(queries), len(candidates), values.shape[1]))
+        for some in spans(len(queries), _TILE_QUERIES):
+            for others in spans(len(rows), _TILE_ROWS):
+                spaces = self._distances(queries[some], rows[others])
+                for c, scales in enumerate(candidates):
+                    u = reduce(np.add, map(np.multiply, scales, spaces))
+                    totals[some, c] += self.kernel(u) @ values[others]
+        return Sums(totals, np.zeros(totals.shape[:2]))
+
+    def extent(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Each query's smallest and largest scaled distance."""
+
+        def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> np.ndarray:
+            return distance_extent(metric, *arrays[:2])
+
+        return np.concatenate(self.run(routine, queries, rows, rows, widest))
+
+    def matrix(self, queries: np.ndarray, rows: np.ndarray, weights: bool = False) -> np.ndarray:
+        """All scaled distances, or all weights."""
+        matrix = np.empty((len(queries), len(rows)))
+        for some in spans(len(queries), _TILE_QUERIES):
+            for others in spans(len(rows), _TILE_ROWS):
+                if self.distance.function is None:
+                    u = distance_matrix(self.metric(rows.shape[1]), queries[some], rows[others])
+                else:
+                    spaces = self._distances(queries[some], rows[others])
+                    u = reduce(np.add, map(np.multiply, self.scales, spaces))
+                matrix[some, others] = self.kernel(u) if weights else u
+        return matrix
+
+    def run(
+        self,
+        routine: Callable[..., T],
+        queries: np.ndarray,
+        rows: np.ndarray,
+        values: np.ndarray,
+        combine: Callable[[Any, Any], T] = lambda a, b: a + b,
+    ) -> list[T]:
+        """Run a compiled ``routine(query slice, metric, queries, rows, values)`` on all pairs.
+
+        A user's distance is computed a tile at a time and handed over as a lookup table. The
+        results are combined over the rows, and listed by slice of the queries.
+        """
+        if self.distance.function is None:
+            return [routine(slice(None), self.metric(rows.shape[1]), queries, rows, values)]
+
+        def on_tile(some: slice, others: slice) -> T:
+            table = np.hstack(self._distances(queries[some], rows[others]))
+            columns = np.arange(table.shape[1]).reshape(len(self.scales), -1).T
+            return routine(
+                some, Metric(LOOKUP, 0.0, 1, *self.scales), table, columns, values[others]
+            )
+
+        return [
+            reduce(combine, (on_tile(some, others) for others in spans(len(rows), _TILE_ROWS)))
+            for some in spans(len(queries), _TILE_QUERIES)
+        ]
+
+    def _distances(self, queries: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        two = [slice(self.split), slice(self.split, None)]
+        spaces = two if len(self.scales) == 2 else [slice(None)]
+        return [self.distance.matrix(queries[:, space], rows[:, space]) for space in spaces]

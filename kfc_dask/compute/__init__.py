@@ -1,0 +1,1 @@
+"""Compiled routines on one pair of blocks. Knows NumPy and Numba only."""

@@ -1,0 +1,123 @@
+"""Distances from a tile of queries to one calibration row, and whole blocks of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.lane_math import power
+from kfc_dask.compute.lanes import (
+    Lanes,
+    absolute,
+    filled,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    sqrt,
+    store,
+    where_equal,
+)
+from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
+
+EUCLIDEAN, SQEUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, HAMMING = range(7)
+# Distances computed elsewhere: they are the query's columns, and a row holds its column's number.
+LOOKUP = 7
+
+
+class Metric(NamedTuple):
+    """``first`` x the distance over the columns before ``split`` + ``second`` x that after."""
+
+    code: int
+    p: float
+    split: int
+    first: float = 1.0
+    second: float = 0.0
+
+
+@inlined
+def column_distance(
+    metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int
+) -> Lanes:
+    """From each query of the tile to ``rows[j]``, over the columns from start to stop."""
+    code = metric.code
+    if code <= SQEUCLIDEAN:
+        gap = load(tile, start) - rows[j, start]
+        total = gap * gap
+        for m in range(start + 1, stop):
+            gap = load(tile, m) - rows[j, m]
+            total = multiply_add(gap, gap, total)
+        return sqrt(total) if code == EUCLIDEAN else total
+    total = filled(load(tile, 0), 0.0)
+    if code == MANHATTAN:
+        for m in range(start, stop):
+            total = total + absolute(load(tile, m) - rows[j, m])
+    elif code == CHEBYSHEV:
+        for m in range(start, stop):
+            total = maximum(total, absolute(load(tile, m) - rows[j, m]))
+    elif code == MINKOWSKI:
+        for m in range(start, stop):
+            total = total + power(absolute(load(tile, m) - rows[j, m]), metric.p)
+        total = power(total, 1.0 / metric.p)
+    elif code == COSINE:
+        query_norm, row_norm = total, 0.0
+        for m in range(start, stop):
+            query = load(tile, m)
+            total = multiply_add(query, rows[j, m], total)
+            query_norm = multiply_add(query, query, query_norm)
+            row_norm += rows[j, m] * rows[j, m]
+        total = maximum(1.0 - total / (sqrt(query_norm * row_norm) + 1e-12), 0.0)
+    elif code == HAMMING:
+        for m in range(start, stop):
+            total = where_equal(load(tile, m), rows[j, m], total, total + 1.0)
+        total = total / (stop - start)
+    else:
+        total = load(tile, int(rows[j, start]))
+    return total
+
+
+@inlined
+def scaled_distance(metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int) -> Lanes:
+    total = column_distance(metric, tile, rows, j, 0, metric.split) * metric.first
+    if metric.second != 0.0:
+        rest = column_distance(metric, tile, rows, j, metric.split, rows.shape[1])
+        total = total + rest * metric.second
+    return total
+
+
+@compiled
+def _fill_matrix(metric: Metric, tiles: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    for t in range(len(tiles)):
+        tile, lines = tiles[t], out[t]
+        for j in range(len(rows)):
+            store(lines, j, scaled_distance(metric, tile, rows, j))
+
+
+@compiled
+def _fill_extent(metric: Metric, tiles: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    for t in range(len(tiles)):
+        tile = tiles[t]
+        nearest, farthest = filled(load(tile, 0), np.inf), filled(load(tile, 0), 0.0)
+        for j in range(len(rows)):
+            distance = scaled_distance(metric, tile, rows, j)
+            nearest, farthest = minimum(distance, nearest), maximum(distance, farthest)
+        store(out[t], 0, nearest)
+        store(out[t], 1, farthest)
+
+
+def distance_matrix(metric: Metric, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """All (queries, rows) scaled distances."""
+    # Distances are symmetric, and with the rows in the lanes the result needs no transposing.
+    tiles = to_tiles(rows)
+    out = zero_tiles(tiles, len(queries))
+    _fill_matrix(metric, tiles, plain(queries), out)
+    by_query = out.transpose(1, 0, 2).reshape(len(queries), len(tiles) * tiles.shape[-1])
+    return by_query[:, : len(rows)]
+
+
+def distance_extent(metric: Metric, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each query's smallest and largest scaled distance, shape (queries, 2)."""
+    tiles = to_tiles(queries)
+    out = zero_tiles(tiles, 2)
+    _fill_extent(metric, tiles, plain(rows), out)
+    return from_tiles(out, len(queries))

@@ -1,0 +1,22 @@
+"""The two ways a function is compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit
+
+# No fastmath: it would drop the handling of infinities. No `parallel`: Dask owns the threads.
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile an entry point, cached on disk where some folder can be written."""
+    try:
+        return njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Numba found no writable cache folder
+        return njit(**_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a helper of inner loops. It cannot allocate, and so counts no references."""
+    return njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)

@@ -1,0 +1,173 @@
+"""A SIMD value for Numba: one number for each query of a tile.
+
+Compiled code writes its formulas on ``Lanes`` with ordinary operators, and LLVM maps them to the
+CPU's vector registers, so speed never hangs on what the auto-vectoriser accepts. Each primitive
+below is a NumPy function that states the meaning, decorated with the instructions it compiles to.
+Scalars broadcast.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+# Four AVX-512 registers: enough independent work to hide the latency of a polynomial.
+TILE_BYTES = 256
+
+Lanes: TypeAlias = Any
+Emitter: TypeAlias = Callable[..., ir.Value]
+
+
+class LanesType(types.Type):
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype = dtype
+        self.count = TILE_BYTES * 8 // dtype.bitwidth
+        super().__init__(name=f"Lanes({dtype})")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
+    vector = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    first = builder.insert_element(vector, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, vector, ir.VectorType(ir.IntType(32), count)([0] * count))
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
+    kind = vectors[0].type
+    function = cgutils.get_or_insert_function(
+        builder.module,
+        ir.FunctionType(kind, [kind] * len(vectors)),
+        f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}",
+    )
+    return builder.call(function, vectors)
+
+
+def lanewise(emit: Emitter, returns: types.Type | None = None) -> Callable[..., Any]:
+    """Make the decorated function compile to ``emit(builder, *vectors)`` on lanes."""
+
+    def lanes_among(arguments: tuple[types.Type, ...]) -> Any:
+        return next((kind for kind in arguments if isinstance(kind, LanesType)), None)
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        lanes = lanes_among(signature.args)
+        vectors = [
+            value
+            if kind == lanes
+            else broadcast(builder, context.cast(builder, value, kind, lanes.dtype), lanes.count)
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        return emit(builder, *vectors)
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        class Typing(AbstractTemplate):
+            key = function
+
+            def generic(self, arguments: tuple[types.Type, ...], keywords: Any) -> Any:
+                lanes = lanes_among(arguments)
+                return None if lanes is None else (returns or lanes)(*arguments)
+
+        infer_global(function, types.Function(Typing))
+        if function.__module__ == "_operator":
+            for pair in (LanesType,) * 2, (LanesType, types.Number), (types.Number, LanesType):
+                lower_builtin(function, *pair)(lower)
+        else:
+            lower_builtin(function, types.VarArg(types.Any))(lower)
+        return function
+
+    return register
+
+
+lanewise(ir.IRBuilder.fadd)(operator.add)
+lanewise(ir.IRBuilder.fsub)(operator.sub)
+lanewise(ir.IRBuilder.fmul)(operator.mul)
+lanewise(ir.IRBuilder.fdiv)(operator.truediv)
+
+
+@lanewise(lambda builder, like, value: value)
+def filled(like: Lanes, value: float) -> Lanes:
+    return np.full_like(like, value)
+
+
+@lanewise(lambda builder, *abc: call_llvm(builder, "fmuladd", *abc))
+def multiply_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    return a * b + c
+
+
+@lanewise(lambda builder, a: call_llvm(builder, "sqrt", a))
+def sqrt(a: Lanes) -> Lanes:
+    return np.sqrt(a)
+
+
+@lanewise(lambda builder, a: call_llvm(builder, "fabs", a))
+def absolute(a: Lanes) -> Lanes:
+    return np.abs(a)
+
+
+@lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+def minimum(a: Lanes, b: Lanes) -> Lanes:
+    """The smaller value; ``b`` where ``a`` is NaN."""
+    return np.where(a < b, a, b)
+
+
+@lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+def maximum(a: Lanes, b: Lanes) -> Lanes:
+    """The larger value; ``b`` where ``a`` is NaN."""
+    return np.where(a > b, a, b)
+
+
+@lanewise(lambda builder, a, b, yes, no: builder.select(builder.fcmp_ordered("<", a, b), yes, no))
+def where_less(a: Lanes, b: Lanes, yes: Lanes, no: Lanes) -> Lanes:
+    return np.where(a < b, yes, no)
+
+
+@lanewise(lambda builder, a, b, yes, no: builder.select(builder.fcmp_ordered("==", a, b), yes, no))
+def where_equal(a: Lanes, b: Lanes, yes: Lanes, no: Lanes) -> Lanes:
+    return np.where(a == b, yes, no)
+
+
+def _emit_any_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    flags = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(a.type.count))
+    return builder.icmp_unsigned("!=", flags, flags.type(0))
+
+
+@lanewise(_emit_any_less, returns=types.boolean)
+def any_less(a: Lanes, b: Lanes) -> bool:
+    return bool(np.any(a < b))
+
+
+def _line_pointer(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    tile = context.make_array(signature.args[0])(context, builder, values[0])
+    vector = context.get_value_type(LanesType(signature.args[0].dtype))
+    return builder.gep(builder.bitcast(tile.data, vector.as_pointer()), [values[1]])
+
+
+@intrinsic
+def load(typing: Any, tile: Any, line: Any) -> Any:
+    """``tile[line]`` of a C-contiguous (lines, lanes) array."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.load(_line_pointer(context, builder, signature, values), align=4)
+
+    return LanesType(tile.dtype)(tile, types.intp), lower
+
+
+@intrinsic
+def store(typing: Any, tile: Any, line: Any, lanes: Any) -> Any:
+    """``tile[line] = lanes``."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.store(values[2], _line_pointer(context, builder, signature, values), align=4)
+
+    return types.void(tile, types.intp, LanesType(tile.dtype)), lower

@@ -1,0 +1,153 @@
+"""Kernel sums at any number of bandwidths from one pass over the pairs: smooth kernels.
+
+Each query's distances fall into bins that are fine beside its nearest row and widen in proportion
+to the gap from it. Within a bin the kernel is replaced by its cubic interpolant, whose sum follows
+from four moments.
+"""
+
+import copy
+import math
+
+import numpy as np
+
+from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.kernels import EXPONENTIAL, Profile, weigh
+from kfc_dask.compute.lane_math import LOG2_E, power, round_down
+from kfc_dask.compute.lanes import load, maximum, minimum, multiply_add, store
+from kfc_dask.compute.moments import ORDER, empty_moments, moments_by_query, scatter_row
+from kfc_dask.compute.sums import Sums, fresh_shifts
+from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
+
+# Chebyshev-Lobatto points: the nearest row, at a bin's edge, gets its exact weight.
+_NODES = np.array([0.0, 0.25, 0.75, 1.0])
+_MOMENTS_TO_NODES = np.linalg.inv(np.vander(_NODES, increasing=True))
+# A row whose weight is exp(-_REACH) of the nearest row's is left out.
+_REACH = 64.0
+_MOST_OCTAVES = 200
+
+
+@compiled
+def _fill(
+    metric: Metric,
+    exponent: float,
+    tiles: np.ndarray,
+    origins: np.ndarray,
+    rate: float,
+    bits: int,
+    rows: np.ndarray,
+    values: np.ndarray,
+    moments: np.ndarray,
+) -> None:
+    scratch = np.empty((2, tiles.shape[2]))
+    edge_bits, offsets = scratch[0].view(np.int64), scratch[1]
+    bins = np.empty(tiles.shape[2], np.int64)
+    step, last_edge = 1.0 / (1 << bits), 2.0 ** (moments.shape[3] >> bits)
+    for t in range(len(tiles)):
+        tile, origin, tile_moments = tiles[t], load(origins[t], 0), moments[t]
+        for j in range(len(rows)):
+            gap = power(scaled_distance(metric, tile, rows, j), exponent) - origin
+            x = minimum(maximum(multiply_add(gap, rate, 1.0), 1.0), last_edge)
+            edge = round_down(x, step)
+            store(scratch, 0, edge)
+            store(scratch, 1, x - edge)
+            for lane in range(len(bins)):  # a float's leading bits count log-spaced bins
+                bins[lane] = (edge_bits[lane] >> (52 - bits)) - (1023 << bits)
+            scatter_row(tile_moments, bins, offsets, values, j)
+
+
+@compiled
+def _weigh_nodes(
+    profile: Profile,
+    origins: np.ndarray,
+    gaps: np.ndarray,
+    masses: np.ndarray,
+    bandwidths: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> None:
+    width = totals.shape[2]
+    for t in range(len(origins)):
+        origin, tile_masses = load(origins[t], 0), masses[t]
+        for c in range(len(bandwidths)):
+            sums, shift = totals[t, c], load(shifts[t], c)
+            for node in range(len(gaps)):
+                weight, shift = weigh(profile, (origin + gaps[node]) * bandwidths[c], shift, sums)
+                for k in range(width):
+                    mass = load(tile_masses, k * len(gaps) + node)
+                    store(sums, k, multiply_add(weight, mass, load(sums, k)))
+            store(shifts[t], c, shift)
+
+
+class LogBins:
+    """Bins for these bandwidths and these queries' (nearest, farthest) distances.
+
+    They depend on nothing else, so the moments of different calibration blocks add up.
+    An octave has ``2**bits`` bins; each further bit cuts the error sixteenfold.
+    """
+
+    def __init__(
+        self, profile: Profile, bandwidths: np.ndarray, extent: np.ndarray, bits: int
+    ) -> None:
+        self.profile, self.bits = profile, bits
+        # exp(-(h d)^p) is exp(-h^p d^p): binned in d^p, it is a plain exponential.
+        self.exponent = profile.p if profile.code == EXPONENTIAL else 1.0
+        steepness = profile.p if profile.decays and profile.code != EXPONENTIAL else 1.0
+        self.bandwidths = bandwidths**self.exponent
+        self.origins, farthest = (extent**self.exponent).T
+        self.rate = float(self.bandwidths.max() * max(steepness, 1.0) / 2)
+        span = np.max(farthest - np.nan_to_num(self.origins))
+        if profile.decays:
+            span = min(span, (_REACH / steepness + 1) / self.bandwidths.min())
+        octaves = math.ceil(min(math.log2(span * self.rate + 2), _MOST_OCTAVES))
+        octave, place = np.divmod(np.arange((octaves << bits) + 1), 1 << bits)
+        self.widths = np.exp2(octave - bits)
+        self.edges = np.exp2(octave) + place * self.widths
+
+    def __getitem__(self, queries: slice) -> "LogBins":
+        """The same bins for some of the queries."""
+        some = copy.copy(self)
+        some.origins = self.origins[queries]
+        return some
+
+    def fill(
+        self, metric: Metric, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
+        """Moments of these rows, shape (query, value, bin, power)."""
+        tiles, origins = to_tiles(queries), to_tiles(self.origins[:, None])
+        moments, padded = empty_moments(tiles, values, len(self.edges))
+        _fill(
+            metric,
+            self.exponent,
+            tiles,
+            origins,
+            self.rate,
+            self.bits,
+            plain(rows),
+            padded,
+            moments,
+        )
+        return moments_by_query(moments, len(queries), values.shape[1])
+
+    def sums(self, moments: np.ndarray) -> Sums:
+        """Kernel sums, shape (query, bandwidth, value)."""
+        queries, width = moments.shape[:2]
+        gaps = (self.edges[:, None] - 1 + self.widths[:, None] * _NODES) / self.rate
+        to_nodes = _MOMENTS_TO_NODES / (self.widths[:, None] ** np.arange(ORDER))[:, :, None]
+        if self.profile.code == EXPONENTIAL:
+            # Beyond the nearest row all queries weigh alike, so one matrix product does it.
+            decay = gaps[:, :, None] * self.bandwidths
+            weights = np.exp(-np.minimum(decay, 2 * _REACH)) * (decay[:, :1] < _REACH)
+            matrix = (to_nodes @ weights).reshape(gaps.size, -1)
+            totals = (moments.reshape(-1, gaps.size) @ matrix).reshape(queries, width, -1)
+            shift = np.outer(self.origins * LOG2_E, self.bandwidths)
+            return Sums(totals.transpose(0, 2, 1), shift)
+        masses = np.einsum("qvbp,bpn->qvbn", moments, to_nodes, optimize=True)
+        origins = to_tiles(self.origins[:, None])
+        totals = zero_tiles(origins, len(self.bandwidths), width)
+        shifts = fresh_shifts(self.profile, origins, len(self.bandwidths))
+        mass_tiles = to_tiles(masses.reshape(queries, -1))
+        _weigh_nodes(
+            self.profile, origins, gaps.ravel(), mass_tiles, self.bandwidths, totals, shifts
+        )
+        return Sums(from_tiles(totals, queries), from_tiles(shifts, queries))

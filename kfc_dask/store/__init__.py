@@ -1,0 +1,1 @@
+"""Storage: arrays, outputs and models in Zarr."""

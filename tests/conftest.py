@@ -1,0 +1,63 @@
+from contextlib import contextmanager
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from hypothesis import HealthCheck, settings
+from sklearn.datasets import make_friedman1
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def noisy_predictions(rows, columns=4, seed=0):
+    """Nearly collinear columns, as base models give, and their target."""
+    rng = np.random.default_rng(seed)
+    signal = 3 * rng.normal(size=rows) + 10
+    P = signal[:, None] + rng.normal(size=(rows, columns)) * np.linspace(0.3, 1, columns)
+    return P, signal + np.sin(signal) + 0.5 * rng.normal(size=rows)
+
+
+def start_cluster(**options):
+    options = {"n_workers": 2, "threads_per_worker": 1} | options
+    return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
+
+
+@contextmanager
+def nothing_computed():
+    def refuse(*_, **__):
+        raise AssertionError("Dask computed something")
+
+    with dask.config.set(scheduler=refuse):
+        yield
+
+
+@pytest.fixture
+def predictions():
+    """P, y and queries."""
+    return *noisy_predictions(300), noisy_predictions(70, seed=1)[0]
+
+
+@pytest.fixture
+def friedman():
+    return make_friedman1(400, n_features=6, noise=1.0, random_state=0)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with start_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster) as client:
+        yield client
