@@ -51,18 +51,30 @@ class Kernel:
         return weights
 
 
+def _exponential(exponent: float = 1) -> Kernel:
+    return Kernel(EXPONENTIAL, positive("exponent", exponent))
+
+
+def _reverse_cosh(exponent: float = 1) -> Kernel:
+    return Kernel(REVERSE_COSH, positive("exponent", exponent))
+
+
+def _cobra(threshold: float = 0.5) -> Kernel:
+    return Kernel(STEP, positive("threshold", threshold))
+
+
 KERNELS: dict[str, Callable[..., Kernel]] = {
     "rbf": lambda: Kernel(EXPONENTIAL),
     "radial": lambda: Kernel(EXPONENTIAL),
     "gaussian": lambda: Kernel(EXPONENTIAL),
-    "exponential": lambda exponent=1: Kernel(EXPONENTIAL, positive("exponent", exponent)),
+    "exponential": _exponential,
     "cauchy": lambda: Kernel(CAUCHY),
-    "reverse_cosh": lambda exponent=1: Kernel(REVERSE_COSH, positive("exponent", exponent)),
+    "reverse_cosh": _reverse_cosh,
     "epanechnikov": lambda: Kernel(POLYNOMIAL, 1.0),
     "triangular": lambda: Kernel(POLYNOMIAL, 1.0),
     "biweight": lambda: Kernel(POLYNOMIAL, 2.0),
     "triweight": lambda: Kernel(POLYNOMIAL, 3.0),
-    "cobra": lambda threshold=0.5: Kernel(STEP, positive("threshold", threshold)),
+    "cobra": _cobra,
     "naive": lambda: Kernel(STEP, 1.0),
 }
 

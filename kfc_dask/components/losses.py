@@ -75,6 +75,10 @@ class Loss:
         return _SLOPES[self.name](y, guess, self.parameter)
 
 
+def _huber_loss(delta: float = 1) -> Loss:
+    return Loss("huber", positive("delta", delta))
+
+
 def _quantile(tau: float = 0.5) -> Loss:
     if positive("tau", tau) >= 1:
         raise ValueError(f"tau must lie between 0 and 1, got {tau!r}.")
@@ -87,7 +91,7 @@ REGRESSION_LOSSES: dict[str, Callable[..., Loss]] = {
     "squared_error": lambda: Loss("mse"),
     "mae": lambda: Loss("mae"),
     "l1": lambda: Loss("mae"),
-    "huber": lambda delta=1: Loss("huber", positive("delta", delta)),
+    "huber": _huber_loss,
     "quantile": _quantile,
     "mape": lambda: Loss("mape"),
 }
