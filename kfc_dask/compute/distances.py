@@ -36,17 +36,24 @@ class Metric(NamedTuple):
 
 
 @inlined
+def _squares(tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int) -> Lanes:
+    # Unsigned indices spare the test for counting from the end.
+    gap = load(tile, start) - rows[np.uintp(j), np.uintp(start)]
+    total = gap * gap
+    for m in range(start + 1, stop):
+        gap = load(tile, m) - rows[np.uintp(j), np.uintp(m)]
+        total = multiply_add(gap, gap, total)
+    return total
+
+
+@inlined
 def column_distance(
     metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int
 ) -> Lanes:
     """From each query of the tile to ``rows[j]``, over the columns from start to stop."""
     code = metric.code
     if code <= SQEUCLIDEAN:
-        gap = load(tile, start) - rows[j, start]
-        total = gap * gap
-        for m in range(start + 1, stop):
-            gap = load(tile, m) - rows[j, m]
-            total = multiply_add(gap, gap, total)
+        total = _squares(tile, rows, j, start, stop)
         return sqrt(total) if code == EUCLIDEAN else total
     total = filled(load(tile, 0), 0.0)
     if code == MANHATTAN:
@@ -83,6 +90,23 @@ def scaled_distance(metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int) 
         rest = column_distance(metric, tile, rows, j, metric.split, rows.shape[1])
         total = total + rest * metric.second
     return total
+
+
+@inlined
+def distance_run(metric: Metric, tile: np.ndarray, rows: np.ndarray, run: np.ndarray) -> Lanes:
+    """Fill ``run`` with the scaled distances to the rows, and give the smallest."""
+    nearest = filled(load(tile, 0), np.inf)
+    if metric.code == EUCLIDEAN and metric.second == 0.0:  # the usual case, without branches
+        for j in range(len(rows)):
+            distance = sqrt(_squares(tile, rows, j, 0, metric.split)) * metric.first
+            store(run, j, distance)
+            nearest = minimum(distance, nearest)
+    else:
+        for j in range(len(rows)):
+            distance = scaled_distance(metric, tile, rows, j)
+            store(run, j, distance)
+            nearest = minimum(distance, nearest)
+    return nearest
 
 
 @compiled

@@ -21,9 +21,6 @@ from kfc_dask.compute.lanes import (
 # exp(-u^p), cosh(u)^-p, 1 / (1 + u), (1 - u)^p below 1, and 1 below p.
 EXPONENTIAL, REVERSE_COSH, CAUCHY, POLYNOMIAL, STEP = range(5)
 
-# A weight may grow to 2^_SLACK before the sums are rescaled: sorted rows would do so at every step.
-_SLACK = 12.0
-
 
 class Profile(NamedTuple):
     """A kernel's formula, its parameter, and whether the weights are squared."""
@@ -44,44 +41,77 @@ def first_shift(profile: Profile, dtype: np.dtype) -> float:
 
 
 @inlined
-def weigh(profile: Profile, u: Lanes, shift: Lanes, totals: np.ndarray) -> tuple[Lanes, Lanes]:
-    """K(u) x 2^shift, and the shift. A much nearer row lowers it and rescales ``totals``."""
+def _weigh_bounded(profile: Profile, run: np.ndarray, count: int) -> None:
     code, p = profile.code, profile.p
-    if code > REVERSE_COSH:
+    for i in range(count):
+        u = load(run, i)
         if code == CAUCHY:
             weight = 1.0 / (1.0 + u)
         elif code == POLYNOMIAL:
-            weight = rest = maximum(1.0 - u, 0.0)
-            for _ in range(1, int(p)):
-                weight = weight * rest
+            weight = power(maximum(1.0 - u, 0.0), p)
         else:
             weight = where_less(u, p, 1.0, filled(u, 0.0))
-        return (weight * weight if profile.squared else weight), shift
-
-    rate = -2 * LOG2_E if profile.squared else -LOG2_E
-    plain_cosh = code == REVERSE_COSH and p == 1.0 and not profile.squared
-    if p == 1.0 and (code == EXPONENTIAL or plain_cosh):
-        decay = u
-    elif code == EXPONENTIAL:
-        decay = power(u, p)
-    else:
-        decay = (u + (log2(1.0 + weight_exp2(u * (-2 * LOG2_E))) - 1.0) * (1 / LOG2_E)) * p
-    exponent = multiply_add(decay, rate, shift)
-    if any_less(_SLACK, exponent):
-        lower = minimum(decay * -rate, shift)
-        factor = weight_exp2(lower - shift)
-        for line in range(len(totals)):
-            store(totals, line, load(totals, line) * factor)
-        # Capped, because the rounding of a huge shift alone can exceed the slack.
-        shift, exponent = lower, minimum(multiply_add(decay, rate, lower), _SLACK)
-    weight = weight_exp2(exponent)
-    if plain_cosh:  # 1 / cosh(u) = exp(-u) x 2 / (1 + exp(-2u)), which needs no logarithm
-        weight = weight / multiply_add(weight_exp2(u * (-2 * LOG2_E)), 0.5, 0.5)
-    return weight, shift
+        store(run, i, weight * weight if profile.squared else weight)
 
 
 @inlined
-def add_row(totals: np.ndarray, line: int, weight: Lanes, values: np.ndarray, j: int) -> None:
-    """Add ``weight`` x ``values[j]`` to the lines of ``totals`` from ``line`` on."""
-    for k in range(values.shape[1]):
-        store(totals, line + k, multiply_add(weight, values[j, k], load(totals, line + k)))
+def _to_decays(profile: Profile, run: np.ndarray, count: int) -> Lanes:
+    """Replace each u by -log K(u), and give the smallest."""
+    least = filled(load(run, 0), np.inf)
+    for i in range(count):
+        u = load(run, i)
+        if profile.code == EXPONENTIAL:
+            decay = power(u, profile.p)
+        else:
+            tail = log2(1.0 + weight_exp2(u * (-2 * LOG2_E)))
+            decay = (u + (tail - 1.0) * (1 / LOG2_E)) * profile.p
+        store(run, i, decay)
+        least = minimum(decay, least)
+    return least
+
+
+@inlined
+def weigh_run(
+    profile: Profile, run: np.ndarray, count: int, nearest: Lanes, shift: Lanes, totals: np.ndarray
+) -> Lanes:
+    """Replace each u of the run by K(u) x 2^shift, and give the shift.
+
+    ``nearest`` is the smallest u. Where it is the nearest so far, the shift is lowered to it and
+    ``totals`` is rescaled.
+    """
+    if profile.code > REVERSE_COSH:
+        _weigh_bounded(profile, run, count)
+        return shift
+    plain_cosh = profile.code == REVERSE_COSH and profile.p == 1.0 and not profile.squared
+    if not (plain_cosh or (profile.code == EXPONENTIAL and profile.p == 1.0)):
+        nearest = _to_decays(profile, run, count)
+    rate = 2 * LOG2_E if profile.squared else LOG2_E
+    lower = minimum(nearest * rate, shift)
+    if any_less(lower, shift):
+        factor = weight_exp2(lower - shift)
+        for line in range(len(totals)):
+            store(totals, line, load(totals, line) * factor)
+    for i in range(count):
+        # Not one multiply-add: the nearest row's exponent must be zero however large the shift.
+        store(run, i, weight_exp2(lower - load(run, i) * rate))
+    if plain_cosh:  # 1 / cosh(u) = exp(-u) x 2 / (1 + exp(-2u)), which needs no logarithm
+        unshift = weight_exp2(0.0 - lower)
+        for i in range(count):
+            weight = load(run, i)
+            tail = maximum(weight * unshift, 1e-12)
+            store(run, i, weight / multiply_add(tail, tail * 0.5, 0.5))
+    return lower
+
+
+@inlined
+def add_run(totals: np.ndarray, line: int, weights: np.ndarray, values: np.ndarray) -> None:
+    """Add the weighted sum of ``values`` to the lines of ``totals`` from ``line`` on."""
+    for k in range(0, values.shape[1], 2):  # two at a time, to keep both multipliers busy
+        other = min(k + 1, values.shape[1] - 1)
+        first, second = load(totals, line + k), load(totals, line + other)
+        for i in range(len(values)):
+            weight = load(weights, i)
+            first = multiply_add(weight, values[i, k], first)
+            second = multiply_add(weight, values[i, other], second)
+        store(totals, line + k, first)
+        store(totals, line + other, second)

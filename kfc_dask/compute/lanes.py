@@ -11,14 +11,15 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-# Four AVX-512 registers: enough independent work to hide the latency of a polynomial.
-TILE_BYTES = 256
+# Four vector registers: enough independent work to hide the latency of a polynomial, and few
+# enough that a formula's values all stay in registers.
+TILE_BYTES = 4 * (64 if binding.get_host_cpu_features().get("avx512f") else 32)
 
 Lanes: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., ir.Value]

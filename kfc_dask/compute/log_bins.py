@@ -12,12 +12,12 @@ import numpy as np
 
 from kfc_dask.compute.distances import Metric, scaled_distance
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import EXPONENTIAL, Profile, weigh
+from kfc_dask.compute.kernels import EXPONENTIAL, Profile, weigh_run
 from kfc_dask.compute.lane_math import LOG2_E, power, round_down
 from kfc_dask.compute.lanes import load, maximum, minimum, multiply_add, store
 from kfc_dask.compute.moments import ORDER, empty_moments, moments_by_query, scatter_row
 from kfc_dask.compute.sums import Sums, fresh_shifts
-from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
+from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 
 # Chebyshev-Lobatto points: the nearest row, at a bin's edge, gets its exact weight.
 _NODES = np.array([0.0, 0.25, 0.75, 1.0])
@@ -63,6 +63,7 @@ def _weigh_nodes(
     gaps: np.ndarray,
     masses: np.ndarray,
     bandwidths: np.ndarray,
+    run: np.ndarray,
     totals: np.ndarray,
     shifts: np.ndarray,
 ) -> None:
@@ -71,11 +72,17 @@ def _weigh_nodes(
         origin, tile_masses = load(origins[t], 0), masses[t]
         for c in range(len(bandwidths)):
             sums, shift = totals[t, c], load(shifts[t], c)
-            for node in range(len(gaps)):
-                weight, shift = weigh(profile, (origin + gaps[node]) * bandwidths[c], shift, sums)
+            for start in range(0, len(gaps), RUN):
+                count = min(RUN, len(gaps) - start)
+                for i in range(count):
+                    store(run, i, (origin + gaps[start + i]) * bandwidths[c])
+                shift = weigh_run(profile, run, count, load(run, 0), shift, sums)
                 for k in range(width):
-                    mass = load(tile_masses, k * len(gaps) + node)
-                    store(sums, k, multiply_add(weight, mass, load(sums, k)))
+                    total = load(sums, k)
+                    for i in range(count):
+                        mass = load(tile_masses, k * len(gaps) + start + i)
+                        total = multiply_add(load(run, i), mass, total)
+                    store(sums, k, total)
             store(shifts[t], c, shift)
 
 
@@ -147,7 +154,8 @@ class LogBins:
         totals = zero_tiles(origins, len(self.bandwidths), width)
         shifts = fresh_shifts(self.profile, origins, len(self.bandwidths))
         mass_tiles = to_tiles(masses.reshape(queries, -1))
+        (run,) = run_buffers(origins, 1)
         _weigh_nodes(
-            self.profile, origins, gaps.ravel(), mass_tiles, self.bandwidths, totals, shifts
+            self.profile, origins, gaps.ravel(), mass_tiles, self.bandwidths, run, totals, shifts
         )
         return Sums(from_tiles(totals, queries), from_tiles(shifts, queries))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.distances import Metric, distance_run
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import Profile, add_row, first_shift, weigh
+from kfc_dask.compute.kernels import Profile, add_run, first_shift, weigh_run
 from kfc_dask.compute.lanes import load, store
-from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
+from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 
 # Rows that are added up in float32 before their sum joins the float64 total.
-_FLOAT32_RUN = 2048
+_FLOAT32_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,17 @@ def _add_rows(
     tiles: np.ndarray,
     rows: np.ndarray,
     values: np.ndarray,
+    run: np.ndarray,
     totals: np.ndarray,
     shifts: np.ndarray,
 ) -> None:
-    last = len(rows) - 1
     for t in range(len(tiles)):
         tile, sums, shift = tiles[t], totals[t], load(shifts, t)
-        ahead = scaled_distance(metric, tile, rows, 0)
-        for j in range(len(rows)):
-            # One row ahead, so that the divider takes a root while the multipliers exponentiate.
-            u, ahead = ahead, scaled_distance(metric, tile, rows, min(j + 1, last))
-            weight, shift = weigh(profile, u, shift, sums)
-            add_row(sums, 0, weight, values, j)
+        for start in range(0, len(rows), RUN):
+            some = rows[start : start + RUN]
+            nearest = distance_run(metric, tile, some, run)
+            shift = weigh_run(profile, run, len(some), nearest, shift, sums)
+            add_run(sums, 0, run, values[start : start + RUN])
         store(shifts, t, shift)
 
 
@@ -79,10 +78,11 @@ def kernel_sums(
     shifts = fresh_shifts(profile, tiles)
     totals, part = (zero_tiles(tiles, values.shape[1]) for _ in range(2))
     totals = totals.astype(np.float64, copy=False)
-    run = _FLOAT32_RUN if tiles.dtype == np.float32 else len(rows) + 1
-    for start in range(0, len(rows), run):
-        before, stop = shifts.astype(np.float64), start + run
-        _add_rows(metric, profile, tiles, rows[start:stop], values[start:stop], part, shifts)
+    step = _FLOAT32_ROWS if tiles.dtype == np.float32 else len(rows) + 1
+    (run,) = run_buffers(tiles, 1)
+    for start in range(0, len(rows), step):
+        before, some = shifts.astype(np.float64), slice(start, start + step)
+        _add_rows(metric, profile, tiles, rows[some], values[some], run, part, shifts)
         if start:
             totals *= np.exp2(shifts - before)[:, None]
         totals += part

@@ -8,6 +8,9 @@ from numpy.typing import DTypeLike
 from kfc_dask.compute.lanes import TILE_BYTES
 
 _CACHE_LINE = 64
+# Rows that a tile meets at a time. Distance, kernel and sum each loop over such a run in the
+# first-level cache: short loops keep their values in registers, where a fused one spills them.
+RUN = 64
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -21,6 +24,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> np.n
 def zero_tiles(like: np.ndarray, *lines: int) -> np.ndarray:
     """Zeros with the tiles and lanes of ``like`` and the given dimensions between them."""
     return aligned_zeros((len(like), *lines, like.shape[-1]), like.dtype)
+
+
+def run_buffers(like: np.ndarray, count: int) -> np.ndarray:
+    """Scratch for ``count`` runs, with the lanes of ``like``."""
+    return aligned_zeros((count, RUN, like.shape[-1]), like.dtype)
 
 
 def to_tiles(rows: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
