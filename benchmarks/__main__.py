@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["exact", "scale"]
+NAMES = ["exact", "scale", "estimators"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

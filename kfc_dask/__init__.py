@@ -1,6 +1,6 @@
 """Prediction-space ensembles on millions of rows, with Dask and Zarr."""
 
-from kfc_dask.cobra import GradientCOBRA
+from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.cobra.context import TrainingContext
 from kfc_dask.helpers import (
     compute_normalization_constant,
@@ -12,7 +12,9 @@ from kfc_dask.helpers import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "CombinedClassifier",
     "GradientCOBRA",
+    "MixCOBRARegressor",
     "TrainingContext",
     "compute_normalization_constant",
     "fit_estimators",

@@ -26,6 +26,13 @@ def noisy_predictions(rows, columns=4, seed=0):
     return P, signal + np.sin(signal) + 0.5 * rng.normal(size=rows)
 
 
+def noisy_labels(rows, columns=4, classes=3, seed=0):
+    """Labels from models that are mostly right, and the true ones."""
+    rng = np.random.default_rng(seed)
+    y, guesses = rng.integers(classes, size=rows), rng.integers(classes, size=(rows, columns))
+    return np.where(rng.random((rows, columns)) < 0.6, y[:, None], guesses), y
+
+
 def start_cluster(**options):
     options = {"n_workers": 2, "threads_per_worker": 1} | options
     return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)

@@ -12,13 +12,20 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from kfc_dask import GradientCOBRA
+from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.blocked import calibration
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
 
 
-@parametrize_with_checks([GradientCOBRA(estimators_params=FEW_TREES)])
+@parametrize_with_checks(
+    [
+        GradientCOBRA(estimators_params=FEW_TREES),
+        MixCOBRARegressor(estimators_params=FEW_TREES),
+        CombinedClassifier(),
+        CombinedClassifier(response="predict_proba"),
+    ]
+)
 def test_checks(estimator, check):
     check(estimator)
 

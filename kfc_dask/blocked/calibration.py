@@ -17,6 +17,8 @@ from kfc_dask.compute.duplicates import collapse
 
 # The columns: a row's point, its target, its fold, and its number in the data given to `fit`.
 POINT, TARGET, FOLD, SOURCE = slice(-3), -3, -2, -1
+# In a table of counted rows the last column says how many calibration rows each one stands for.
+COUNT = -1
 EXTRA_COLUMNS = 3
 HELD_BYTES = 256_000_000
 # Finding duplicates among rows costs as much as pairing each with a few dozen others.
@@ -50,6 +52,10 @@ class Calibration:
     """Calibration rows as the other side of pairwise work."""
 
     rows: Rows
+    counted: bool = False
+
+    def operands(self, aggregator: Aggregator, fold: int | None = None) -> "Operands":
+        return Operands(aggregator, fold, self.counted)
 
     @property
     def width(self) -> int:
@@ -71,12 +77,15 @@ class Operands:
 
     aggregator: Aggregator
     fold: int | None = None
+    counted: bool = False
 
     def __call__(self, block: np.ndarray, queries: int) -> tuple[np.ndarray, np.ndarray]:
         if self.fold is not None:
             block = block[block[:, FOLD] != self.fold]
         points = np.ascontiguousarray(block[:, POINT])
         values = self.aggregator.values(points, block[:, TARGET])
+        if self.counted:
+            return collapse(points, values * block[:, COUNT:])
         return collapse(points, values) if queries >= WORTH_COLLAPSING else (points, values)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from kfc_dask.blocked.labels import encode
 from kfc_dask.blocked.rows import Block, take
 from kfc_dask.blocked.threads import one_thread
 from kfc_dask.components.weighting import spans
@@ -49,6 +50,28 @@ class Pool:
     def labels(self) -> list[str]:
         """What messages call each column of P."""
         return [f"the predictions of {name!r}" for name in self.estimators]
+
+
+@dataclass(frozen=True)
+class SharePool(Pool):
+    """Classifiers, each giving a column for every class: its probability, or 1 for its label."""
+
+    classes: np.ndarray
+
+    def __call__(self, X: Block) -> np.ndarray:
+        return np.hstack([class_shares(*item, X, self.classes) for item in self.estimators.items()])
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for label in super().labels for _ in self.classes]
+
+
+def class_shares(name: str, estimator: Any, X: Block, classes: np.ndarray) -> np.ndarray:
+    codes = np.arange(len(classes))
+    if not hasattr(estimator, "predict_proba"):
+        return 1.0 * (encode(apply_estimator(name, estimator, X), classes)[:, None] == codes)
+    places = encode(estimator.classes_, classes)[:, None] == codes
+    return apply_estimator(name, estimator, X, "predict_proba") @ places.astype(np.float64)
 
 
 def apply_pool(X: Block, pool: Any) -> np.ndarray:

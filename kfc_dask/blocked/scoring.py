@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.blocked.calibration import POINT, TARGET, Operands
+from kfc_dask.blocked.calibration import COUNT, POINT, TARGET, Operands
 from kfc_dask.blocked.execute import keep
 from kfc_dask.blocked.graph import Lazy, call, share
 from kfc_dask.blocked.pairs import over_parts
@@ -15,12 +15,16 @@ from kfc_dask.components.losses import Loss
 from kfc_dask.components.weighting import Weighting, spans, widest
 from kfc_dask.compute.cutoff_bins import CutoffBins
 from kfc_dask.compute.distances import Metric
+from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.log_bins import LogBins
 from kfc_dask.compute.sums import Sums
 
 _PILOT_ROWS = 512
 # Rows whose sums for all candidates are made and scored at a time, to stay in cache.
 _SCORED_AT_ONCE = 256
+# Counted patterns are scored without bins, exactly, up to this many (pair, candidate) weights.
+_FEW_WEIGHTS = 1e11
+_CANDIDATES_A_PASS = 1024
 
 
 def _extent(held: np.ndarray, block: np.ndarray, ray: Weighting, operands: Operands) -> np.ndarray:
@@ -28,7 +32,7 @@ def _extent(held: np.ndarray, block: np.ndarray, ray: Weighting, operands: Opera
 
 
 def total_losses(sums: Sums, held: np.ndarray, aggregator: Aggregator, loss: Loss) -> np.ndarray:
-    return loss.totals(held[:, TARGET], aggregator.finalize(sums, held[:, POINT]))
+    return loss.totals(held[:, TARGET], aggregator.finalize(sums, held[:, POINT]), held[:, COUNT])
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,26 @@ def _candidate_sums(
     scales: np.ndarray,
     operands: Operands,
 ) -> Sums:
-    return weighting.own_kernel_sums(scales, held[:, POINT], *operands(block, len(held)))
+    firsts, groups = group_rows(held[:, POINT])
+    sums = weighting.candidate_sums(scales, held[firsts, POINT], *operands(block, len(held)))
+    return sums if len(firsts) == len(held) else sums[groups]
+
+
+def _slope_sums(
+    held: np.ndarray, block: np.ndarray, weighting: Weighting, operands: Operands
+) -> Sums:
+    return weighting.slope_sums(held[:, POINT], *operands(block, len(held)))
+
+
+def _loss_and_gradient(
+    both: Sums, held: np.ndarray, aggregator: Aggregator, loss: Loss
+) -> np.ndarray:
+    totals, *slopes = np.hsplit(both.totals, both.totals.shape[1] // aggregator.width)
+    sums, y, counts = Sums(totals, both.shift), held[:, TARGET], held[:, COUNT]
+    guess = aggregator.finalize(sums, held[:, POINT])
+    pull = loss.slopes(y, guess) * counts
+    gradient = [pull @ aggregator.derivative(sums, slope) for slope in slopes]
+    return np.array([*loss.totals(y, guess[:, None], counts), *gradient])
 
 
 class Scorer:
@@ -85,7 +108,9 @@ class Scorer:
 
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         """The score of ``h * direction`` for each bandwidth h."""
-        if self.weighting.kernel.function is not None:
+        calibration, held = self.validation.calibration, len(self.validation.sample)
+        few = held * len(calibration.rows) * len(bandwidths) <= _FEW_WEIGHTS
+        if self.weighting.kernel.function is not None or (calibration.counted and few):
             return self.at(np.outer(bandwidths, direction))
         ray, parts = self.weighting.scaled(*direction), self.validation.parts
         extents = {} if ray.kernel.is_compact else self._extents_along(ray)
@@ -102,7 +127,10 @@ class Scorer:
 
     def at(self, candidates: np.ndarray) -> np.ndarray:
         """The score of each row of scales, summed directly: the cost grows with their number."""
-        weighting, parts = self.weighting.scaled(*candidates[0]), self.validation.parts
+        if len(candidates) > _CANDIDATES_A_PASS:
+            passes = spans(len(candidates), _CANDIDATES_A_PASS)
+            return np.concatenate([self.at(candidates[some]) for some in passes])
+        weighting, parts = self.weighting, self.validation.parts
 
         def totals(block: HeldOut) -> Lazy:
             sums = over_parts(
@@ -111,6 +139,19 @@ class Scorer:
             return call(total_losses, sums, block.rows, block.operands.aggregator, self.loss)
 
         return self.validation.mean(totals)
+
+    def with_gradient(self, scales: np.ndarray) -> tuple[float, np.ndarray]:
+        """The score, and its gradient with respect to the logarithms of the scales."""
+        weighting, parts = self.weighting.scaled(*scales), self.validation.parts
+
+        def totals(block: HeldOut) -> Lazy:
+            sums = over_parts(_slope_sums, block.rows, parts, weighting, block.operands)
+            return call(_loss_and_gradient, sums, block.rows, block.operands.aggregator, self.loss)
+
+        score, *slopes = self.validation.mean(totals)
+        gradient = np.zeros(len(scales))
+        gradient[scales > 0] = slopes[: np.count_nonzero(scales)]
+        return float(score), gradient
 
     def pilot_distances(self, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         """The positive distances among some evenly spaced validation rows."""

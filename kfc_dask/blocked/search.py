@@ -58,7 +58,10 @@ def placed_range(distances: np.ndarray, per_octave: int) -> np.ndarray:
 
 
 def search_range(
-    score: Callable[[np.ndarray], np.ndarray], values: np.ndarray, max_steps: int
+    score: Callable[[np.ndarray], np.ndarray],
+    values: np.ndarray,
+    max_steps: int,
+    refine: bool = True,
 ) -> Search:
     """Score a logarithmic range, widen it while an edge wins, and refine around the winner."""
     scores, steps, ratio = score(values), 1, values[1] / values[0]
@@ -70,6 +73,8 @@ def search_range(
         improving = neighbour is not None and scores[at] < scores[neighbour] * (1 - 1e-7)
         if improving and steps <= _MOST_WIDENINGS:
             more = values[at] * (outwards if at else 1 / outwards)
+        elif not refine:
+            break
         else:
             offsets = (np.arange(_REFINED_POINTS) + 0.5) * 2 / _REFINED_POINTS - 1
             more, refined = values[at] * ratio**offsets, True

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.blocked.calibration import FOLD, Calibration, Operands, hold, rows_of
+from kfc_dask.blocked.calibration import COUNT, FOLD, Calibration, Operands, hold, rows_of
 from kfc_dask.blocked.execute import active_client, compute, keep
 from kfc_dask.blocked.folds import fold_ranks
 from kfc_dask.blocked.graph import Lazy, share
+from kfc_dask.blocked.inputs import from_memory
+from kfc_dask.blocked.patterns import count_patterns
 from kfc_dask.blocked.plan import ChunkSetting, Workers, Workload, choose_chunks
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.blocked.sampling import Subset
@@ -24,7 +26,7 @@ _SMALL_PAIRS = 1_000_000
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A block of one fold's validation rows. ``weight`` is a row's share of the score."""
+    """A block of one fold's counted validation rows. ``weight`` is a row's share of the score."""
 
     rows: Lazy
     operands: Operands
@@ -42,6 +44,14 @@ def _in_fold(block: np.ndarray, fold: int) -> np.ndarray:
     return block[:, FOLD] == fold
 
 
+def _counted_once(block: np.ndarray) -> np.ndarray:
+    return np.column_stack([block[:, :COUNT], np.ones(len(block))])
+
+
+def _rows_counted(block: np.ndarray) -> float:
+    return float(block[:, COUNT].sum())
+
+
 class Validation:
     """Blocks of validation rows, and the calibration parts that they are scored against.
 
@@ -57,7 +67,9 @@ class Validation:
         calibration_chunk: ChunkSetting,
         whole_folds: bool = False,
     ) -> None:
-        self.sample, size = sample, len(calibration.rows)
+        patterns = count_patterns(sample) if calibration.counted and not whole_folds else None
+        sample = sample.map(_counted_once) if patterns is None else from_memory(patterns)
+        self.sample, self.calibration, size = sample, calibration, len(calibration.rows)
         self.here = (
             sample.local
             and calibration.rows.local
@@ -80,9 +92,10 @@ class Validation:
         self.blocks: list[HeldOut] = []
         for fold, rows in enumerate(folds):
             if len(rows):
-                operands = Operands(aggregator.learn(total - statistics[fold]), fold)
+                operands = calibration.operands(aggregator.learn(total - statistics[fold]), fold)
+                count = len(rows) if patterns is None else _rows_counted(rows.gather())
                 self.blocks += [
-                    HeldOut(share(block, "validation"), operands, 1 / (len(rows) * scored))
+                    HeldOut(share(block, "validation"), operands, 1 / (count * scored))
                     for block in rows.recut(len(rows)).limit(most).blocks()
                 ]
         if sample.local:  # so that a cluster gets each block once, and not the table it is from

@@ -1,10 +1,9 @@
-"""The one fit and the one predict of the COBRA estimators, which choose only spaces and values."""
+"""The one fit of the COBRA estimators, which choose only spaces and values."""
 
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 import dask.array as da
 import numpy as np
@@ -14,21 +13,15 @@ from sklearn.base import is_classifier
 from kfc_dask.blocked.budgets import row_budgets
 from kfc_dask.blocked.calibration import (
     EXTRA_COLUMNS,
-    POINT,
-    Calibration,
-    Operands,
     fold_statistics,
     hold,
     rows_of,
 )
+from kfc_dask.blocked.descent import descend
 from kfc_dask.blocked.folds import assign_folds
-from kfc_dask.blocked.graph import Lazy, share
-from kfc_dask.blocked.job import Job
-from kfc_dask.blocked.matrices import matrix_job
+from kfc_dask.blocked.graph import share
 from kfc_dask.blocked.numbers import column_labels
-from kfc_dask.blocked.pairs import block_sums, reduce_block
-from kfc_dask.blocked.plan import Workload, choose_chunks
-from kfc_dask.blocked.pool import Pool, apply_pool, pickled_size
+from kfc_dask.blocked.pool import pickled_size
 from kfc_dask.blocked.rows import Block, Rows
 from kfc_dask.blocked.sampling import draw_seed
 from kfc_dask.blocked.scoring import Scorer
@@ -36,29 +29,20 @@ from kfc_dask.blocked.search import Search, search_bandwidth, tied
 from kfc_dask.blocked.specs import resolve_estimators
 from kfc_dask.blocked.training import fit_pool
 from kfc_dask.blocked.validation import Validation, validation_rows
-from kfc_dask.cobra.attributes import CalibrationAttributes
 from kfc_dask.cobra.context import Division, Part, divide_rows
-from kfc_dask.cobra.settings import check_candidates, check_chunk, check_settings
+from kfc_dask.cobra.querying import QueryingCOBRA
+from kfc_dask.cobra.settings import check_candidates, check_settings
 from kfc_dask.cobra.spaces import Embedding
 from kfc_dask.components.aggregators import Aggregator, resolve_aggregator
 from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.losses import Loss, resolve_loss
-from kfc_dask.components.registry import positive
+from kfc_dask.components.optimizers import resolve_optimizer
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.compute.sums import Sums
-from kfc_dask.estimator import StreamingEstimator
 from kfc_dask.store.arrays import StoredTable
 from kfc_dask.store.locations import Location
 
-
-@dataclass(frozen=True)
-class Queries:
-    """Points to predict, and the base estimators that their expressions refer to."""
-
-    points: Rows
-    input_width: int
-    shipped: list[Lazy]
+Candidates: TypeAlias = dict[str, np.ndarray | None]
 
 
 def _calibration_block(
@@ -67,7 +51,7 @@ def _calibration_block(
     return np.column_stack([embedding(X, P, pool), *columns])
 
 
-class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
+class BaseCOBRA(QueryingCOBRA):
     """Predictions, then distance, kernel and aggregation."""
 
     _default_pool: ClassVar[list[str]]
@@ -93,18 +77,15 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
     def _distance_name(self) -> Any:
         return self.distance
 
-    def _candidates(self) -> dict[str, np.ndarray | None]:
+    def _candidates(self) -> Candidates:
         """Each tuned parameter's list of candidates, or None to let the data place them."""
         return {"bandwidth": check_candidates("bandwidth_list", self.bandwidth_list)}
 
-    def _search(self, scorer: Scorer, candidates: dict[str, np.ndarray | None]) -> Search:
-        return search_bandwidth(scorer, candidates["bandwidth"], self.max_iter)
+    def _summarise(self) -> None:
+        """Prepare what stands in for the calibration table in pairwise work."""
 
-    def _pool(self) -> Any:
-        return Pool(dict(zip(self._estimator_names, self.estimators_, strict=True)))
-
-    def _calibration(self) -> Calibration:
-        return Calibration(rows_of(self._table))
+    def _search_grid(self, scorer: Scorer, candidates: Candidates, max_steps: int) -> Search:
+        return search_bandwidth(scorer, candidates["bandwidth"], max_steps)
 
     def _finish_fit(self) -> None:
         """Set the estimator's own attributes."""
@@ -174,12 +155,13 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
         if part.P is not None:
             labels = column_labels(part.P, "X" if self.as_predictions_ else "pred_features")
         else:
-            labels = self._prediction_labels(pool)
+            labels = self._pool_of(pool).labels
         self._embedding = self._learn_embedding(division, labels)
         if division.training is not None:
             self._train(pool, division.training)
 
         self._calibrate(part, targets, folds)
+        self._summarise()
         if fixed:
             search = Search.fixed(
                 *(values[0] for values in candidates.values() if values is not None)
@@ -194,6 +176,8 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
         self.distance_ = resolve_distance(self._distance_name(), self.distance_params)
         self.kernel_ = resolve_kernel(self.kernel, self.kernel_params)
         self.loss_ = resolve_loss(self.loss, self.loss_params, self._losses)
+        method, rate = getattr(self, "opt_method", "grid"), getattr(self, "learning_rate", 0.1)
+        self._optimizer = resolve_optimizer(self.optimizer, self.optimizer_params, method, rate)
         aggregator = resolve_aggregator(self.aggregator, self.aggregator_params, self._aggregators)
         self.aggregator_ = replace(aggregator, min_weight=float(self.min_weight))
 
@@ -208,9 +192,6 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
         self.y_k_ = division.view(training.y if training else None, "y_k")
         self.X_l_ = division.view(part.X, "X_l")
         return replace(division, calibration=part)
-
-    def _prediction_labels(self, pool: dict[str, Any]) -> list[str]:
-        return Pool(pool).labels
 
     def _train(self, pool: dict[str, Any], part: Part) -> None:
         budgets = row_budgets(pool, self.max_train_rows, len(part.X), part.X.width)
@@ -252,6 +233,14 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
         weighting = Weighting(self.distance_, self.kernel_, split=self._embedding.split)
         return Scorer(validation, weighting, self.loss_)
 
+    def _search(self, scorer: Scorer, candidates: Candidates) -> Search:
+        if not (self._optimizer and self.kernel_.has_gradient and self.loss_.has_gradient):
+            return self._search_grid(scorer, candidates, self.max_iter)
+        # The score has plateaus on both sides, where a descent from a fixed start would stay.
+        coarse = self._search_grid(scorer, candidates, 1)
+        start = coarse.candidates[coarse.best]
+        return descend(scorer.with_gradient, start, self._optimizer, self.max_iter)
+
     def _record(self, search: Search, names: list[str]) -> None:
         self._scales = tuple(map(float, search.candidates[search.best]))
         history = dict(zip(names, search.candidates.T, strict=True)) | {
@@ -274,152 +263,3 @@ class BaseCOBRA(CalibrationAttributes, StreamingEstimator):
                 "so it cannot be pickled. Fit with store=, or call save(path)."
             )
         return super().__getstate__()
-
-    # Predicting.
-
-    def _workload(self, queries: int, rows: int, input_width: int, with_pool: bool) -> Workload:
-        shape = (queries, rows, len(self._embedding.labels), self.aggregator_.width, input_width)
-        if not with_pool:
-            return Workload(*shape)
-        return Workload(*shape, len(self._estimator_names), self._estimator_bytes)
-
-    def _for_pool(self, X: Rows) -> Rows:
-        """Blocks that spread the base estimators' work over the cores."""
-        work = Workload(len(X), 1, 1, 0, X.width, len(self._estimator_names), self._estimator_bytes)
-        X = X.limit(choose_chunks(work, check_chunk("query_chunk", self.query_chunk), "auto").query)
-        return X if work.is_small else X.scheduled()
-
-    def _embed(self, X: Rows, P: Rows | None = None) -> Queries:
-        pool = None if self.as_predictions_ or P is not None else share(self._pool(), "estimators")
-        like = np.empty((0, len(self._embedding.labels)))
-        points = X.map(self._embedding.checked, P, pool, X.positions(), like=like)
-        if pool is None and points.local and len(points) > 1024:
-            points.survey(len, stage="checking X")  # a fault shows before any long work
-        return Queries(points, X.width, [pool] if pool else [])
-
-    def _weighting(self, bandwidth: float | None = None) -> Weighting:
-        scales = self._scales if bandwidth is None else (positive("bandwidth", bandwidth),)
-        return Weighting(self.distance_, self.kernel_, scales, self._embedding.split)
-
-    def _prepare(self, X: Any, bandwidth: float | None = None) -> tuple[Queries, Weighting]:
-        return self._embed(self._queries(X)), self._weighting(bandwidth)
-
-    def _sum_job(
-        self,
-        queries: Queries,
-        weighting: Weighting,
-        finish: Callable[[Sums, np.ndarray], np.ndarray],
-        like: np.ndarray,
-    ) -> Job:
-        calibration, points = self._calibration(), queries.points
-        work = self._workload(
-            len(points), len(calibration.rows), queries.input_width, bool(queries.shipped)
-        )
-        query_chunk = check_chunk("query_chunk", self.query_chunk)
-        chunks = choose_chunks(
-            work, query_chunk, check_chunk("calibration_chunk", self.calibration_chunk)
-        )
-        points = points.limit(chunks.query) if query_chunk == "auto" else points.recut(chunks.query)
-        parts = calibration.parts(chunks.calibration)
-        sums = partial(block_sums, weighting=weighting, operands=Operands(self.aggregator_))
-        return Job(
-            points,
-            lambda block: [reduce_block(block, parts, sums, finish)],
-            like.dtype,
-            chunks.query,
-            like.shape[1:],
-            [*queries.shipped, *calibration.shipped(parts)],
-            len(parts),
-            small=work.is_small and calibration.rows.local and len(parts) == len(points.sizes) == 1,
-        )
-
-    def _predict_job(self, X: Any, **overrides: Any) -> Job:
-        return self._sum_job(*self._prepare(X, **overrides), self.aggregator_.finalize, np.empty(0))
-
-    def _matrix_job(self, X: Any, weights: bool, chunks: Any = "auto", **overrides: Any) -> Job:
-        queries, weighting = self._prepare(X, **overrides)
-        weighting = weighting if weights else weighting.scaled(1.0)
-        return matrix_job(
-            queries.points, self._columns(POINT), weighting, weights, chunks, queries.shipped
-        )
-
-    def _space_job(self, X: Any) -> Job:
-        rows, space = self._queries(X), self._embedding.predictions
-        shipped = [] if self.as_predictions_ else [share(self._pool(), "estimators")]
-        P = rows
-        if shipped:
-            P = self._for_pool(rows).map(apply_pool, *shipped)
-        P = P.map(space.unscaled, rows.positions(), like=space.like)
-        return Job.of(replace(P, local=rows.local), shipped, small=P.local)
-
-    def _jobs(self) -> dict[str, Callable[..., Job]]:
-        return {
-            "predict": self._predict_job,
-            "prediction_space": self._space_job,
-            "distances": partial(self._matrix_job, weights=False),
-            "kernel_weights": partial(self._matrix_job, weights=True),
-        }
-
-    def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
-        """Aggregate the targets of the calibration rows that the models predicted alike.
-
-        Parameters
-        ----------
-        X : array-like, Dask collection or Zarr array of shape (queries, features)
-            The queries; their predictions if the model was fitted with ``as_predictions``.
-        bandwidth : float, optional
-            Used instead of ``bandwidth_`` for this call.
-
-        Returns
-        -------
-        ndarray or dask.array.Array of shape (queries,)
-            Lazy for Dask and Zarr input.
-        """
-        return self._job("predict", X, bandwidth=bandwidth).result("predicting")
-
-    def prediction_space(self, X: Any) -> np.ndarray | da.Array:
-        """The base estimators' predictions, unscaled, with columns in ``estimators_`` order.
-
-        Parameters
-        ----------
-        X : array-like, Dask collection or Zarr array of shape (queries, features)
-
-        Returns
-        -------
-        ndarray or dask.array.Array of shape (queries, estimators)
-        """
-        return self._job("prediction_space", X).result("predictions")
-
-    _load_predictions = prediction_space
-
-    def distances(self, X: Any, *, chunks: Any = "auto") -> da.Array:
-        """The distance from each query to each calibration row, before the bandwidth.
-
-        Parameters
-        ----------
-        X : array-like, Dask collection or Zarr array of shape (queries, features)
-        chunks : "auto", int or pair, default="auto"
-            The shape of a block; ``"auto"`` keeps each under 64 MB.
-
-        Returns
-        -------
-        dask.array.Array of shape (queries, calibration rows)
-        """
-        return self._job("distances", X, chunks=chunks).to_dask("distances")
-
-    def kernel_weights(self, X: Any, *, chunks: Any = "auto", **overrides: Any) -> da.Array:
-        """The weight of each calibration row for each query, not normalised.
-
-        Parameters
-        ----------
-        X : array-like, Dask collection or Zarr array of shape (queries, features)
-        chunks : "auto", int or pair, default="auto"
-            The shape of a block; ``"auto"`` keeps each under 64 MB.
-        **overrides
-            The other arguments of ``predict``.
-
-        Returns
-        -------
-        dask.array.Array of shape (queries, calibration rows)
-        """
-        return self._job("kernel_weights", X, chunks=chunks, **overrides).to_dask("weights")

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from kfc_dask.blocked.labels import MOST_CLASSES, distinct_labels, encode
 from kfc_dask.blocked.numbers import as_finite, as_numbers
-from kfc_dask.blocked.rows import Block
+from kfc_dask.blocked.rows import Block, Rows
 from kfc_dask.components.registry import positive
 
 
@@ -29,9 +30,52 @@ class Space:
     def like(self) -> np.ndarray:
         return np.empty((0, len(self.labels)))
 
+    @property
+    def point_dtype(self) -> np.dtype:
+        return np.dtype(np.float64)
+
     def unscaled(self, block: Block, positions: np.ndarray) -> np.ndarray:
         """The block as ``prediction_space`` returns it."""
         return as_finite(block, positions, self.labels)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSpace(Space):
+    """Hard labels of type ``dtype``: numbers as they are, others as their place in ``known``."""
+
+    dtype: str = "O"
+    known: np.ndarray | None = None
+
+    def __call__(self, block: Block) -> np.ndarray:
+        return as_numbers(block, self.labels) if self.known is None else encode(block, self.known)
+
+    @property
+    def like(self) -> np.ndarray:
+        return np.empty((0, len(self.labels)), self.dtype)
+
+    @property
+    def point_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype if self.known is None else np.int64)
+
+    def unscaled(self, block: Block, positions: np.ndarray) -> np.ndarray:
+        as_finite(self(block), positions, self.labels)
+        return np.asarray(block, self.dtype)
+
+
+def label_space(labels: list[str], classes: np.ndarray, given: Rows | None) -> LabelSpace:
+    """The space of a pool that predicts ``classes``, or of the predictions ``given``."""
+    dtype = classes.dtype if given is None else np.asarray(given.like).dtype
+    # A float64 cannot tell larger integers apart.
+    exact = classes.dtype.kind not in "iu" or np.abs(classes).max() < 2**53
+    if dtype.kind in "fiub" and exact:
+        return LabelSpace(labels, dtype=dtype.str)
+    known = classes.tolist()
+    if given is not None:
+        found = distinct_labels(given, "X").tolist()
+        if len(found) > MOST_CLASSES:
+            raise ValueError(f"X has more than {MOST_CLASSES:,} labels, which is the limit.")
+        known += sorted(set(found) - set(known), key=str)
+    return LabelSpace(labels, dtype="O" if exact else dtype.str, known=np.array(known, object))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +54,11 @@ class Aggregator(ABC):
         out = np.zeros(sums.shift.shape)
         return np.divide(sums.totals[..., column], self.mass(sums), out, where=self.reached(sums))
 
+    def derivative(self, sums: Sums, slopes: np.ndarray) -> np.ndarray:
+        """How a regressor's answers change when ``sums.totals`` changes by ``slopes``."""
+        change = slopes[:, 1] - self.ratios(sums, 1) * slopes[:, 0]
+        return self.ratios(Sums(np.column_stack([sums.totals[:, 0], change]), sums.shift), 1)
+
 
 @dataclass(frozen=True, eq=False)
 class WeightedMean(Aggregator):
@@ -74,9 +80,47 @@ class WeightedMean(Aggregator):
         return self.learned[0] + self.ratios(sums, 1)
 
 
+@dataclass(frozen=True, eq=False)
+class WeightedVote(Aggregator):
+    """Each class's share of the weight, or the class frequencies where no weight arrives."""
+
+    classes: int = 2
+
+    @property
+    def width(self) -> int:
+        return self.classes
+
+    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.bincount(targets.astype(np.intp), minlength=self.classes).astype(np.float64)
+
+    def learn(self, statistics: np.ndarray) -> Self:
+        return replace(self, learned=statistics / statistics.sum())
+
+    def values(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return (targets[:, None] == np.arange(self.classes)).astype(np.float64)
+
+    def mass(self, sums: Sums) -> np.ndarray:
+        return sums.totals @ np.ones(self.classes)
+
+    def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = np.maximum(sums.totals, 0.0) / self.mass(sums)[..., None]
+        shares[~self.reached(sums)] = self.learned
+        # Shares that differ by rounding alone are a tie, whatever the order of summation was.
+        largest = reduce(np.maximum, np.moveaxis(shares, -1, 0))[..., None]
+        np.copyto(shares, largest, where=shares >= largest - 1e-12)
+        return shares
+
+
 REGRESSION_AGGREGATORS: dict[str, Callable[..., Aggregator]] = {
     "weighted_mean": lambda: WeightedMean(),
     "wm": lambda: WeightedMean(),
+}
+
+
+CLASSIFICATION_AGGREGATORS: dict[str, Callable[..., Aggregator]] = {
+    "weighted_vote": lambda: WeightedVote(),
+    "wv": lambda: WeightedVote(),
 }
 
 

@@ -62,10 +62,10 @@ class Loss:
     def has_gradient(self) -> bool:
         return self.name in _SLOPES
 
-    def totals(self, y: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    def totals(self, y: np.ndarray, guesses: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The summed loss of each candidate; ``guesses`` is (rows, candidates[, classes])."""
         if self.function is None:
-            return _FORMULAS[self.name](y[:, None], guesses, self.parameter).sum(axis=0)
+            return counts @ _FORMULAS[self.name](y[:, None], guesses, self.parameter)
         truth = y.astype(np.intp) if guesses.ndim == 3 else y
         means = [np.mean(self.function(truth, guess)) for guess in guesses.swapaxes(0, 1)]
         return np.array(means) * len(y)

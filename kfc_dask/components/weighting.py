@@ -9,7 +9,9 @@ import numpy as np
 
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
+from kfc_dask.compute.candidates import candidate_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
+from kfc_dask.compute.slopes import slope_sums
 from kfc_dask.compute.sums import Sums, kernel_sums
 
 T = TypeVar("T")
@@ -55,7 +57,7 @@ class Weighting:
     def sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:
         """Each query's sum of weight x values over the rows."""
         if self.kernel.function is not None:
-            sums = self.own_kernel_sums(np.array([self.scales]), queries, rows, values)
+            sums = self.candidate_sums(np.array([self.scales]), queries, rows, values)
             return Sums(sums.totals[:, 0], sums.shift[:, 0])
 
         def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
@@ -63,10 +65,30 @@ class Weighting:
 
         return stack_sums(self.run(routine, queries, rows, values))
 
-    def own_kernel_sums(
+    def slope_sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:
+        """The sums, and beside them their derivatives for each scale that is not zero."""
+
+        def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
+            return slope_sums(metric, self.kernel.profile, *arrays)
+
+        return stack_sums(self.run(routine, queries, rows, values))
+
+    def candidate_sums(
         self, candidates: np.ndarray, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
     ) -> Sums:
-        """Sums in NumPy for each row of scales in ``candidates``."""
+        """Sums for each row of scales in ``candidates``, shape (query, candidate, value)."""
+        unit = self.scaled(*np.ones(candidates.shape[1]))
+        if self.kernel.function is not None:
+            return unit._own_kernel_sums(candidates, queries, rows, values)
+
+        def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
+            return candidate_sums(metric, self.kernel.profile, candidates, *arrays)
+
+        return stack_sums(unit.run(routine, queries, rows, values))
+
+    def _own_kernel_sums(
+        self, candidates: np.ndarray, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
+    ) -> Sums:
         totals = np.zeros((len(queries), len(candidates), values.shape[1]))
         for some in spans(len(queries), _TILE_QUERIES):
             for others in spans(len(rows), _TILE_ROWS):
@@ -110,6 +132,10 @@ class Weighting:
         A user's distance is computed a tile at a time and handed over as a lookup table. The
         results are combined over the rows, and listed by slice of the queries.
         """
+        if len(self.scales) == 2 and not all(self.scales):  # a space that does not count is free
+            used = slice(self.split) if self.scales[0] else slice(self.split, None)
+            alone = self.scaled(sum(self.scales))
+            return alone.run(routine, queries[:, used], rows[:, used], values, combine)
         if self.distance.function is None:
             return [routine(slice(None), self.metric(rows.shape[1]), queries, rows, values)]
 

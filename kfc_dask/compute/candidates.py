@@ -1,0 +1,59 @@
+"""Kernel sums at a list of scales, summed directly, with each distance computed once."""
+
+import numpy as np
+
+from kfc_dask.compute.distances import Metric, column_distance
+from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.kernels import Profile, add_run, weigh_run
+from kfc_dask.compute.lanes import filled, load, minimum, store
+from kfc_dask.compute.sums import Sums, fresh_shifts
+from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
+
+
+@compiled
+def _add_rows(
+    metric: Metric,
+    profile: Profile,
+    tiles: np.ndarray,
+    scales: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    runs: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> None:
+    first, second, run, split, width = runs[0], runs[1], runs[2], metric.split, rows.shape[1]
+    for t in range(len(tiles)):
+        tile, tile_shifts = tiles[t], shifts[t]
+        for start in range(0, len(rows), RUN):
+            some = values[start : start + RUN]
+            for i in range(len(some)):
+                store(first, i, column_distance(metric, tile, rows, start + i, 0, split))
+                if split < width:
+                    store(second, i, column_distance(metric, tile, rows, start + i, split, width))
+            for c in range(len(scales)):
+                sums, shift = totals[t, c], load(tile_shifts, c)
+                alpha, beta, nearest = scales[c, 0], scales[c, -1], filled(shift, np.inf)
+                for i in range(len(some)):
+                    u = load(first, i) * alpha + load(second, i) * beta
+                    store(run, i, u)
+                    nearest = minimum(u, nearest)
+                store(tile_shifts, c, weigh_run(profile, run, len(some), nearest, shift, sums))
+                add_run(sums, 0, run, some)
+
+
+def candidate_sums(
+    metric: Metric,
+    profile: Profile,
+    scales: np.ndarray,
+    queries: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+) -> Sums:
+    """Sums of shape (query, candidate, value); a row of ``scales`` replaces the metric's own."""
+    tiles = to_tiles(queries)
+    totals = zero_tiles(tiles, len(scales), values.shape[1])
+    shifts = fresh_shifts(profile, tiles, len(scales))
+    arrays = plain(scales), plain(rows), plain(values)
+    _add_rows(metric, profile, tiles, *arrays, run_buffers(tiles, 3), totals, shifts)
+    return Sums(from_tiles(totals, len(queries)), from_tiles(shifts, len(queries)))
