@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slurm lint bench
 
 demo: $(VENV)/.demo $(VENV)/.compiled
 	$(BIN)/kfc-dask demo --overwrite
 
 test: lint $(VENV)/.compiled
 	$(BIN)/pytest -q -n 2
+
+test-slurm: $(VENV)/.test $(VENV)/.compiled
+	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_clusters.py::test_slurm
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

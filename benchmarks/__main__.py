@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["exact", "scale", "estimators"]
+NAMES = ["exact", "scale", "estimators", "cluster"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -1,7 +1,10 @@
 """Prediction-space ensembles on millions of rows, with Dask and Zarr."""
 
+from kfc_dask.cluster.connect import connect
+from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.cobra.context import TrainingContext
+from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.helpers import (
     compute_normalization_constant,
     fit_estimators,
@@ -9,16 +12,25 @@ from kfc_dask.helpers import (
     predict_estimators,
     resolve_training_context,
 )
+from kfc_dask.loading import load, open_predictions
+from kfc_dask.store.arrays import DamagedError
 
 __version__ = "0.1.0"
 __all__ = [
+    "ChunkTuning",
     "CombinedClassifier",
+    "DamagedError",
     "GradientCOBRA",
     "MixCOBRARegressor",
     "TrainingContext",
+    "compare_with_base_models",
     "compute_normalization_constant",
+    "connect",
     "fit_estimators",
+    "load",
+    "open_predictions",
     "pairwise_distances",
     "predict_estimators",
     "resolve_training_context",
+    "tune_chunks",
 ]

@@ -16,8 +16,12 @@ from kfc_dask.blocked.job import Job
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.components.registry import look_up
 from kfc_dask.store.arrays import open_array
+from kfc_dask.store.fingerprints import rows_fingerprint, settings_fingerprint
 from kfc_dask.store.locations import Location
+from kfc_dask.store.models import save_model
 from kfc_dask.store.outputs import write_output
+
+_WITHOUT_EFFECT_ON_RESULTS = {"query_chunk", "calibration_chunk", "store", "n_jobs", "verbose"}
 
 
 def _as_frame(block: np.ndarray, columns: np.ndarray) -> pd.DataFrame:
@@ -46,6 +50,18 @@ class StreamingEstimator(BaseEstimator):
         self.__dict__.update(state, _fitted_names=list(state))
         return self
 
+    def _add_fitted(self, **attributes: Any) -> None:
+        """Set attributes that the next fit discards."""
+        self.__dict__.update(attributes)
+        self._fitted_names: list[str] = [*self._fitted_names, *attributes]
+
+    def _identify(self, numbers: list[float]) -> None:
+        """Note what tells this fit from others: the settings, and numbers that it learned."""
+        params = self.get_params(deep=False)
+        settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
+        settings |= {"class": type(self).__name__, "classes": getattr(self, "classes_", None)}
+        self._identity = {"settings": settings_fingerprint(settings), "numbers": numbers}
+
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted_names" in vars(self)
 
@@ -62,12 +78,29 @@ class StreamingEstimator(BaseEstimator):
         return X.map(_as_frame, names, like=_as_frame(X.like, names))
 
     def _queries(self, X: Any) -> Rows:
-        return self._check_columns(as_table(X))
+        rows = as_table(X)
+        if hasattr(self, "preprocessing_"):
+            rows = self.preprocessing_.apply(rows)
+        return self._check_columns(rows)
 
     def __getstate__(self) -> dict[str, Any]:
         # Dask arrays among the attributes are views of the user's data.
         state = super().__getstate__()
         return {name: value for name, value in state.items() if not isinstance(value, da.Array)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model as one directory, which ``kfc_dask.load`` opens.
+
+        A model that is already there stays whole until the new one is. The training table is not
+        saved.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A directory or an fsspec URL that every worker can reach.
+        """
+        check_is_fitted(self)
+        save_model(self, Location.of(path))
 
     def predict_to_zarr(
         self,
@@ -101,7 +134,17 @@ class StreamingEstimator(BaseEstimator):
         zarr.Array
             The finished output, open for reading.
         """
+        X, where = as_table(X), Location.of(path)
+        arguments = {k: v for k, v in kwargs.items() if k != "chunks" and v is not None}
+        if "pred_X" in arguments:
+            kwargs["pred_X"] = as_table(kwargs["pred_X"], "pred_X")
+            arguments["pred_X"] = rows_fingerprint(kwargs["pred_X"])
         job = self._job(method, X, **kwargs)
-        where = Location.of(path)
-        write_output(job, where, method.lower(), overwrite)
+        origin = {
+            "method": method.lower(),
+            "model": self._identity,
+            "input": rows_fingerprint(X),
+            "arguments": settings_fingerprint(arguments),
+        }
+        write_output(job, where, origin, resume, overwrite)
         return open_array(where)

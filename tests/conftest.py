@@ -1,4 +1,6 @@
+import socket
 from contextlib import contextmanager
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -31,6 +33,26 @@ def noisy_labels(rows, columns=4, classes=3, seed=0):
     rng = np.random.default_rng(seed)
     y, guesses = rng.integers(classes, size=rows), rng.integers(classes, size=(rows, columns))
     return np.where(rng.random((rows, columns)) < 0.6, y[:, None], guesses), y
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def stamps(folder):
+    """What changes when a file is written again, even with the same bytes."""
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in snapshot(folder)}
+
+
+def flip_a_byte(file):
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2] ^= 0x41
+    file.write_bytes(contents)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def start_cluster(**options):

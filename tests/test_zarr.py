@@ -8,15 +8,11 @@ import numpy as np
 import oracle
 import pytest
 import zarr
-from conftest import noisy_predictions
+from conftest import noisy_predictions, snapshot
 from sklearn.base import clone
 
 from kfc_dask import GradientCOBRA
 from kfc_dask.store import arrays, outputs
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The calibration rows: one float64 table, in memory, on the cluster or in storage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Protocol, TypeAlias
 
@@ -11,6 +11,7 @@ from kfc_dask.blocked.execute import keep
 from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.inputs import from_dask, from_memory
 from kfc_dask.blocked.numbers import first_fault, raise_first
+from kfc_dask.blocked.plan import rows_in_use
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.compute.duplicates import collapse
@@ -61,9 +62,14 @@ class Calibration:
     def width(self) -> int:
         return self.rows.width - EXTRA_COLUMNS
 
+    @property
+    def held_bytes(self) -> int:
+        """What each worker comes to hold of rows that travel from this process."""
+        return 8 * len(self.rows) * self.rows.width if self.rows.local else 0
+
     def parts(self, chunk: int) -> list[Lazy]:
         """Blocks for pair tasks. Stored ones are read within each task and never held."""
-        blocks = self.rows.recut(chunk).blocks()
+        blocks = replace(self.rows, sizes=(rows_in_use(len(self.rows)),)).recut(chunk).blocks()
         return [share(block, "calibration") for block in blocks] if self.rows.local else blocks
 
     def shipped(self, parts: list[Lazy]) -> list[Lazy]:

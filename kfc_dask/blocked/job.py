@@ -9,6 +9,7 @@ import numpy as np
 
 from kfc_dask.blocked.execute import compute
 from kfc_dask.blocked.graph import Lazy, call, to_dask_array
+from kfc_dask.blocked.plan import Workload
 from kfc_dask.blocked.rows import Rows
 
 
@@ -28,6 +29,7 @@ class Job:
     shipped: Sequence[Lazy] = ()
     tasks_a_block: int = 1
     small: bool = False
+    work: Workload | None = None
 
     @classmethod
     def of(cls, rows: Rows, shipped: Sequence[Lazy] = (), small: bool = False) -> "Job":
@@ -51,6 +53,11 @@ class Job:
 
     def blocks(self) -> list[Lazy]:
         return [part for block in self.queries.blocks() for part in self.run(block)]
+
+    def rows(self) -> Rows:
+        """The result of a job with one block across, for any run of its rows."""
+        like = np.empty((0, *self.columns), self.dtype)
+        return Rows(lambda *span: self.run(self.queries.read(*span))[0], self.queries.sizes, like)
 
     def to_dask(self, label: str) -> da.Array:
         chunks = (self.queries.sizes, self.columns) if self.columns else (self.queries.sizes,)

@@ -56,7 +56,7 @@ def find_classes(targets: Sequence[Rows]) -> np.ndarray:
         raise ValueError(f"y has only one class, {plain.tolist()[0]!r}: two are needed.")
     if len(classes) > MOST_CLASSES:
         raise ValueError(f"y has more than {MOST_CLASSES:,} classes, which is the limit.")
-    return classes
+    return classes if plain.dtype.kind == "U" or classes.dtype != object else plain
 
 
 def encode(block: Block, known: np.ndarray) -> np.ndarray:

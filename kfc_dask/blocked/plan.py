@@ -1,6 +1,9 @@
 """Chunk sizes that keep every core busy and fit the workers' memory."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,10 +19,11 @@ _MOST_PAIRS, _FEWEST_PAIRS, _TASKS_A_CORE = 4e9, 2e7, 4
 # Reading and preparing a calibration row costs as much as some hundreds of pairs.
 _ENOUGH_QUERIES = 8192
 _MOST_TASKS = 50_000
+_WAITING_SUMS = 12
 _SIDE_BYTES = 48_000_000
 # What one row through one base estimator costs, in pairs, roughly.
 _ESTIMATOR_PAIRS = 10_000
-_IMPORT_BYTES = 400_000_000
+_IMPORT_BYTES = 430_000_000
 # Dask pauses a worker at this share of its limit.
 _USABLE_SHARE = 0.8
 
@@ -27,6 +31,29 @@ _USABLE_SHARE = 0.8
 class Chunks(NamedTuple):
     query: int
     calibration: int
+
+
+_imposed: ContextVar[tuple[Chunks, int | None] | None] = ContextVar("imposed", default=None)
+
+
+@contextmanager
+def using_chunks(chunks: Chunks, most_rows: int | None = None) -> Iterator[None]:
+    """Impose sizes on the sums planned within. Timing probes also use fewer calibration rows."""
+    token = _imposed.set((chunks, most_rows))
+    try:
+        yield
+    finally:
+        _imposed.reset(token)
+
+
+def imposed_chunks() -> Chunks | None:
+    imposed = _imposed.get()
+    return imposed[0] if imposed else None
+
+
+def rows_in_use(rows: int) -> int:
+    imposed = _imposed.get()
+    return min(rows, imposed[1] or rows) if imposed else rows
 
 
 @dataclass(frozen=True)
@@ -61,6 +88,7 @@ class Workload:
     input_width: int = 0
     estimators: int = 0
     estimator_bytes: int = 0
+    held_bytes: int = 0
 
     @property
     def query_bytes(self) -> int:
@@ -80,8 +108,36 @@ class Workload:
     def is_small(self) -> bool:
         return self.pairs <= _FEWEST_PAIRS
 
+    @property
+    def standing_bytes(self) -> int:
+        """A worker's memory between tasks. What is shipped is held twice while it arrives."""
+        return _IMPORT_BYTES + 3 * self.estimator_bytes + 2 * self.held_bytes
 
-def _even(total: int, most: float, multiple: int = 1) -> int:
+    def peak_bytes(self, chunks: Chunks, workers: Workers) -> float:
+        """A worker's projected peak: its running tasks, and the sums that wait to be combined."""
+        task = chunks.query * self.query_bytes + chunks.calibration * self.row_bytes
+        waiting = min(math.ceil(self.rows / chunks.calibration) - 1, _WAITING_SUMS)
+        sums = 8 * chunks.query * (self.values + 1) * waiting
+        return self.standing_bytes + workers.threads_each * (task + sums)
+
+    def refusal(self, chunks: Chunks, workers: Workers) -> str:
+        usual = auto_chunks(self, "auto", "auto", workers)
+        remedy = f"query_chunk={usual.query} and calibration_chunk={usual.calibration} would fit."
+        if self.peak_bytes(usual, workers) > workers.bytes_each:
+            remedy = (
+                f"No sizes would fit: libraries take {_IMPORT_BYTES / 1e6:.0f} MB, base estimators "
+                f"{3 * self.estimator_bytes / 1e6:.0f} MB and calibration rows "
+                f"{2 * self.held_bytes / 1e6:.0f} MB. Use larger workers, a lower max_train_rows, "
+                "or store=."
+            )
+        return (
+            f"With query_chunk={chunks.query} and calibration_chunk={chunks.calibration} a worker "
+            f"would need {self.peak_bytes(chunks, workers) / 1e6:.0f} MB, and its limit is "
+            f"{workers.bytes_each / 1e6:.0f} MB. {remedy}"
+        )
+
+
+def even_chunk(total: int, most: float, multiple: int = 1) -> int:
     """The chunk that cuts ``total`` into equal blocks of at most ``most``, a multiple in number."""
     blocks = math.ceil(total / max(most, 1))
     return math.ceil(total / (blocks + -blocks % multiple if blocks > 1 else 1))
@@ -90,12 +146,21 @@ def _even(total: int, most: float, multiple: int = 1) -> int:
 def choose_chunks(
     work: Workload, query: ChunkSetting, calibration: ChunkSetting, workers: Workers | None = None
 ) -> Chunks:
-    """Fill in what is ``"auto"``."""
+    """Fill in what is ``"auto"``, and refuse a plan that cannot fit the workers."""
     if work.is_small and query == calibration == "auto":
         return Chunks(work.queries, work.rows)
     workers = workers or Workers.current()
-    # Estimators are held twice while they arrive; finished blocks wait beside the running task.
-    free = workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES - 2 * work.estimator_bytes
+    chunks = auto_chunks(work, query, calibration, workers)
+    if work.peak_bytes(chunks, workers) > workers.bytes_each:
+        raise MemoryError(work.refusal(chunks, workers))
+    return chunks
+
+
+def auto_chunks(
+    work: Workload, query: ChunkSetting, calibration: ChunkSetting, workers: Workers
+) -> Chunks:
+    # Finished blocks wait beside the running task.
+    free = workers.bytes_each * _USABLE_SHARE - work.standing_bytes
     room = max(free / workers.threads_each / 3, 4e6)
     pairs = min(max(work.pairs / (workers.cores * _TASKS_A_CORE), _FEWEST_PAIRS), _MOST_PAIRS)
     # A huge job gets larger blocks, as far as memory allows, so that its graph stays small.
@@ -106,10 +171,10 @@ def choose_chunks(
 
     few = min(work.queries, _ENOUGH_QUERIES) if query == "auto" else min(work.queries, query)
     if calibration == "auto":
-        calibration = _even(work.rows, min(side / work.row_bytes, max(pairs / few, 65_536)))
+        calibration = even_chunk(work.rows, min(side / work.row_bytes, max(pairs / few, 65_536)))
     calibration = min(calibration, work.rows)
     if query == "auto":
         # Base estimators run once a query block, however many calibration blocks follow.
         cost = calibration + work.estimators * _ESTIMATOR_PAIRS
-        query = _even(work.queries, min(side / work.query_bytes, pairs / cost), workers.cores)
+        query = even_chunk(work.queries, min(side / work.query_bytes, pairs / cost), workers.cores)
     return Chunks(min(query, work.queries), calibration)

@@ -9,7 +9,7 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def reporting_to(callback: Listener) -> Iterator[None]:
+def reporting_to(callback: Listener | None) -> Iterator[None]:
     """Call ``callback(stage, done, total)`` as work on a distributed client advances."""
     token = listener.set(callback)
     try:

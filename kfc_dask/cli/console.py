@@ -1,13 +1,19 @@
 """Progress on standard error: bars on a terminal, plain lines in a log."""
 
+import json
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
+import numpy as np
+import pandas as pd
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.table import Table
 
 from kfc_dask.blocked.progress import reporting_to
 
@@ -19,6 +25,45 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 90 else str(timedelta(seconds=round(seconds)))
+
+
+def _plain(value: Any) -> Any:
+    """The value in JSON's types, with null for NaN."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} ({_text(item)})" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    if isinstance(value, float):
+        return f"{value:.5g}" if abs(value) < 1e5 else f"{value:,.0f}"
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    """A command's result, on standard output."""
+    if as_json:
+        print(json.dumps(_plain(result), indent=1))
+        return
+    for name, value in result.items():
+        if isinstance(value, pd.DataFrame):
+            table = Table(*value.columns)
+            for row in _plain(value):
+                table.add_row(*map(_text, row.values()))
+            out.print(table)
+        else:
+            text = str(value) if name == "random_state" else _text(_plain(value))
+            out.print(f"{name.replace('_', ' ')}: {text}")
 
 
 class _Lines:

@@ -3,20 +3,20 @@
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import dask.array as da
 import typer
-from distributed import Client, LocalCluster
 from rich.table import Table
 
 from kfc_dask.cli.console import duration, out, showing_progress
+from kfc_dask.cluster.connect import connect
 from kfc_dask.cobra import GradientCOBRA
 from kfc_dask.flights import load_flights
 from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import check_replaceable
+from kfc_dask.store.outputs import existing_output
 
 _BLOCK_ROWS = 16_384
 
@@ -29,7 +29,7 @@ def demo(
     overwrite: Annotated[bool, typer.Option(help="Replace an earlier output.")] = False,
 ) -> None:
     """Predict the arrival delays of New York's 2013 flights on a local cluster."""
-    check_replaceable(Location.of(output), overwrite)
+    existing_output(Location.of(output), False, overwrite)
     times = Table("Stage", "Time")
 
     @contextmanager
@@ -43,11 +43,10 @@ def demo(
             da.from_array(array[:rows], (_BLOCK_ROWS, -1)[: array.ndim]) for array in load_flights()
         )
     cut = int(0.8 * len(y))
-    with stage("start the cluster"):
-        cluster = LocalCluster(
-            threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-        )
-    with cluster, Client(cluster), showing_progress():
+    with ExitStack() as stack:
+        with stage("start the cluster"):
+            stack.enter_context(connect())
+        stack.enter_context(showing_progress())
         with stage("fit, calibrate and tune"):
             model = GradientCOBRA(random_state=0).fit(X[:cut], y[:cut])
         with stage("predict into Zarr"):

@@ -40,6 +40,7 @@ from kfc_dask.components.losses import Loss, resolve_loss
 from kfc_dask.components.optimizers import resolve_optimizer
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.store.arrays import StoredTable
+from kfc_dask.store.fingerprints import table_moments
 from kfc_dask.store.locations import Location
 
 Candidates: TypeAlias = dict[str, np.ndarray | None]
@@ -170,6 +171,7 @@ class BaseCOBRA(QueryingCOBRA):
             search = self._search(self._scorer(), candidates)
         self._record(search, list(candidates))
         self._finish_fit()
+        self._identify([*self._scales, *table_moments(rows_of(self._table))])
 
     def _resolve_components(self) -> None:
         check_settings(self)
@@ -255,6 +257,11 @@ class BaseCOBRA(QueryingCOBRA):
         }
         if len(names) == 1:
             self.bandwidth_ = self.optimization_outputs_["bandwidth"] = self._scales[0]
+
+    def _saved_state(self) -> dict[str, Any]:
+        left_out = ("X_k_", "y_k_", "X_l_")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        return state | {"_lazy_input": True, "store_path_": None}
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(getattr(self, "_table", None), da.Array):

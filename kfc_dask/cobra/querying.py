@@ -17,7 +17,7 @@ from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.job import Job
 from kfc_dask.blocked.matrices import matrix_job
 from kfc_dask.blocked.pairs import block_sums, reduce_block
-from kfc_dask.blocked.plan import Workload, choose_chunks
+from kfc_dask.blocked.plan import Workload, choose_chunks, imposed_chunks
 from kfc_dask.blocked.pool import Pool, apply_pool
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.cobra.attributes import CalibrationAttributes
@@ -87,10 +87,11 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
         work = self._workload(
             len(points), len(calibration.rows), queries.input_width, bool(queries.shipped)
         )
-        query_chunk = check_chunk("query_chunk", self.query_chunk)
-        chunks = choose_chunks(
-            work, query_chunk, check_chunk("calibration_chunk", self.calibration_chunk)
+        work = replace(work, held_bytes=calibration.held_bytes)
+        query_chunk, calibration_chunk = imposed_chunks() or (
+            check_chunk(name, getattr(self, name)) for name in ("query_chunk", "calibration_chunk")
         )
+        chunks = choose_chunks(work, query_chunk, calibration_chunk)
         points = points.limit(chunks.query) if query_chunk == "auto" else points.recut(chunks.query)
         parts = calibration.parts(chunks.calibration)
         sums = partial(
@@ -105,6 +106,7 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
             [*queries.shipped, *calibration.shipped(parts)],
             len(parts),
             small=work.is_small and calibration.rows.local and len(parts) == len(points.sizes) == 1,
+            work=work,
         )
 
     def _predict_job(self, X: Any, **overrides: Any) -> Job:

@@ -1,6 +1,7 @@
 """Checksummed Zarr arrays, written one whole chunk a task and never read back as zeros."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,7 +25,12 @@ class DamagedError(ValueError):
 def create_array(
     where: Location, shape: tuple[int, ...], chunks: tuple[int, ...], dtype: Any, **options: Any
 ) -> zarr.Array:
-    fill = np.nan if np.dtype(dtype).kind == "f" else None
+    # An unwritten chunk reads as the fill value, which should look like no result.
+    kind, fill = np.dtype(dtype).kind, None
+    if kind in "OUT":
+        dtype = str  # of any length: a fixed one would cut longer labels
+    elif kind in "fiu":
+        fill = np.nan if kind == "f" else np.iinfo(dtype).min or np.iinfo(dtype).max
     codecs = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()]
     return zarr.create_array(
         where.url,
@@ -45,6 +51,37 @@ def open_array(where: Location, mode: Literal["r", "r+"] = "r") -> zarr.Array:
 
 def chunk_name(place: Sequence[int]) -> str:
     return "/".join(["c", *map(str, place)])
+
+
+def present_chunks(where: Location) -> set[tuple[int, ...]]:
+    names = (name.split("/") for name in (where / "c").files())
+    return {tuple(map(int, name)) for name in names if name[-1].isdigit()}
+
+
+def intact_chunks(where: Location, places: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Those of the chunks that match their checksums."""
+    array, intact = open_array(where), []
+    for place in places:
+        with suppress(ValueError, RuntimeError):
+            array.get_block_selection(place)
+            intact.append(place)
+    return intact
+
+
+def write_whole(array: np.ndarray, where: Location) -> None:
+    create_array(where, array.shape, array.shape, array.dtype)
+    write_chunk(array, where, (0,) * array.ndim)
+
+
+def read_whole(where: Location) -> np.ndarray:
+    array = open_array(where)
+    chunk = where / chunk_name((0,) * array.ndim)
+    if not chunk.is_file():
+        raise DamagedError(f"The chunk {chunk} is missing.")
+    try:
+        return array[...]
+    except (ValueError, RuntimeError) as error:
+        raise DamagedError(f"The chunk {chunk} is damaged: {error}") from None
 
 
 def write_chunk(block: np.ndarray, where: Location, place: tuple[int, ...]) -> None:
@@ -91,6 +128,12 @@ class StoredTable:
             if np.isnan(block[low - start, -1]):
                 raise DamagedError(f"The chunk {name} is missing.")
         return block
+
+    def check_present(self) -> None:
+        present = present_chunks(self.where)
+        for index in range(-(-self.shape[0] // self.chunk)):
+            if (index, 0) not in present:
+                raise DamagedError(f"The chunk {self.where / chunk_name((index, 0))} is missing.")
 
     def rows(self) -> Rows:
         sizes = uniform_sizes(self.shape[0], 8 * self.chunk)

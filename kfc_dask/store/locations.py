@@ -3,6 +3,8 @@
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,14 @@ class Location:
 
     def __truediv__(self, name: str) -> "Location":
         return Location(f"{self.url}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
 
     def _resolve(self) -> tuple[Any, str]:
         filesystem, path = fsspec.url_to_fs(self.url)
@@ -55,19 +65,37 @@ class Location:
             return {}
         return found if isinstance(found, dict) else {}
 
-    def write_bytes(self, data: bytes) -> None:
-        """Write so that a reader sees the old file or the new one, never a part."""
+    def matches(self) -> list["Location"]:
+        """The files that this path matches as a glob."""
         filesystem, path = self._resolve()
-        if "://" in self.url:  # object stores replace an object in one step
-            filesystem.pipe_file(path, data)
-            return
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        partial = f"{path}.{uuid.uuid4().hex}.partial"
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        found = filesystem.glob(path)
+        return [Location.of(filesystem.unstrip_protocol(name)) for name in found]
+
+    def open(self, mode: str = "rb", **options: Any) -> Any:
+        """A context manager for the file. Writing makes the folders above it."""
+        filesystem, path = self._resolve()
+        if "w" in mode and "://" not in self.url:
+            filesystem.makedirs(self.parent.url, exist_ok=True)
+        return fsspec.core.OpenFile(filesystem, path, mode, **options)
+
+    @contextmanager
+    def replacing(self) -> Iterator[Any]:
+        """Write so that a reader sees the old file or the new one, never a part."""
+        partial = Location(f"{self.url}.{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as stream:
+                yield stream
+                if "://" not in self.url:
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            filesystem, path = self._resolve()
+            filesystem.mv(partial._resolve()[1], path)
+        finally:
+            partial.remove()
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.replacing() as stream:
+            stream.write(data)
 
     def remove(self) -> None:
         filesystem, path = self._resolve()

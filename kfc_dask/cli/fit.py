@@ -1,0 +1,125 @@
+"""``kfc-dask fit``: from a table to a saved model."""
+
+import ast
+import logging
+import secrets
+from typing import Annotated, Any
+
+import typer
+import yaml
+from sklearn.base import is_classifier
+
+from kfc_dask.cli import options
+from kfc_dask.cli.console import show
+from kfc_dask.cli.inspect import describe_model
+from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
+from kfc_dask.components.registry import look_up
+from kfc_dask.store.locations import Location
+from kfc_dask.store.models import check_destination, holds_model
+from kfc_dask.tables.preprocessing import Preprocessing
+from kfc_dask.tables.selection import choose_features, find_columns, labelled, with_rows
+
+logger = logging.getLogger("kfc_dask")
+_ESTIMATORS = {
+    "gradient": GradientCOBRA,
+    "mix": MixCOBRARegressor,
+    "classifier": CombinedClassifier,
+}
+# Beyond this many rows the calibration space streams through storage instead of memory.
+_ROWS_HELD = 1_000_000
+
+
+def _value(text: str) -> Any:
+    """A Python literal, or the same without quotes: ``[ridge, svr]``, ``ridge,svr``, ``true``."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        listed = "," in text and text[0] not in "[{"
+        return _with_numbers(yaml.safe_load(f"[{text}]" if listed else text))
+
+
+def _with_numbers(value: Any) -> Any:
+    # YAML leaves 1e-3 and None as text.
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    try:
+        return ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return value
+
+
+def _configured(estimator: str, settings: list[str], seed: int) -> Any:
+    model = look_up("estimator", _ESTIMATORS, estimator)(random_state=seed)
+    for setting in settings:
+        name, equals, text = map(str.strip, setting.partition("="))
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, got {setting!r}.")
+        look_up("setting", model.get_params(deep=False), name)
+        try:
+            value = _value(text)
+        except yaml.YAMLError:
+            raise ValueError(f"Cannot read the value in --set {setting}.") from None
+        listed = name in ("estimators", "divergences") and isinstance(value, str)
+        model.set_params(**{name.lower(): [value] if listed else value})
+    return model
+
+
+def fit(
+    data: options.Data,
+    model: Annotated[str, typer.Option(help="Where to save; a model there is replaced.")],
+    target: Annotated[str, typer.Option(help="The column to predict.")] = "y",
+    estimator: Annotated[str, typer.Option(help=", ".join(_ESTIMATORS))] = "gradient",
+    as_predictions: Annotated[
+        bool, typer.Option("--as-predictions", help="The features are models' predictions.")
+    ] = False,
+    split_ratio: Annotated[float, typer.Option(help="The share that trains the pool.")] = 0.5,
+    features: Annotated[list[str] | None, typer.Option(help="Use only these columns.")] = None,
+    drop: Annotated[list[str] | None, typer.Option(help="Leave these columns out.")] = None,
+    text: Annotated[list[str] | None, typer.Option(help="Take these as categories.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="An estimator's argument, as NAME=VALUE.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="By default drawn, and saved.")] = None,
+    as_json: options.Json = False,
+    cluster: options.Cluster = None,
+    scheduler: options.Scheduler = None,
+    scratch: options.Scratch = None,
+    encoding: options.Encoding = "utf-8-sig",
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    missing: options.Missing = None,
+) -> None:
+    """Fit a model on a table and save it."""
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    ensemble, where = _configured(estimator, settings or [], seed), Location.of(model)
+    check_destination(where)
+    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    with setting.opened(data, [target]) as (table, working):
+        if holds_model(where):
+            logger.info("The model in %s will be replaced once the new one is whole", where)
+        target, classes = find_columns(table, [target])[0], is_classifier(ensemble)
+        kind = "text" if target in find_columns(table, text or []) else table.kinds[target]
+        if kind != "number" and not classes:
+            raise ValueError(
+                f"The target {target!r} holds {kind} values, and a regressor needs numbers. "
+                "For labels pass --estimator classifier."
+            )
+        kinds = choose_features(table, target, features or [], drop or [], text or [])
+        if as_predictions:
+            kinds = dict.fromkeys(kinds, "number" if kind == "number" else "text")
+        whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target)
+        X, y = labelled(table, whole, target, "number" if kind == "number" else "text", classes)
+        if not as_predictions:
+            preprocessing = preprocessing.fitted(X, seed)
+        store = ensemble.store
+        ensemble.store = store or (working.url if len(X) > _ROWS_HELD else None)
+        ensemble.fit(
+            preprocessing.apply(X), y, split_ratio=split_ratio, as_predictions=as_predictions
+        )
+        ensemble.store = store
+        ensemble._add_fitted(preprocessing_=preprocessing)
+        ensemble.save(model)
+    counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
+    show(counts | describe_model(where), as_json)

@@ -1,0 +1,57 @@
+"""``kfc-dask inspect``: what a model is, or how far an output got."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kfc_dask.cli import options
+from kfc_dask.cli.console import show
+from kfc_dask.store.encoding import Decoder
+from kfc_dask.store.locations import Location
+from kfc_dask.store.models import holds_model, read_manifest
+from kfc_dask.store.outputs import describe_output, read_record
+
+_SHOWN = ("random_state", "classes_", "train_rows_", "bandwidth_", "alpha_", "beta_")
+
+
+def describe_model(where: Location) -> dict[str, Any]:
+    """From ``model.json`` alone, so that nothing in the model is imported."""
+    manifest, decode = read_manifest(where), Decoder({}, {})
+    model, tables = manifest["contents"]["model"]["object"], manifest["contents"]["tables"]
+    state = model["state"]
+    found = {"model": where.url, "estimator": model["class"]}
+    if "preprocessing_" in state:
+        table = state["preprocessing_"]["object"]["state"]
+        found |= {"target": table["target"], "features": decode(table["columns"])}
+    if tables:
+        found["calibration_rows"] = tables[0]["shape"][0]
+    for name in _SHOWN:
+        if name in state and not (
+            isinstance(state[name], dict) and {"zarr", "skops"} & set(state[name])
+        ):
+            found[name.rstrip("_")] = decode(state[name])
+    if "optimization_outputs_" in state:
+        found["cv_score"] = decode(state["optimization_outputs_"]["dict"]["score"])
+    return found | {"format": manifest["format"], "versions": manifest["versions"]}
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A saved model or an output.")],
+    as_json: options.Json = False,
+    cluster: Annotated[str | None, typer.Option(help="Accepted, and not needed.")] = None,
+    scheduler: Annotated[str | None, typer.Option(help="Accepted, and not needed.")] = None,
+) -> None:
+    """Describe a saved model, or an output and how far it got."""
+    where = Location.of(path)
+    arrays = [at for at in (Location(f"{where}.unfinished.zarr"), where) if read_record(at)]
+    if holds_model(where):
+        show(describe_model(where), as_json)
+    elif arrays:
+        found = describe_output(arrays[0])
+        found["complete"] = found["complete"] and arrays[0] == where
+        show({"output": where.url} | found, as_json)
+    elif where.is_file() and where.name.lower().endswith((".csv", ".parquet")):
+        # Such an output takes its name only when it is whole.
+        show({"output": where.url, "complete": True}, as_json)
+    else:
+        raise FileNotFoundError(f"There is no saved model and no output of kfc_dask at {where}.")

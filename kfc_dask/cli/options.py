@@ -1,0 +1,65 @@
+"""The arguments that the commands share, and the cluster and table that they open."""
+
+import codecs
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from kfc_dask.cli.console import showing_progress
+from kfc_dask.cluster.connect import connect
+from kfc_dask.store.locations import Location
+from kfc_dask.tables.csv_staging import ReadOptions
+from kfc_dask.tables.sources import Table, open_table
+
+
+def _in(panel: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, rich_help_panel=panel)
+
+
+Data = Annotated[str, typer.Argument(help="Parquet or CSV (a file, folder or glob), or Zarr.")]
+Model = Annotated[str, typer.Argument(help="A saved model's directory.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Trust = Annotated[list[str] | None, typer.Option(help="A type that the model may hold.")]
+Cluster = Annotated[Path | None, _in("Cluster", "A cluster config file.")]
+Scheduler = Annotated[str | None, _in("Cluster", "A running scheduler's address.")]
+Scratch = Annotated[str | None, _in("Cluster", "A folder for working files that all workers see.")]
+Encoding = Annotated[str, _in("CSV", "The text encoding.")]
+Decimal = Annotated[Literal[".", ","] | None, _in("CSV", "The decimal mark, where it is unclear.")]
+Dates = Annotated[Literal["dmy", "mdy"] | None, _in("CSV", "The order in dates like 01/02/2024.")]
+Missing = Annotated[list[str] | None, _in("CSV", "A further spelling of 'no value'.")]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a command runs, and how it reads its table."""
+
+    cluster: Path | None
+    scheduler: str | None
+    scratch: str | None
+    encoding: str
+    decimal: str | None
+    dates: str | None
+    missing: list[str] | None
+
+    @contextmanager
+    def opened(self, data: str, wanted: Sequence[str]) -> Iterator[tuple[Table, Location]]:
+        """The table on a running cluster, and a scratch folder that goes when the command ends."""
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(f"Unknown encoding {self.encoding!r}.") from None
+        options = ReadOptions(self.encoding, self.decimal, self.dates, self.missing or ())
+        # Other machines see the working directory more often than this one's temporary folder.
+        usual = "." if self.cluster or self.scheduler else tempfile.gettempdir()
+        scratch = Location.of(self.scratch or usual) / f"kfc-dask-scratch-{uuid.uuid4().hex}"
+        try:
+            with showing_progress(), connect(self.cluster, self.scheduler):
+                yield open_table(Location.of(data), wanted, options, scratch), scratch
+        finally:
+            scratch.remove()

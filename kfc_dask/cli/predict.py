@@ -1,0 +1,116 @@
+"""``kfc-dask predict``: from a saved model and a table to a file of predictions."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import typer
+
+from kfc_dask.blocked.inputs import aligned, from_zarr
+from kfc_dask.blocked.job import Job
+from kfc_dask.blocked.plan import using_chunks
+from kfc_dask.blocked.rows import Rows
+from kfc_dask.cli import options
+from kfc_dask.cli.console import show
+from kfc_dask.cluster.tuner import read_chunks
+from kfc_dask.loading import load
+from kfc_dask.store.fingerprints import rows_fingerprint
+from kfc_dask.store.locations import Location
+from kfc_dask.store.outputs import existing_output, write_output
+from kfc_dask.tables.export import write_table
+from kfc_dask.tables.preprocessing import as_text
+from kfc_dask.tables.selection import find_columns, model_input, wanted_names
+from kfc_dask.tables.sources import Table
+
+
+def _working_array(out: Location, data: str, resume: bool, overwrite: bool) -> Location:
+    """Where the results stream to: a table is written from a Zarr array, which can be resumed."""
+    suffix = Path(out.name).suffix.lower()
+    if suffix not in (".zarr", ".parquet", ".csv"):
+        raise ValueError(f"The output must end in .zarr, .parquet or .csv, got {out.name!r}.")
+    if out == Location.of(data) or out in Location.of(data).matches():
+        raise ValueError(f"{out} is among the input: choose another path for the output.")
+    array = out if suffix == ".zarr" else Location(f"{out}.unfinished.zarr")
+    unfinished = existing_output(array, resume, overwrite) is not None
+    if array != out and out.files():
+        if not out.is_file():
+            raise FileExistsError(f"{out} is a folder. It is never overwritten.")
+        if not (overwrite or unfinished):
+            raise FileExistsError(f"{out} exists, and is finished. Pass --overwrite to replace it.")
+    return array
+
+
+def _frame(values: np.ndarray, names: list[str], kept: pd.DataFrame | None) -> pd.DataFrame:
+    values = values.astype(object) if values.dtype.kind == "T" else values
+    frame = pd.DataFrame(values.reshape(len(values), len(names)), columns=names)
+    return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
+
+
+def _identifiers(block: pd.DataFrame, dtype: np.dtype) -> np.ndarray:
+    column = block.iloc[:, 0]
+    if dtype.kind in "iu" and column.isna().any():
+        raise ValueError(f"Zarr cannot hold the gaps in {column.name!r}: write .parquet or .csv.")
+    return (as_text(column).fillna("") if dtype.kind == "O" else column).to_numpy(dtype)
+
+
+def _keep_beside(table: Table, name: str, out: Location, origin: dict[str, Any]) -> str:
+    """A Zarr array has one type, so a kept column gets its own."""
+    rows, where = table.raw([name]), Location(f"{out.url[:-5]}.{name.replace('/', '_')}.zarr")
+    dtype = rows.like.dtypes.iloc[0]
+    like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
+    origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(rows)}
+    write_output(Job.of(rows.map(_identifiers, like.dtype, like=like)), where, origin, False, True)
+    return where.url
+
+
+def _export(values: Rows, names: list[str], kept: Rows | None, out: Location) -> None:
+    kept = None if kept is None else aligned(kept, "--keep", values, "the predictions")
+    like = _frame(values.like, names, None if kept is None else kept.like)
+    write_table(values.map(_frame, names, kept, like=like), out)
+
+
+def predict(
+    model: options.Model,
+    data: options.Data,
+    out: Annotated[str, typer.Argument(help="A .zarr, .parquet or .csv path.")],
+    proba: Annotated[bool, typer.Option("--proba", help="Class probabilities.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish an interrupted run.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an output.")] = False,
+    keep: Annotated[list[str] | None, typer.Option(help="Copy this column along.")] = None,
+    chunks: Annotated[Path | None, typer.Option(help="A file from tune-chunks.")] = None,
+    trust: options.Trust = None,
+    as_json: options.Json = False,
+    cluster: options.Cluster = None,
+    scheduler: options.Scheduler = None,
+    scratch: options.Scratch = None,
+    encoding: options.Encoding = "utf-8-sig",
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    missing: options.Missing = None,
+) -> None:
+    """Predict every row of a table, in its order."""
+    where, sizes = Location.of(out), using_chunks(read_chunks(chunks)) if chunks else nullcontext()
+    array, ensemble = _working_array(where, data, resume, overwrite), load(model, trust or ())
+    method, names = "predict", ["prediction"]
+    if proba:
+        if not hasattr(ensemble, "predict_proba"):
+            raise ValueError(f"--proba needs a classifier, and this is {type(ensemble).__name__}.")
+        method, names = "predict_proba", [f"probability_{label}" for label in ensemble.classes_]
+
+    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    with setting.opened(data, wanted_names(ensemble)) as (table, _), sizes:
+        kept = find_columns(table, keep or [])
+        if clash := set(kept) & set(names):
+            raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
+        X = model_input(table, ensemble, kept)
+        stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite)
+        result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
+        if array != where:
+            _export(from_zarr(stored), names, table.raw(kept) if kept else None, where)
+            array.remove()
+        elif kept:
+            origin = {"model": ensemble._identity, "arguments": ""}
+            result["kept"] = [_keep_beside(table, name, where, origin) for name in kept]
+    show(result, as_json)

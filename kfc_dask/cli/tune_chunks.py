@@ -1,0 +1,47 @@
+"""``kfc-dask tune-chunks``: the fastest chunk sizes for a model, a table and a cluster."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kfc_dask.cli import options
+from kfc_dask.cli.console import err, show
+from kfc_dask.cluster import tuner
+from kfc_dask.loading import load
+from kfc_dask.tables.selection import model_input, wanted_names
+
+
+def tune_chunks(
+    model: options.Model,
+    data: options.Data,
+    output: Annotated[Path, typer.Option(help="For predict --chunks.")] = Path("chunks.json"),
+    plot: Annotated[Path | None, typer.Option(help="The heat map; by default beside that.")] = None,
+    budget: Annotated[float, typer.Option(help="Seconds to spend on timing.")] = 60.0,
+    trust: options.Trust = None,
+    as_json: options.Json = False,
+    cluster: options.Cluster = None,
+    scheduler: options.Scheduler = None,
+    scratch: options.Scratch = None,
+    encoding: options.Encoding = "utf-8-sig",
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    missing: options.Missing = None,
+) -> None:
+    """Time chunk sizes on the cluster, and project the time of predicting the whole table."""
+    if output.exists():
+        tuner.read_chunks(output)  # only an earlier result is replaced
+    ensemble = load(model, trust or ())
+    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    with setting.opened(data, wanted_names(ensemble)) as (table, _):
+        tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
+    tuning.save(output)
+    result = {"sizes": tuning.table, **tuning.best, "projected_seconds": tuning.seconds}
+    result["output"] = str(output)
+    if find_spec("matplotlib"):
+        result["plot"] = str(plot or output.with_suffix(".png"))
+        tuning.plot().figure.savefig(result["plot"])
+    else:
+        err.print("No heat map: it needs matplotlib, from the plot extra.")
+    show(result, as_json)

@@ -1,0 +1,1 @@
+"""Clusters from config files, and the chunk tuner."""

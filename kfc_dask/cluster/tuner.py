@@ -1,0 +1,235 @@
+"""Choosing chunk sizes by timing a few tasks of each size on the real cluster."""
+
+import json
+import math
+import os
+import time
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.blocked.execute import compute, keep
+from kfc_dask.blocked.graph import call
+from kfc_dask.blocked.inputs import as_table
+from kfc_dask.blocked.job import Job
+from kfc_dask.blocked.plan import Chunks, Workers, Workload, auto_chunks, even_chunk, using_chunks
+from kfc_dask.blocked.progress import listener, reporting_to
+from kfc_dask.blocked.rows import Rows
+from kfc_dask.cobra.settings import check_chunk
+from kfc_dask.components.registry import positive
+
+_FACTORS = (1 / 16, 1 / 4, 1, 4)
+_PROBE_WAVES, _MOST_ROUNDS = 2, 5
+# A probe shorter than this measures the scheduler's latency and not its throughput.
+_SHORTEST_PROBE = 0.5
+
+
+@dataclass(frozen=True)
+class ChunkTuning:
+    """What ``tune_chunks`` found.
+
+    Attributes
+    ----------
+    table : DataFrame
+        For each ``query_chunk`` and ``calibration_chunk``: a worker's projected peak
+        ``memory_mb``, the full job's projected ``seconds``, and a ``status``.
+    best : dict
+        The fastest sizes, for ``set_params(**best)``.
+    seconds : float
+        The full job's projected time with them.
+    """
+
+    table: pd.DataFrame
+    best: dict[str, int]
+    seconds: float
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file that ``kfc-dask predict --chunks`` takes."""
+        Path(path).write_text(json.dumps(self.best | {"projected_seconds": self.seconds}, indent=1))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the projected times as a heat map, and return its axes. Needs matplotlib."""
+        import matplotlib.pyplot as plt
+
+        ax = ax or plt.subplots(layout="constrained")[1]
+        cells = self.table.set_index(["calibration_chunk", "query_chunk"])
+        seconds, status = cells["seconds"].unstack(), cells["status"].unstack()
+        slowdown = seconds / self.seconds
+        image = ax.imshow(slowdown, cmap="YlOrRd", vmin=1, vmax=3, origin="lower", aspect="auto")
+        for (i, j), value in np.ndenumerate(seconds):
+            text = status.iloc[i, j] if math.isnan(value) else f"{value:,.1f} s"
+            weight = "bold" if value == self.seconds else "normal"
+            color = "white" if slowdown.iloc[i, j] > 2.2 else "black"
+            ax.text(j, i, text, ha="center", va="center", weight=weight, color=color)
+        ax.set_xticks(range(seconds.shape[1]), [f"{size:,}" for size in seconds.columns])
+        ax.set_yticks(range(seconds.shape[0]), [f"{size:,}" for size in seconds.index])
+        ax.set(xlabel="query_chunk", ylabel="calibration_chunk", title="Projected time of the job")
+        ax.figure.colorbar(image, label="times the fastest", extend="max")
+        return ax
+
+
+def read_chunks(path: str | os.PathLike[str]) -> Chunks:
+    try:
+        found = json.loads(Path(path).read_text("utf-8-sig"))
+        return Chunks(*(check_chunk(f"{n}_chunk", found[f"{n}_chunk"]) for n in Chunks._fields))
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise ValueError(
+            f"{path} is not JSON with a query_chunk and a calibration_chunk."
+        ) from None
+
+
+def _head(rows: Rows, count: int) -> Rows:
+    return replace(rows, sizes=(min(count, len(rows)),))
+
+
+def _run(job: Job) -> float:
+    keep(job.shipped)  # a job pays for this once, however long it is
+    compute([call(id, shared) for shared in job.shipped], "shipping")
+    started = time.perf_counter()
+    compute([call(len, block) for block in job.blocks()], "timing")
+    return time.perf_counter() - started
+
+
+@dataclass
+class _Prober:
+    """Times the start of a job, and scales that to the whole."""
+
+    model: Any
+    X: Rows
+    method: str
+    arguments: dict[str, Any]
+    work: Workload
+    cores: int
+    seconds_a_pair: float = 0.0
+    seconds_a_query: float = 0.0
+
+    def time(self, chunks: Chunks, blocks: int, parts: int) -> float:
+        with using_chunks(chunks, most_rows=parts * chunks.calibration):
+            job = self.model._job(self.method, self.X, **self.arguments)
+        queries = _head(job.queries, blocks * chunks.query).recut(chunks.query)
+        return _run(replace(job, queries=queries))
+
+    def warm_up(self) -> None:
+        """Load the compiled code everywhere, and tell a query's own cost from its pairs'."""
+        query = min(2048, math.ceil(self.work.queries / self.cores))
+        rows = min(self.work.rows, 32_768)
+        self.time(Chunks(query, 1), 2 * self.cores, 1)
+        alone = self.time(Chunks(query, 1), self.cores, 1)
+        paired = self.time(Chunks(query, rows), self.cores, 1)
+        self.seconds_a_query = alone / query if self.work.estimators else 0.0
+        self.seconds_a_pair = max(paired - alone, paired / 20) / (query * rows)
+
+    def shape(self, chunks: Chunks) -> tuple[int, int, float]:
+        """A probe's blocks and parts, and the seconds that it should take."""
+        blocks, parts = self._grid(chunks)
+        parts = min(parts, 4)
+        task = chunks.query * (
+            chunks.calibration * self.seconds_a_pair + self.seconds_a_query / parts
+        )
+        waves = max(_PROBE_WAVES, math.ceil(_SHORTEST_PROBE / (task + 0.005)))
+        blocks = min(blocks, math.ceil(waves / parts) * self.cores)
+        return blocks, parts, math.ceil(blocks * parts / self.cores) * (task + 0.005)
+
+    def project(self, chunks: Chunks) -> float:
+        blocks, parts, _ = self.shape(chunks)
+        seconds = self.time(chunks, blocks, parts)
+        probed = min(blocks * chunks.query, self.work.queries)
+        whole = self._cost(chunks, self.work.queries, self.work.rows)
+        rows = min(parts * chunks.calibration, self.work.rows)
+        return seconds * whole / self._cost(chunks, probed, rows)
+
+    def _grid(self, chunks: Chunks) -> tuple[int, int]:
+        return -(-self.work.queries // chunks.query), -(-self.work.rows // chunks.calibration)
+
+    def _cost(self, chunks: Chunks, queries: int, rows: int) -> float:
+        """Work in proportion to pairs and queries, spread over waves of tasks with idle cores."""
+        blocks = math.ceil(queries / chunks.query)
+        tasks = blocks * math.ceil(rows / chunks.calibration)
+        pairs = rows * self.seconds_a_pair * math.ceil(tasks / self.cores) / tasks
+        return queries * (pairs + self.seconds_a_query * math.ceil(blocks / self.cores) / blocks)
+
+
+def _sizes(name: str, given: Any, usual: int, total: int, multiple: int) -> list[int]:
+    if given is None:
+        return sorted(
+            {even_chunk(total, usual * factor, multiple) for factor in _FACTORS} | {usual}
+        )
+    return sorted({min(check_chunk(name, size), total) for size in given})
+
+
+def tune_chunks(
+    model: Any,
+    X: Any,
+    *,
+    query_chunks: Any = None,
+    calibration_chunks: Any = None,
+    time_budget: float = 60.0,
+    method: str = "predict",
+    **kwargs: Any,
+) -> ChunkTuning:
+    """Find the fastest chunk sizes for a job on the active cluster. The model is not changed.
+
+    Sizes whose projected memory does not fit the workers are dropped. The others each run a few
+    tasks of the job, several times over while the budget lasts.
+
+    Parameters
+    ----------
+    model : fitted estimator of this package
+    X : array-like, Dask collection or Zarr array
+        All the job's queries; only the first rows are read.
+    query_chunks, calibration_chunks : list of int, optional
+        The sizes to try. By default, from a sixteenth to four times the automatic ones.
+    time_budget : float, default=60.0
+        Seconds to spend. At least one size is timed, however long that takes.
+    method : str, default="predict"
+        The job's method.
+    **kwargs
+        Passed to the method.
+
+    Returns
+    -------
+    ChunkTuning
+    """
+    deadline = time.perf_counter() + positive("time_budget", time_budget)
+    X, workers = as_table(X), Workers.current()
+    with using_chunks(Chunks(1024, 1024)):
+        work = model._job(method, X, **kwargs).work
+    if work is None:
+        raise ValueError(f"This model's {method} runs no exact sum, and has no chunks to tune.")
+    usual = auto_chunks(work, "auto", "auto", workers)
+    queries = _sizes("query_chunks", query_chunks, usual.query, work.queries, workers.cores)
+    parts = _sizes("calibration_chunks", calibration_chunks, usual.calibration, work.rows, 1)
+    memory = {
+        Chunks(*pair): work.peak_bytes(Chunks(*pair), workers) for pair in product(queries, parts)
+    }
+    fitting = [chunks for chunks, peak in memory.items() if peak <= workers.bytes_each]
+    if not fitting:
+        raise MemoryError(work.refusal(min(memory, key=memory.__getitem__), workers))
+
+    prober = _Prober(model, X, method, kwargs, work, workers.cores)
+    times: dict[Chunks, float] = {}
+    report = listener.get() or (lambda *_: None)
+    with reporting_to(None):
+        prober.warm_up()
+        fitting.sort(key=lambda chunks: (chunks != usual, prober.shape(chunks)[2]))
+        for done, chunks in enumerate(fitting * _MOST_ROUNDS):
+            report("timing", min(done, len(fitting)), len(fitting))
+            # Later rounds go to the close contenders, whose order noise could have decided.
+            beaten = times.get(chunks, 0) > 1.5 * min(times.values(), default=0)
+            if not times or not (
+                beaten or time.perf_counter() + prober.shape(chunks)[2] > deadline
+            ):
+                times[chunks] = min(prober.project(chunks), times.get(chunks, math.inf))
+
+    def row(chunks: Chunks) -> tuple[Any, ...]:
+        status = "timed" if chunks in times else "not timed" if chunks in fitting else "too large"
+        return (*chunks, round(memory[chunks] / 1e6), times.get(chunks, math.nan), status)
+
+    columns = ["query_chunk", "calibration_chunk", "memory_mb", "seconds", "status"]
+    best = min(times, key=times.__getitem__)
+    table = pd.DataFrame(map(row, memory), columns=columns)
+    return ChunkTuning(table, dict(zip(columns, best, strict=False)), times[best])

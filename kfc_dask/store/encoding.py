@@ -1,0 +1,102 @@
+"""A fitted model's state as JSON, with its big arrays and foreign objects set aside.
+
+Anything but a JSON scalar or list becomes a one-key object whose key says what it is.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_INLINE_ITEMS = 64
+
+
+def is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("kfc_dask.")
+
+
+@dataclass
+class Encoder:
+    """Collects what is stored beside the JSON, which refers to each by its place in a list."""
+
+    tables: list[tuple[Any, str]] = field(default_factory=list)  # (owner, attribute)
+    arrays: list[np.ndarray] = field(default_factory=list)
+    foreign: list[Any] = field(default_factory=list)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return {"scalar": self(np.array([value]))}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if type(value) is list:
+            return list(map(self, value))
+        if type(value) is tuple:
+            return {"tuple": list(map(self, value))}
+        if type(value) is dict and all(isinstance(key, str) for key in value):
+            return {"dict": {key: self(item) for key, item in value.items()}}
+        if isinstance(value, pd.DataFrame):
+            return {"frame": self({name: value[name].to_numpy() for name in value})}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufUO":
+            return self._array(value)
+        if is_ours(value):
+            return {"object": {"class": type(value).__name__, "state": self._state(value)}}
+        self.foreign.append(value)
+        return {"skops": len(self.foreign) - 1}
+
+    def _array(self, array: np.ndarray) -> dict[str, Any]:
+        if array.dtype.kind in "UO" or array.size <= _INLINE_ITEMS:
+            items = self(array.reshape(-1).tolist())
+            return {"array": {"dtype": array.dtype.str, "shape": array.shape, "items": items}}
+        self.arrays.append(array)
+        return {"zarr": len(self.arrays) - 1}
+
+    def _state(self, owner: Any) -> dict[str, Any]:
+        state = {}
+        for name, value in getattr(owner, "_saved_state", lambda: vars(owner))().items():
+            if name.endswith("_table") and value is not None:
+                self.tables.append((owner, name))
+                state[name] = {"table": len(self.tables) - 1}
+            else:
+                state[name] = self(value)
+        return state
+
+
+@dataclass
+class Decoder:
+    """``stored`` reads what was set aside, by kind and place."""
+
+    classes: Mapping[str, type]
+    stored: Mapping[str, Callable[[int], Any]]
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self, value))
+        if not isinstance(value, dict):
+            return value
+        ((kind, body),) = value.items()
+        match kind:
+            case "scalar":
+                return self(body)[0]
+            case "float":
+                return float(body)
+            case "tuple":
+                return tuple(self(body))
+            case "dict":
+                return {key: self(item) for key, item in body.items()}
+            case "frame":
+                return pd.DataFrame(self(body))
+            case "array":
+                return np.array(self(body["items"]), body["dtype"]).reshape(body["shape"])
+            case "object":
+                thing: Any = object.__new__(self.classes[body["class"]])
+                vars(thing).update(self({"dict": body["state"]}))
+                return thing
+        return self.stored[kind](body)

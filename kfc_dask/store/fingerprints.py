@@ -1,0 +1,68 @@
+"""What an output remembers of its model and input, to refuse being resumed with others."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.blocked.execute import compute
+from kfc_dask.blocked.graph import call
+from kfc_dask.blocked.rows import Block, Rows
+
+_WINDOWS, _WINDOW_ROWS = 8, 8192
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _hash_block(block: Block) -> str:
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(block), index=False)
+    return hashlib.sha256(hashes.to_numpy().tobytes()).hexdigest()
+
+
+def rows_fingerprint(rows: Rows) -> str:
+    """The shape, and the values in evenly spaced windows that take in the first and last row."""
+    size = len(rows)
+    starts = np.unique(np.linspace(0, max(size - _WINDOW_ROWS, 0), _WINDOWS).astype(int)).tolist()
+    hashes = [call(_hash_block, rows.read(at, min(at + _WINDOW_ROWS, size))) for at in starts]
+    return _short_digest(str([size, rows.width, compute(hashes, "checking X", here=rows.local)]))
+
+
+def _described(value: Any) -> Any:
+    """The same in every process, unlike a repr with an address in it."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return sorted((str(key), _described(item)) for key, item in value.items())
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if hasattr(value, "__code__"):
+        constants = [c for c in value.__code__.co_consts if isinstance(c, int | float)]
+        return [value.__qualname__, value.__code__.co_names, constants]
+    return type(value).__name__
+
+
+def settings_fingerprint(settings: Mapping[str, Any]) -> str:
+    return _short_digest(str(_described(settings)))
+
+
+def _moments(block: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    # The golden ratio gives each position its own weight, so that the order of rows counts.
+    weights = 0.5 + (positions * 0.6180339887498949) % 1
+    return np.concatenate([weights @ np.maximum(block, 0), weights @ np.maximum(-block, 0)])
+
+
+def table_moments(rows: Rows) -> list[float]:
+    """Sums that differ between tables, but only by rounding between chunkings of one table."""
+    return np.sum(rows.survey(_moments, rows.positions(), stage="fingerprinting"), axis=0).tolist()
+
+
+def same_model(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    """A seeded fit repeated on another cluster is the same model, though its last digits differ."""
+    alike = a["settings"] == b["settings"] and len(a["numbers"]) == len(b["numbers"])
+    return alike and np.allclose(a["numbers"], b["numbers"], rtol=1e-10, atol=0)

@@ -1,0 +1,71 @@
+"""Base estimators and the user's own objects, stored by skops."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# What scikit-learn's own estimators hold, beyond the types that skops trusts by itself.
+_KNOWN = {
+    "builtins.object",
+    "numpy.dtype",
+    "sklearn._loss._loss.CyHalfBinomialLoss",
+    "sklearn._loss._loss.CyHalfMultinomialLoss",
+    "sklearn._loss._loss.CyHalfSquaredError",
+    "sklearn._loss.link.IdentityLink",
+    "sklearn._loss.link.Interval",
+    "sklearn._loss.link.LogitLink",
+    "sklearn._loss.link.MultinomialLogit",
+    "sklearn._loss.loss.HalfBinomialLoss",
+    "sklearn._loss.loss.HalfMultinomialLoss",
+    "sklearn._loss.loss.HalfSquaredError",
+    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    "sklearn.metrics._dist_metrics.EuclideanDistance64",
+    "sklearn.metrics._dist_metrics.ManhattanDistance64",
+    "sklearn.model_selection._split.KFold",
+    "sklearn.model_selection._split.PredefinedSplit",
+    "sklearn.model_selection._split.StratifiedKFold",
+    "sklearn.neighbors._ball_tree.BallTree",
+    "sklearn.neighbors._kd_tree.KDTree",
+    "sklearn.tree._tree.Tree",
+}
+
+
+def _round_trip(objects: list[Any]) -> bytes:
+    import skops.io  # seconds of imports that workers never need
+
+    for thing in objects:
+        # skops stores a function by its bare name, which here would be another's or none.
+        if "<" in getattr(getattr(thing, "func", thing), "__qualname__", ""):
+            raise TypeError("it is a lambda or a local function")
+    data = skops.io.dumps(objects)
+    skops.io.loads(data, skops.io.get_untrusted_types(data=data))
+    return data
+
+
+def dump_objects(objects: list[Any]) -> bytes:
+    """The objects' bytes, once they have been seen to load again."""
+    try:
+        return _round_trip(objects)
+    except Exception:
+        for thing in objects:
+            try:
+                _round_trip([thing])
+            except Exception as error:
+                raise ValueError(
+                    f"Cannot save {thing!r}, because it would not load again: {error}. "
+                    "Functions and classes must be defined at the top of a module."
+                ) from error
+        raise
+
+
+def load_objects(data: bytes, trusted: Iterable[Any]) -> list[Any]:
+    import skops.io
+
+    names = {t if isinstance(t, str) else f"{t.__module__}.{t.__name__}" for t in trusted}
+    found = skops.io.get_untrusted_types(data=data)
+    if unknown := sorted(set(found) - _KNOWN - names):
+        raise ValueError(
+            f"The model holds types that are not on the known list: {unknown}. Loading imports "
+            "them; if you trust its source, pass that list as trusted= (or each with --trust)."
+        )
+    return skops.io.loads(data, found)

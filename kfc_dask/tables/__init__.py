@@ -1,0 +1,1 @@
+"""Tables in files: reading them by column name, preparing them for a model, writing results."""

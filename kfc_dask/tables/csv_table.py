@@ -1,0 +1,102 @@
+"""CSV files as a table: settling how their numbers and dates are spelled, or asking."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+import pandas as pd
+import pyarrow as pa
+
+from kfc_dask.blocked.execute import compute
+from kfc_dask.blocked.graph import call
+from kfc_dask.blocked.rows import Rows
+from kfc_dask.store.locations import Location
+from kfc_dask.tables.csv_staging import ReadOptions, stage
+from kfc_dask.tables.names import find_column, folded
+from kfc_dask.tables.parquet import ParquetFile, parquet_rows
+from kfc_dask.tables.spelling import MISSING, Evidence, parse_dates, parse_numbers, without
+
+
+def _parse(block: pd.DataFrame, spellings: Mapping[str, str], missing: list[str]) -> pd.DataFrame:
+    parsed = {}
+    for name, spelling in spellings.items():
+        values = without(pa.array(block[name], pa.string()), pa.array(missing))
+        try:
+            if spelling in (".", ","):
+                parsed[name] = parse_numbers(values, spelling)
+            elif spelling in ("dmy", "mdy"):
+                parsed[name] = parse_dates(values, spelling == "dmy")
+            else:
+                parsed[name] = values.to_pandas()
+        except ValueError as error:
+            raise ValueError(f"Cannot read the column {name!r}: {error}") from None
+    return pd.DataFrame(parsed)
+
+
+class CsvTable:
+    def __init__(
+        self, files: list[Location], scratch: Location, wanted: Sequence[str], options: ReadOptions
+    ) -> None:
+        copies = [scratch / f"{i}.parquet" for i in range(len(files))]
+        pairs = list(zip(files, copies, strict=True))
+        staged = compute([call(stage, *pair, wanted, options) for pair in pairs], "reading CSV")
+        self.files = [ParquetFile.at(copy, file.url) for file, copy in pairs]
+        self.options, self.separators = options, {separator for separator, _ in staged}
+        self.evidence: dict[str, Evidence] = {}
+        for name in staged[0][1]:
+            alike = [
+                found.get(name) or {folded(n): e for n, e in found.items()}.get(folded(name))
+                for _, found in staged
+            ]
+            self.evidence[name] = reduce(operator.add, filter(None, alike))
+        self.kinds = {name: evidence.kind for name, evidence in self.evidence.items()}
+
+    def raw(self, columns: list[str]) -> Rows:
+        return parquet_rows(self.files, columns)
+
+    def typed(self, kinds: Mapping[str, str]) -> Rows:
+        spellings = {name: self._spelling(name, kind) for name, kind in kinds.items()}
+        rows, missing = self.raw(list(kinds)), [*MISSING, *self.options.missing]
+        return rows.map(_parse, spellings, missing, like=_parse(rows.like, spellings, missing))
+
+    def _spelling(self, name: str, kind: str) -> str:
+        if kind == "text":
+            return kind
+        evidence = self.evidence[find_column(name, self.evidence, self.files[0].label)]
+        if (evidence.numbers if kind == "number" else evidence.dates) < evidence.values:
+            found = evidence.examples.get(f"no {kind}", "plain numbers")
+            raise ValueError(
+                f"The column {name!r} should hold {kind}s, but has {found}. Pass --missing VALUE "
+                f"if that means 'no value', or fit with --text {name!r} to take the column as "
+                "categories."
+            )
+        if kind == "date":
+            unsure = evidence.examples.get("year last")
+            return self._choose(name, ("mdy", "dmy"), "dates", unsure)
+        unsure = evidence.examples.get("either ,")
+        if ";" in self.separators:  # where decimal commas are at home, 1.234 may be a thousand
+            unsure = unsure or evidence.examples.get("either .")
+        return self._choose(name, (".", ","), "decimal", unsure)
+
+    def _choose(self, name: str, ways: tuple[str, str], option: str, unsure: str | None) -> str:
+        """By the flag, the column's own values, or the other columns'; ``unsure`` fits both."""
+        own, given = self.evidence[name].examples, getattr(self.options, option)
+        shown = [way for way in ways if way in own]
+        if len(shown) == 2:
+            raise ValueError(
+                f"The column {name!r} mixes two spellings: {own[ways[0]]}, and {own[ways[1]]}."
+            )
+        if given and shown and shown != [given]:
+            raise ValueError(f"--{option} {given} does not fit {name!r}, with {own[shown[0]]}.")
+        if given or shown:
+            return given or shown[0]
+        typed = [e for column, e in self.evidence.items() if self.kinds[column] != "text"]
+        elsewhere = [way for way in ways if any(way in evidence.examples for evidence in typed)]
+        if len(elsewhere) == 1:
+            return elsewhere[0]
+        if unsure:
+            raise ValueError(
+                f"The column {name!r} can be read in two ways, as with {unsure}. "
+                f"Pass --{option} {ways[0]!r} or --{option} {ways[1]!r}."
+            )
+        return ways[0]

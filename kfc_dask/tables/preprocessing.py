@@ -1,0 +1,118 @@
+"""From named columns of numbers, dates and text to the numeric table that a model is fitted on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from kfc_dask.blocked.inputs import block_rows
+from kfc_dask.blocked.numbers import as_numbers
+from kfc_dask.blocked.rows import Rows
+from kfc_dask.blocked.sampling import Subset, shuffled_ranks
+from kfc_dask.tables.names import find_column
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 4_000_000, 100_000
+# Rarer categories share one column, so that identifiers cannot swamp the table.
+_MOST_CATEGORIES, _RAREST_SHARE = 32, 0.002
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Values as a CSV would spell them; a whole number has no ".0"."""
+    text = column.astype("str")
+    return text.str.removesuffix(".0") if column.dtype.kind == "f" else text
+
+
+def _numbers(column: pd.Series, positions: np.ndarray) -> np.ndarray:
+    numbers = as_numbers(column.to_frame(), [f"the column {column.name!r}"])[:, 0]
+    if np.isinf(numbers).any():
+        row = positions[np.isinf(numbers).argmax()] + 1
+        raise ValueError(f"Found infinity in the column {column.name!r}, at data row {row:,}.")
+    return numbers
+
+
+def _date_parts(column: pd.Series) -> list[pd.Series]:
+    moments = pd.to_datetime(column, utc=True, format="ISO8601")
+    days = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds() / 86_400
+    return [days, moments.dt.month, moments.dt.dayofweek, moments.dt.hour]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What ``kfc-dask fit`` puts before a model.
+
+    Attributes
+    ----------
+    columns : dict
+        The features by name, each a ``"number"``, a ``"date"`` or ``"text"``.
+    target : str
+    transformer : ColumnTransformer or None
+        Imputes, encodes and scales. None when the columns are predictions.
+    """
+
+    columns: dict[str, str]
+    target: str
+    transformer: Any = None
+
+    def fitted(self, rows: Rows, seed: int) -> "Preprocessing":
+        """With a transformer fitted on a uniform sample of the rows."""
+        size = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 1000))
+        chosen = Subset.ranked(shuffled_ranks(rows, seed, "preprocessing"), 0, size)
+        sample = chosen.of(rows.map(self._expanded, rows.positions())).gather("sampling")
+        imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
+        encoder = OneHotEncoder(
+            max_categories=_MOST_CATEGORIES,
+            min_frequency=max(int(_RAREST_SHARE * len(sample)), 2),
+            handle_unknown="infrequent_if_exist",
+            sparse_output=False,
+        )
+        numeric = list(sample.select_dtypes("number").columns)
+        transformer = make_column_transformer(
+            (make_pipeline(imputer, StandardScaler()), numeric),
+            (encoder, [name for name in sample.columns if name not in numeric]),
+        )
+        return replace(self, transformer=transformer.fit(sample))
+
+    def apply(self, rows: Rows) -> Rows:
+        if not isinstance(rows.like, pd.DataFrame):
+            if rows.width != len(self.columns):
+                raise ValueError(
+                    f"X has {rows.width} columns; the model needs {list(self.columns)}."
+                )
+            rows = rows.map(pd.DataFrame, None, list(self.columns))
+        else:
+            names = [find_column(name, rows.like.columns, "X") for name in self.columns]
+            rows = rows.map(_renamed, names, list(self.columns))
+        if self.transformer is None:
+            return rows.map(self._plain, like=self._plain(pd.DataFrame(columns=list(self.columns))))
+        width = max(part.stop for part in self.transformer.output_indices_.values())
+        rows = rows.limit(block_rows(width))
+        return rows.map(self._transformed, rows.positions(), like=np.empty((0, width)))
+
+    def _plain(self, block: pd.DataFrame) -> pd.DataFrame:
+        if "text" in self.columns.values():
+            return pd.DataFrame({name: as_text(block[name]) for name in self.columns})
+        labels = [f"the column {name!r}" for name in self.columns]
+        return pd.DataFrame(as_numbers(block, labels), columns=list(self.columns))
+
+    def _expanded(self, block: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+        parts: list[Any] = []
+        for name, kind in self.columns.items():
+            if kind == "number":
+                parts.append(_numbers(block[name], positions))
+            elif kind == "date":
+                parts += [part.to_numpy(np.float64) for part in _date_parts(block[name])]
+            else:
+                parts.append(as_text(block[name]).str.strip().str.lower().fillna("").array)
+        return pd.DataFrame({str(i): part for i, part in enumerate(parts)}, copy=False)
+
+    def _transformed(self, block: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
+        return self.transformer.transform(self._expanded(block, positions))
+
+
+def _renamed(block: pd.DataFrame, names: list[str], ours: list[str]) -> pd.DataFrame:
+    return block[names].set_axis(ours, axis=1)

@@ -1,0 +1,188 @@
+"""The cluster configs, the memory plan and the chunk tuner."""
+
+import getpass
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+import yaml
+from conftest import free_port, noisy_predictions
+from distributed import Security
+
+from kfc_dask import GradientCOBRA, connect, tune_chunks
+from kfc_dask.blocked.plan import Workers
+from kfc_dask.cluster.connect import applied, cluster_class, read_config
+
+CONFIGS = Path(__file__).parent.parent / "cluster_configs"
+
+
+def check_a_job(predictions):
+    P, y, Q = predictions
+    model = GradientCOBRA(random_state=0, calibration_chunk=110, query_chunk=20)
+    found = model.fit(P, y, as_predictions=True).predict(Q)
+    with dask.config.set(scheduler="threads"):
+        np.testing.assert_allclose(found, model.fit(P, y, as_predictions=True).predict(Q))
+
+
+@contextmanager
+def running(*commands, env=None):
+    with ExitStack() as stack:
+        for command in commands:
+            process = stack.enter_context(subprocess.Popen(list(map(str, command)), env=env))
+            stack.callback(process.terminate)
+        yield
+
+
+@pytest.mark.parametrize(("name", "limit"), [("local", None), ("local-small-memory", 1e9)])
+def test_local_configs(name, limit, predictions):
+    with connect(CONFIGS / f"{name}.yaml") as client:
+        assert client.scheduler.address.startswith("tcp://127.0.0.1")
+        assert client.cluster.scheduler.http_server.address == "127.0.0.1"
+        assert limit in (None, Workers.current().bytes_each)
+        check_a_job(predictions)
+
+
+def test_separate_processes_with_tls(predictions, tmp_path, monkeypatch):
+    keys = Security.temporary()
+    (tmp_path / "ca.pem").write_text(keys.tls_ca_file)
+    for role in ("scheduler", "worker", "client"):
+        (tmp_path / f"{role}.pem").write_text(keys.tls_client_cert)
+        (tmp_path / f"{role}.key").write_text(keys.tls_client_key)
+    monkeypatch.setenv("KFC_TLS", str(tmp_path))
+    config, address = tmp_path / "tls.yaml", f"tls://127.0.0.1:{free_port()}"
+    config.write_text(yaml.dump(read_config(CONFIGS / "existing-tls.yaml")[1]))
+    dask_command, quiet = (
+        Path(sys.executable).parent / "dask",
+        ["--dashboard-address", "127.0.0.1:0"],
+    )
+    scheduler = [dask_command, "scheduler", "--host", address, *quiet]
+    worker = [dask_command, "worker", address, "--host", "127.0.0.1", "--nthreads", 1, *quiet]
+    with (
+        running(scheduler, worker, worker, env=os.environ | {"DASK_CONFIG": str(config)}),
+        connect(CONFIGS / "existing-tls.yaml", address) as client,
+    ):
+        client.wait_for_workers(2, timeout=60)
+        assert all(name.startswith("tls://") for name in client.nthreads())
+        check_a_job(predictions)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("slurm", "#SBATCH -t 01"), ("pbs", "#PBS -l walltime=01")]
+)
+def test_batch_scripts(name, line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options, settings = read_config(CONFIGS / f"{name}.yaml")
+    kind = cluster_class(options["class"])
+    assert settings["jobqueue"][name].keys() <= dask.config.get(f"jobqueue.{name}").keys()
+    with applied(settings):
+        script = kind.job_cls("tcp://127.0.0.1:8786", name="w").job_script()
+    assert line in script
+    assert "--nworkers 8" in script
+    assert "--lifetime 53m --lifetime-stagger 4m" in script
+
+
+def test_the_kubernetes_files_agree():
+    from distributed.cli.dask_worker import main as worker_command
+
+    cluster, scaler = yaml.safe_load_all((CONFIGS / "kubernetes/dask-cluster.yaml").read_text())
+    name, scheduler = cluster["metadata"]["name"], cluster["spec"]["scheduler"]
+    assert (
+        scaler["spec"]["cluster"]
+        == scheduler["service"]["selector"]["dask.org/cluster-name"]
+        == name
+    )
+    ports = {
+        port["name"]: port["containerPort"] for port in scheduler["spec"]["containers"][0]["ports"]
+    }
+    assert {port["targetPort"]: port["port"] for port in scheduler["service"]["ports"]} == ports
+    address = read_config(CONFIGS / "kubernetes/client.yaml")[1]["scheduler-address"]
+    assert address == f"tcp://{name}-scheduler:{ports['tcp-comm']}"
+    worker = cluster["spec"]["worker"]["spec"]["containers"][0]
+    flags, limits = (
+        worker_command.make_context("worker", worker["args"][2:]).params,
+        worker["resources"]["limits"],
+    )
+    assert (str(flags["nthreads"]), flags["memory_limit"]) == (
+        limits["cpu"],
+        limits["memory"] + "B",
+    )
+
+
+@pytest.mark.skipif(not os.environ.get("KFC_DASK_TEST_SLURM"), reason="run by make test-slurm")
+def test_slurm(predictions, tmp_path, monkeypatch):
+    host = socket.gethostname().split(".")[0]
+    settings = f"""
+        ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmUser={getpass.getuser()}
+        SlurmctldPort={free_port()} SlurmdPort={free_port()}
+        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny AuthType=auth/none CredType=cred/none
+        ProctrackType=proctrack/linuxproc TaskPlugin=task/none SelectType=select/cons_tres
+        StateSaveLocation={tmp_path} SlurmdSpoolDir={tmp_path} SlurmdParameters=config_overrides
+        SlurmctldPidFile={tmp_path}/ctld.pid SlurmdPidFile={tmp_path}/d.pid ReturnToService=2
+    """.split()
+    node = f"NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000"
+    lines = [*settings, node, "PartitionName=all Nodes=ALL Default=YES"]
+    (tmp_path / "slurm.conf").write_text("\n".join(lines) + "\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.chdir(tmp_path)
+    config = yaml.safe_load((CONFIGS / "slurm.yaml").read_text())
+    job = config["jobqueue"]["slurm"]
+    job |= {"cores": 1, "processes": 1, "memory": "1GB"}
+    job["scheduler-options"] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    job["worker-extra-args"] += ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    config["distributed"]["adaptive"] = {"minimum": 1, "maximum": 2}
+    (tmp_path / "small.yaml").write_text(yaml.dump(config))
+    with running(["slurmctld", "-D"], ["slurmd", "-D"]), connect(tmp_path / "small.yaml") as client:
+        assert all(client.run(lambda: os.environ["SLURM_JOB_ID"]).values())
+        check_a_job(predictions)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cluster: [", "not valid YAML"),
+        ("workers: 2", "must have a `cluster`"),
+        ("cluster: {class: no.such.Cluster}", "Cannot import"),
+        ("cluster: {class: pathlib.Path}", "not a Dask cluster"),
+    ],
+)
+def test_bad_configs(text, message, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message), connect(tmp_path / "bad.yaml"):
+        pass
+
+
+@pytest.fixture
+def small_workers(monkeypatch):
+    monkeypatch.setattr(Workers, "current", classmethod(lambda cls: cls(2, 1, 500e6)))
+    model = GradientCOBRA(bandwidth_list=[2]).fit(*noisy_predictions(2000), as_predictions=True)
+    return model, np.zeros((600_000, 4))
+
+
+def test_a_plan_that_cannot_fit_is_refused_with_one_that_can(small_workers, tmp_path):
+    model, Q = small_workers
+    with pytest.raises(MemoryError, match="limit is 500 MB") as error:
+        model.set_params(query_chunk=600_000).predict_to_zarr(Q, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    offered = [word.split("=") for word in str(error.value).split() if "=" in word][-2:]
+    assert model.set_params(**{name: int(size) for name, size in offered}).predict(Q).shape == (
+        600_000,
+    )
+
+
+def test_the_tuner_drops_what_does_not_fit_and_picks_the_fastest(small_workers, tmp_path):
+    model, Q = small_workers
+    sizes = {"query_chunks": [1000, 50_000, 600_000], "calibration_chunks": [2000]}
+    tuning = tune_chunks(model, Q, time_budget=3, **sizes)
+    table = tuning.table.set_index("query_chunk")
+    assert table.loc[600_000, "status"] == "too large"
+    assert tuning.best == {"query_chunk": table["seconds"].idxmin(), "calibration_chunk": 2000}
+    assert model.query_chunk == "auto"
+    assert "too large" in [text.get_text() for text in tuning.plot().texts]
+    with pytest.raises(MemoryError, match="would fit"):
+        tune_chunks(model, Q, query_chunks=[600_000])

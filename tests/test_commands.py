@@ -1,0 +1,171 @@
+"""The commands, from files to files."""
+
+import json
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from conftest import snapshot
+
+import kfc_dask
+from kfc_dask.cli import main, predict
+
+POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
+
+
+@pytest.fixture
+def houses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    size, town, day = (
+        rng.uniform(30, 200, 400),
+        rng.integers(3, size=400),
+        rng.integers(900, size=400),
+    )
+    price = size + 40 * town + day / 10 + rng.normal(size=400)
+    frame = pd.DataFrame(
+        {
+            "id": ["=1+1", "-12", *(f"{i:05}" for i in range(398))],
+            "size": np.where(np.arange(400) % 50, size, np.nan),
+            "town": np.array(["Oslo", "Bergen", None])[town],
+            "sold": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"),
+            "price": np.where(np.arange(400) % 57, price, np.nan),
+            "band": np.where(price > 200, "=dear", "cheap"),
+        }
+    )
+    frame.to_csv("houses.csv", index=False)
+    frame.to_parquet("houses.parquet", row_group_size=150)
+    return frame
+
+
+@pytest.fixture
+def run(cluster, capsys, monkeypatch):
+    """A command's JSON result, or with ``fails`` its error message."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+
+    def run(*arguments, fails=False, as_json=True):
+        flags = ["--scheduler", cluster.scheduler_address, *["--json"] * as_json]
+        monkeypatch.setattr(sys, "argv", ["kfc-dask", *map(str, arguments), *flags])
+        with pytest.raises(SystemExit) as exit:
+            main.main()
+        printed = capsys.readouterr()
+        assert bool(exit.value.code) == fails, printed.err
+        return printed.err if fails else json.loads(printed.out) if as_json else printed.out
+
+    return run
+
+
+def fit_prices(run, data="houses.csv", *more):
+    return run("fit", data, "--target", "Price", "--model", "m", "--drop", "id,band", *POOL, *more)
+
+
+@pytest.mark.parametrize("estimator", ["gradient", "mix"])
+def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
+    fitted = fit_prices(run, "houses.csv", "--estimator", estimator)
+    assert (fitted["rows"], fitted["rows_without_target"]) == (392, 8)
+    assert fitted["features"] == {"size": "number", "town": "text", "sold": "date"}
+    expected = kfc_dask.load("m").predict(houses)
+    houses.iloc[:, ::-1].rename(columns=str.upper).to_csv("other.csv", sep=";", decimal=",")
+    run("predict", "m", "other.csv", "out.csv", "--keep", "id")
+    run("predict", "m", "houses.parquet", "out.parquet", "--keep", "id")
+    run("predict", "m", "houses.csv", "out.zarr", "--keep", "id")
+    written, table = pd.read_csv("out.csv", dtype={"ID": str}), pd.read_parquet("out.parquet")
+    for found in (written["prediction"], table["prediction"], zarr.open_array("out.zarr")[:]):
+        np.testing.assert_allclose(found, expected)
+    assert table["id"].tolist() == zarr.open_array("out.id.zarr")[:].tolist() == list(houses["id"])
+    assert written["ID"].tolist() == ["'=1+1", *houses["id"][1:]]
+
+    scores = pd.DataFrame(run("score", "m", "houses.parquet")["scores"]).set_index("model")
+    assert list(scores.index[:2]) == ["ridge", "k_neighbors_regressor"]
+    assert scores["rmse"].iloc[-1] == pytest.approx(
+        ((expected - houses["price"]) ** 2).mean() ** 0.5
+    )
+    assert scores["rmse"].iloc[-1] < houses["price"].std() / 4
+    assert "k_neighbors_regressor" in run("score", "m", "houses.csv", as_json=False)
+    assert run("inspect", "m")["calibration_rows"] == 196
+    assert not list(Path().glob("*scratch*")) + list(Path().glob("*unfinished*"))
+
+
+def test_csv_and_parquet_give_the_same_model(houses, run):
+    scores = [fit_prices(run, data)["cv_score"] for data in ("houses.csv", "houses.parquet")]
+    assert scores[0] == pytest.approx(scores[1])
+
+
+def test_a_classifier(houses, run):
+    flags = ["--estimator", "classifier", "--features", "size,town", "--features", "sold"]
+    run("fit", "houses.csv", "--target", "band", "--model", "m", *flags, "--seed", 0)
+    model = kfc_dask.load("m")
+    run("predict", "m", "houses.csv", "shares.csv", "--proba")
+    run("predict", "m", "houses.csv", "labels.parquet")
+    shares = pd.read_csv("shares.csv")
+    assert list(shares) == ["probability_=dear", "probability_cheap"]
+    np.testing.assert_allclose(shares, model.predict_proba(houses))
+    assert (
+        pd.read_parquet("labels.parquet")["prediction"].tolist() == model.predict(houses).tolist()
+    )
+    last = run("score", "m", "houses.csv")["scores"][-1]
+    assert last["accuracy"] == pytest.approx(model.score(houses, houses["band"]))
+    truth = houses["band"].to_numpy()[:, None] == model.classes_
+    assert last["brier"] == pytest.approx(((shares.to_numpy() - truth) ** 2).sum(axis=1).mean())
+
+
+def test_predictions_in_a_zarr_group_with_tuned_chunks(houses, predictions, run):
+    P, y, _ = predictions
+    group = zarr.open_group("rows.zarr")
+    group.create_array("X", data=P)
+    group.create_array("y", data=y)
+    run("fit", "rows.zarr", "--model", "m", "--as-predictions", "--seed", 3, "--set", "n_cv=4")
+    tuned = run("tune-chunks", "m", "rows.zarr", "--budget", 1)
+    assert Path("chunks.png").stat().st_size
+    run("predict", "m", "rows.zarr", "out.zarr", "--chunks", "chunks.json")
+    stored = zarr.open_array("out.zarr")
+    assert stored.chunks == (tuned["query_chunk"],)
+    model = kfc_dask.GradientCOBRA(n_cv=4, random_state=3).fit(P, y, as_predictions=True)
+    np.testing.assert_allclose(stored[:], model.predict(P))
+
+
+def test_a_table_output_resumes(houses, run, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    fit_prices(run)
+    with monkeypatch.context() as patch:
+        patch.setattr(predict, "write_table", full_disk)
+        assert "No space left" in run("predict", "m", "houses.csv", "out.csv", fails=True)
+    assert not Path("out.csv").exists()
+    assert not run("inspect", "out.csv")["complete"]
+    assert "--resume" in run("predict", "m", "houses.csv", "out.csv", fails=True)
+    run("predict", "m", "houses.csv", "out.csv", "--resume")
+    assert run("inspect", "out.csv")["complete"]
+    assert len(pd.read_csv("out.csv")) == 400
+
+
+def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
+    fit_prices(run)
+    houses.drop(columns="town").to_csv("narrow.csv")
+    houses[:0].to_csv("empty.csv")
+    before, fit = snapshot("."), ["fit", "houses.csv", "--model", "m", "--target"]
+    for message, arguments in {
+        "no column 'cost'": [*fit, "cost"],
+        "--estimator classifier": [*fit, "band"],
+        "is continuous": [*fit, "price", "--drop", "id", "--estimator", "classifier"],
+        "Unknown setting 'bandwith'": [*fit, "price", "--set", "bandwith=1"],
+        "Unknown kernel": [*fit, "price", "--drop", "id", "--set", "kernel=round"],
+        "not a saved model": ["fit", "houses.csv", "--model", "."],
+        "no Parquet, CSV or Zarr table": ["fit", "nowhere.csv", "--model", "m"],
+        "no column 'town'": ["predict", "m", "narrow.csv", "out.csv"],
+        "no rows": ["predict", "m", "empty.csv", "out.csv"],
+        "must end in": ["predict", "m", "houses.csv", "out.xlsx"],
+        "--overwrite": ["predict", "m", "houses.csv", "narrow.csv"],
+        "among the input": ["predict", "m", "houses.csv", "houses.csv", "--overwrite"],
+        "needs a classifier": ["predict", "m", "houses.csv", "out.csv", "--proba"],
+        "no saved model": ["score", "nowhere", "houses.csv"],
+    }.items():
+        assert message in run(*arguments, fails=True)
+    assert snapshot(".") == before

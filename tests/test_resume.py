@@ -1,0 +1,123 @@
+"""Outputs that a later run finishes."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from conftest import flip_a_byte, free_port, noisy_labels, noisy_predictions, stamps, start_cluster
+from distributed import Client
+
+import kfc_dask
+from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, open_predictions
+
+P, y = noisy_predictions(300)
+Q = noisy_predictions(200, seed=1)[0]
+
+
+def fitted(targets=y, **options):
+    options = {"query_chunk": 16, "random_state": 0} | options
+    return GradientCOBRA(**options).fit(P, targets, as_predictions=True)
+
+
+def test_only_missing_and_damaged_chunks_are_computed(tmp_path, request):
+    fitted().predict_to_zarr(Q, tmp_path, resume=True)
+    (tmp_path / "c/3").unlink()
+    flip_a_byte(tmp_path / "c/12")
+    with pytest.raises(ValueError, match="unfinished: 12 of 13"):
+        open_predictions(tmp_path)
+    assert np.isnan(zarr.open_array(tmp_path)[48:64]).all()
+    before = stamps(tmp_path / "c")
+    request.getfixturevalue("client")
+    again = fitted(query_chunk="auto", calibration_chunk=70)
+    again.predict_to_zarr(da.from_array(Q, 45), tmp_path, resume=True)
+    changed = {path.name for path, _ in stamps(tmp_path / "c").items() - before.items()}
+    assert changed == {"3", "12"}
+    np.testing.assert_allclose(open_predictions(tmp_path), again.predict(Q), rtol=1e-12)
+
+
+def test_all_zero_predictions_count_as_done(tmp_path):
+    model = fitted(np.zeros(300))
+    assert not model.predict_to_zarr(Q, tmp_path)[:].any()
+    before = stamps(tmp_path / "c")
+    model.predict_to_zarr(Q, tmp_path, resume=True)
+    assert len(before) == 13
+    assert stamps(tmp_path / "c") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": lambda: fitted(y[::-1])}, "another model"),
+        ({"model": lambda: fitted(min_weight=1)}, "another model"),
+        ({"method": "prediction_space"}, "another method"),
+        ({"X": Q[::-1]}, "another input"),
+        ({"X": Q[:-1]}, "another input"),
+        ({"bandwidth": 3.0}, "other arguments"),
+        ({"overwrite": True}, "exclude each other"),
+    ],
+)
+def test_another_job_is_refused(change, message, tmp_path):
+    fitted().predict_to_zarr(Q, tmp_path)
+    before, change = stamps(tmp_path), {"X": Q, "model": fitted} | change
+    with pytest.raises(ValueError, match=message):
+        change.pop("model")().predict_to_zarr(path=tmp_path, resume=True, **change)
+    assert stamps(tmp_path) == before
+
+
+def test_pred_x_is_part_of_the_input(tmp_path):
+    model = MixCOBRARegressor(alpha_list=[1], beta_list=[1]).fit(P, y, pred_features=P)
+    model.predict_to_zarr(Q, tmp_path, pred_X=Q)
+    with pytest.raises(ValueError, match="other arguments"):
+        model.predict_to_zarr(Q, tmp_path, resume=True, pred_X=Q + 1)
+
+
+def test_a_matrix_resumes_by_block(tmp_path):
+    model = fitted()
+    model.predict_to_zarr(Q, tmp_path, "kernel_weights", chunks=(70, 110))
+    (tmp_path / "c/1/2").unlink()
+    stored = model.predict_to_zarr(Q, tmp_path, "kernel_weights", True, chunks=(70, 110))
+    np.testing.assert_array_equal(stored[:], model.kernel_weights(Q))
+
+
+@pytest.mark.parametrize(
+    "names", [["a", "a much longer label", "ü"], [0, 5, -2], [True, False, True]]
+)
+def test_labels_open_in_zarr_dask_and_xarray(names, tmp_path):
+    points, labels = (np.array(names)[codes] for codes in noisy_labels(200))
+    model = CombinedClassifier(query_chunk=64).fit(points, labels, as_predictions=True)
+    expected = model.predict(points).tolist()
+    model.predict_to_zarr(points, tmp_path)
+    stored = zarr.open_array(tmp_path)
+    assert stored[:].tolist() == da.from_zarr(str(tmp_path)).compute().tolist() == expected
+    labelled = xr.DataArray(open_predictions(tmp_path), dims=stored.metadata.dimension_names)
+    assert labelled.isel(row=slice(None)).values.tolist() == expected
+
+
+def test_s3(monkeypatch):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    try:
+        s3 = s3fs.S3FileSystem()
+        s3.mkdir("bucket")
+        with start_cluster(n_workers=1) as cluster, Client(cluster):
+            fitted(store="s3://bucket/spaces", query_chunk=64).save("s3://bucket/model")
+            kfc_dask.load("s3://bucket/model").save("s3://bucket/model")
+            model = kfc_dask.load("s3://bucket/model")
+            model.predict_to_zarr(Q, "s3://bucket/out.zarr")
+            s3.rm("bucket/out.zarr/c/2")
+            with pytest.raises(FileExistsError):
+                model.predict_to_zarr(Q, "s3://bucket/out.zarr")
+            model.predict_to_zarr(Q, "s3://bucket/out.zarr", resume=True)
+            found = open_predictions("s3://bucket/out.zarr").compute()
+        np.testing.assert_allclose(found, fitted().predict(Q), rtol=1e-12)
+    finally:
+        server.stop()

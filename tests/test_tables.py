@@ -1,0 +1,118 @@
+"""Tables as people save them."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kfc_dask.store.locations import Location
+from kfc_dask.tables import csv_staging
+from kfc_dask.tables.csv_staging import ReadOptions
+from kfc_dask.tables.sources import open_table
+
+CLEAN = "size,town,day,price\n1234.5,Oslo,2024-01-02,3\n-0.25,Bø,2024-03-25,\n,NA,2024-12-01,5\n"
+EXPECTED = {
+    "size": [1234.5, -0.25, np.nan],
+    "town": ["Oslo", "Bø", np.nan],
+    "day": pd.to_datetime(["2024-01-02", "2024-03-25", "2024-12-01"], utc=True),
+    "price": [3, np.nan, 5],
+}
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def with_days(*days):
+    return (
+        CLEAN.replace("2024-01-02", days[0])
+        .replace("2024-03-25", days[1])
+        .replace("2024-12-01", days[2])
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(contents, name="table.csv", **options):
+        if contents is not None:
+            (tmp_path / name).write_bytes(
+                contents.encode() if isinstance(contents, str) else contents
+            )
+        where, scratch = Location.of(tmp_path / name), Location.of(tmp_path / "scratch")
+        table = open_table(where, ["price"], ReadOptions(**options), scratch)
+        return table.typed(table.kinds).gather().reset_index(drop=True)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("contents", "options"),
+    [
+        (CLEAN, {}),
+        (EUROPEAN, {}),
+        (EUROPEAN.replace("1234", "1.234"), {}),
+        (CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "\u221225%"), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", " | "), {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        ("Prices, by town\n\nprice,,,\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"), {}),
+        ("sep=;\n" + EUROPEAN, {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN + "size,town,day,price\n", {}),
+        (CLEAN.replace("25,\n", "25,-\n"), {}),
+        (CLEAN.replace("25,\n", "25,unknown\n"), {"missing": ["unknown"]}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"name": "table.csv.gz"}),
+        (with_days("02/01/2024", "25/03/2024", "2024-12-01"), {}),
+        (with_days("1/2/24", "3/25/24", "12/1/24"), {}),
+        (with_days("02.01.2024", "25.03.2024", "01.12.2024"), {}),
+        (with_days("2 Jan 2024", '"March 25, 2024"', "2024-12-01T01:00:00+01:00"), {}),
+        (with_days("02/01/2024", "2024/03/25", "01/12/2024"), {"dates": "dmy"}),
+    ],
+)
+def test_spellings_of_one_table(read, contents, options):
+    found = read(contents, **options)
+    pd.testing.assert_frame_equal(found, pd.DataFrame(EXPECTED), check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (with_days("02/01/2024", "2024-03-25", "01/12/2024"), "--dates 'mdy' or --dates 'dmy'"),
+        (with_days("13/01/2024", "03/25/2024", "01/12/2024"), "mixes two spellings"),
+        (with_days("2024-01-02", "2024-02-31", "2024-12-01"), "column 'day'.*2024-02-31"),
+        ("price;size\n1;1.234\n2;5\n", "'1.234' in data row 1 .* --decimal"),
+        ('price,size\n1,"1,234"\n', "--decimal"),
+        (CLEAN + "big,Oslo,2024-01-01,1\n", "'big' in data row 4 .*--missing.*--text 'size'"),
+        (CLEAN + "1,Oslo\n", "not a whole table.*Expected 4 columns"),
+        (CLEAN.encode("cp1252"), "--encoding"),
+        (CLEAN.replace("town", "size"), "2 columns called 'size'"),
+        ("1,2\n3,4\n", "no row of column names"),
+        ("", "no row of column names"),
+    ],
+)
+def test_what_is_unclear_is_named(read, contents, message):
+    with pytest.raises(ValueError, match=message):
+        read(contents)
+
+
+def test_columns_that_change_late_in_a_long_file(read, monkeypatch):
+    monkeypatch.setattr(csv_staging, "_BLOCK_BYTES", 1000)
+    lines = [f'{i};{i if i < 300 else "x"};"two\nlines"\n' for i in range(999)]
+    found = read("".join(["price;code;note\n", *lines, "0,5;x;end\n"]))
+    assert found["price"].tolist() == [*range(999), 0.5]
+    assert found["code"].tolist() == [*map(str, range(300)), *"x" * 700]
+
+
+def test_many_files_in_natural_order_with_columns_by_name(read, tmp_path):
+    for part in (10, 2, 1):
+        frame = pd.DataFrame({"price": [part] * 3, "size": 0.5})
+        frame = frame if part == 1 else frame[["size", "price"]].rename(columns=str.upper)
+        frame.to_csv(tmp_path / f"part{part}.csv")
+        frame.to_parquet(tmp_path / f"part{part}.parquet", row_group_size=2)
+    for pattern in ("part*.csv", "part*.parquet"):
+        found = read(None, pattern)
+        assert found.to_dict("list") == {"price": [1] * 3 + [2] * 3 + [10] * 3, "size": [0.5] * 9}
+    with pytest.raises(ValueError, match="both Parquet and CSV"):
+        read(None, "part*")
+    with pytest.raises(ValueError, match="not a whole Parquet file"):
+        read(CLEAN, "cut.parquet")
