@@ -15,6 +15,7 @@ from conftest import snapshot
 import kfc_dask
 from kfc_dask.cli import main, predict
 
+KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
 POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
 
 
@@ -62,10 +63,11 @@ def run(cluster, capsys, monkeypatch):
 
 
 def fit_prices(run, data="houses.csv", *more):
-    return run("fit", data, "--target", "Price", "--model", "m", "--drop", "id,band", *POOL, *more)
+    pool = KFC if "kfc-regressor" in more else POOL
+    return run("fit", data, "--target", "Price", "--model", "m", "--drop", "id,band", *pool, *more)
 
 
-@pytest.mark.parametrize("estimator", ["gradient", "mix"])
+@pytest.mark.parametrize("estimator", ["gradient", "mix", "kfc-regressor"])
 def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
     fitted = fit_prices(run, "houses.csv", "--estimator", estimator)
     assert (fitted["rows"], fitted["rows_without_target"]) == (392, 8)
@@ -82,12 +84,13 @@ def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
     assert written["ID"].tolist() == ["'=1+1", *houses["id"][1:]]
 
     scores = pd.DataFrame(run("score", "m", "houses.parquet")["scores"]).set_index("model")
-    assert list(scores.index[:2]) == ["ridge", "k_neighbors_regressor"]
+    last_base = "gkl" if estimator == "kfc-regressor" else "k_neighbors_regressor"
+    assert scores.index[1] == last_base
     assert scores["rmse"].iloc[-1] == pytest.approx(
         ((expected - houses["price"]) ** 2).mean() ** 0.5
     )
     assert scores["rmse"].iloc[-1] < houses["price"].std() / 4
-    assert "k_neighbors_regressor" in run("score", "m", "houses.csv", as_json=False)
+    assert last_base in run("score", "m", "houses.csv", as_json=False)
     assert run("inspect", "m")["calibration_rows"] == 196
     assert not list(Path().glob("*scratch*")) + list(Path().glob("*unfinished*"))
 
@@ -97,8 +100,9 @@ def test_csv_and_parquet_give_the_same_model(houses, run):
     assert scores[0] == pytest.approx(scores[1])
 
 
-def test_a_classifier(houses, run):
-    flags = ["--estimator", "classifier", "--features", "size,town", "--features", "sold"]
+@pytest.mark.parametrize("estimator", ["classifier", "kfc-classifier"])
+def test_a_classifier(estimator, houses, run):
+    flags = ["--estimator", estimator, "--features", "size,town", "--features", "sold"]
     run("fit", "houses.csv", "--target", "band", "--model", "m", *flags, "--seed", 0)
     model = kfc_dask.load("m")
     run("predict", "m", "houses.csv", "shares.csv", "--proba")

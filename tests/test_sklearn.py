@@ -12,7 +12,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
+from kfc_dask import (
+    CombinedClassifier,
+    GradientCOBRA,
+    KFCClassifier,
+    KFCProcedure,
+    KFCRegressor,
+    MixCOBRARegressor,
+)
 from kfc_dask.blocked import calibration
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
@@ -23,6 +30,9 @@ FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
         GradientCOBRA(estimators_params=FEW_TREES),
         MixCOBRARegressor(estimators_params=FEW_TREES),
         CombinedClassifier(),
+        KFCRegressor(n_init=2),
+        KFCClassifier(n_init=2),
+        KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),
         CombinedClassifier(response="predict_proba"),
     ]
 )

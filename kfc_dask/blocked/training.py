@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,6 +23,10 @@ logger = logging.getLogger("kfc_dask")
 _GLOBAL_GENERATOR = threading.Lock()
 
 Sample = tuple[Block, np.ndarray, np.ndarray]  # X, y, and each row's rank in a shuffle
+
+
+def classifies(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
 
 
 def lowest_ranks(labels: np.ndarray, ranks: np.ndarray) -> np.ndarray:
@@ -49,7 +53,7 @@ def join(*samples: Sample) -> Sample:
 def fit_one(name: str, estimator: Any, sample: Sample, budget: int) -> tuple[Any, int]:
     """Fit on the ``budget`` lowest ranks, in their input order, and say how many that was."""
     X, y, ranks = sample
-    classifier = hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
+    classifier = classifies(estimator)
     if budget < len(y):
         firsts = lowest_ranks(y, ranks) if classifier else np.empty(0, np.intp)
         priority = ranks.copy()
@@ -77,14 +81,17 @@ def fit_one(name: str, estimator: Any, sample: Sample, budget: int) -> tuple[Any
 
 
 def fit_all(
-    fits: Sequence[tuple[str, Any, Lazy, int]], n_jobs: int | None, local: bool
+    fits: Sequence[tuple[str, Any, Lazy, int]],
+    n_jobs: int | None,
+    local: bool,
+    fit: Callable[..., tuple[Any, int]] = fit_one,
 ) -> list[tuple[Any, int]]:
-    """Run ``fit_one`` for each (name, estimator, shared sample, budget)."""
+    """Run ``fit`` for each (name, estimator, shared sample, budget)."""
     if active_client() is not None:
-        return compute([call(fit_one, *fit) for fit in fits], "fitting base estimators")
+        return compute([call(fit, *each) for each in fits], "fitting base estimators")
     samples = compute([sample for _, _, sample, _ in fits], "sampling", here=local)
     return joblib.Parallel(n_jobs=-1 if n_jobs is None else n_jobs, prefer="threads")(
-        joblib.delayed(fit_one)(name, estimator, sample, budget)
+        joblib.delayed(fit)(name, estimator, sample, budget)
         for (name, estimator, _, budget), sample in zip(fits, samples, strict=True)
     )
 
@@ -105,7 +112,7 @@ def fit_pool(
     for name in names:
         if budgets[name] < len(X):
             logger.info("Fitting %s on %d of %d rows (max_train_rows)", name, budgets[name], len(X))
-    classes = any(hasattr(e, "__sklearn_tags__") and is_classifier(e) for e in estimators.values())
+    classes = any(map(classifies, estimators.values()))
     ranks = shuffled_ranks(X, seed, "training")
     parts = X.map(candidates, y, ranks, max(budgets.values()), classes)
     sample = share(call(join, *(share(part, "sample") for part in parts.blocks())), "samples")
