@@ -29,9 +29,13 @@ def friedman(rows):
     return _predicted(*make_friedman1(rows + _TRAINING_ROWS, noise=1.0, random_state=0))
 
 
-def write_zarr(path, rows, make):
+def write_zarr(path, rows, make, seed=0):
     """A group of the arrays that ``make(rng, size)`` gives by name, written a piece at a time."""
-    group, rng, piece = zarr.open_group(path, mode="w"), np.random.default_rng(rows), 100_000
+    group, rng, piece = (
+        zarr.open_group(path, mode="w"),
+        np.random.default_rng([rows, seed]),
+        100_000,
+    )
     for start in range(0, rows, piece):
         for name, block in make(rng, min(piece, rows - start)).items():
             if not start:
@@ -41,7 +45,7 @@ def write_zarr(path, rows, make):
     return path
 
 
-def flights_like(path, rows):
+def flights_like(path, rows, seed=0):
     """Flights drawn with replacement, with a minute of noise on every prediction and four on y."""
     P, y, _ = flights()
 
@@ -49,4 +53,4 @@ def flights_like(path, rows):
         drawn = rng.integers(len(y), size=size)
         return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": y[drawn] + rng.normal(0, 4, size)}
 
-    return write_zarr(path, rows, make)
+    return write_zarr(path, rows, make, seed)

@@ -1,10 +1,13 @@
 """The exact path beside its peers, on predictions for the flights."""
 
+from collections import defaultdict
+from functools import partial
+
 import kfc_procedure.cobra as peer
 import numpy as np
 
 from benchmarks import data
-from benchmarks.measure import run_chosen, timed, versus
+from benchmarks.measure import RESULTS, run_chosen, timed, versus
 from benchmarks.rivals import keops_predict, scipy_predict
 from kfc_dask import GradientCOBRA
 
@@ -49,5 +52,39 @@ def fit_beside_the_peer():
     versus("fit, n = 4,000, 300 candidates", mine, "kfc-procedure", other)
 
 
+def time_against_rows():
+    """The picture in the docs. Each method stops where it becomes too slow to wait for."""
+    import matplotlib.pyplot as plt
+
+    P, y, _ = data.flights()
+    Q, lines = P[-20_000:], defaultdict(dict)
+    for n in (2500, 10_000, 40_000, 280_000):
+        tree = fitted(GradientCOBRA, P[:n], y[:n], algorithm="tree")
+        one = {"bandwidth_list": np.array([tree.bandwidth_])}
+        scaled = Q * tree.normalize_constant_, tree.Y_l_norm_, y[:n], tree.bandwidth_
+        jobs = {"kfc_dask, exact": partial(fitted(GradientCOBRA, P[:n], y[:n], **one).predict, Q)}
+        if tree.algorithm_ == "tree":
+            jobs["kfc_dask, tree"] = partial(tree.predict, Q)
+        if n <= 40_000:
+            jobs["PyKeOps"] = partial(keops_predict, *scaled)
+            jobs["tiled SciPy"] = partial(scipy_predict, *scaled)
+        if n <= 10_000:
+            theirs = fitted(peer.GradientCOBRA, P[:n], y[:n], **one)
+            jobs["kfc-procedure"] = partial(theirs.predict, Q)
+        for name, job in jobs.items():
+            lines[name][n] = timed(job, 2)[0]
+    _, ax = plt.subplots(figsize=(6.4, 4), layout="constrained")
+    for name, line in lines.items():
+        ax.loglog(list(line), list(line.values()), "o-" if "dask" in name else "s--", label=name)
+    ax.set(xlabel="calibration rows", ylabel="seconds", title="Predicting 20,000 flights")
+    ax.legend()
+    ax.figure.savefig(RESULTS / "time-against-rows.png", dpi=100)
+
+
 if __name__ == "__main__":
-    run_chosen(predict_beside_the_peer, predict_beside_keops_and_scipy, fit_beside_the_peer)
+    run_chosen(
+        predict_beside_the_peer,
+        predict_beside_keops_and_scipy,
+        fit_beside_the_peer,
+        time_against_rows,
+    )

@@ -12,6 +12,7 @@ from kfc_dask.helpers import (
     predict_estimators,
     resolve_training_context,
 )
+from kfc_dask.kfc import KFCClassifier, KFCProcedure, KFCRegressor
 from kfc_dask.loading import load, open_predictions
 from kfc_dask.store.arrays import DamagedError
 
@@ -21,6 +22,9 @@ __all__ = [
     "CombinedClassifier",
     "DamagedError",
     "GradientCOBRA",
+    "KFCClassifier",
+    "KFCProcedure",
+    "KFCRegressor",
     "MixCOBRARegressor",
     "TrainingContext",
     "compare_with_base_models",

@@ -31,6 +31,12 @@ def _as_frame(block: np.ndarray, columns: np.ndarray) -> pd.DataFrame:
 class StreamingEstimator(BaseEstimator):
     """An estimator whose methods are jobs over blocks of queries."""
 
+    def _keep_arguments(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
+
     def _jobs(self) -> dict[str, Callable[..., Job]]:
         """The job behind each method that ``predict_to_zarr`` can stream."""
         raise NotImplementedError

@@ -6,14 +6,19 @@ from typing import Any
 
 import dask.array as da
 
+from kfc_dask.blocked.forest import Forest
 from kfc_dask.blocked.inputs import from_zarr
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.cobra.spaces import Embedding, LabelSpace, Space
 from kfc_dask.components.aggregators import WeightedMean, WeightedVote
 from kfc_dask.components.distances import Distance
+from kfc_dask.components.divergences import Divergence
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.optimizers import Optimizer
+from kfc_dask.kfc import KFCClassifier, KFCProcedure, KFCRegressor, combiners
+from kfc_dask.kfc.fstep import FStep
+from kfc_dask.kfc.kstep import KStep
 from kfc_dask.store.arrays import open_array
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import load_model
@@ -23,7 +28,10 @@ from kfc_dask.tables.preprocessing import Preprocessing
 # Their names and attributes are part of the storage format.
 _CLASSES = [
     *(CombinedClassifier, GradientCOBRA, MixCOBRARegressor),
-    *(Embedding, LabelSpace, Space, Preprocessing),
+    *(KFCClassifier, KFCProcedure, KFCRegressor, KStep, FStep, Divergence),
+    *(combiners.Mean, combiners.LeastSquares, combiners.MajorityVote),
+    *(combiners.StackedRegression, combiners.StackedClassification),
+    *(Forest, Embedding, LabelSpace, Space, Preprocessing),
     *(Distance, Kernel, Loss, Optimizer, WeightedMean, WeightedVote),
 ]
 

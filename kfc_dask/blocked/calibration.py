@@ -50,10 +50,15 @@ def hold(rows: Rows, size: int, stage: str) -> np.ndarray | da.Array:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Calibration rows as the other side of pairwise work."""
+    """Calibration rows as the other side of pairwise work.
+
+    Trees fix the ``chunk`` of their blocks, and give a query the ``cost`` of that many rows.
+    """
 
     rows: Rows
     counted: bool = False
+    chunk: int | None = None
+    cost: float | None = None
 
     def operands(self, aggregator: Aggregator, fold: int | None = None) -> "Operands":
         return Operands(aggregator, fold, self.counted)
@@ -69,7 +74,11 @@ class Calibration:
 
     def parts(self, chunk: int) -> list[Lazy]:
         """Blocks for pair tasks. Stored ones are read within each task and never held."""
-        blocks = replace(self.rows, sizes=(rows_in_use(len(self.rows)),)).recut(chunk).blocks()
+        blocks = (
+            replace(self.rows, sizes=(rows_in_use(len(self.rows)),))
+            .recut(self.chunk or chunk)
+            .blocks()
+        )
         return [share(block, "calibration") for block in blocks] if self.rows.local else blocks
 
     def shipped(self, parts: list[Lazy]) -> list[Lazy]:

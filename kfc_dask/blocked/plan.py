@@ -11,6 +11,7 @@ import dask
 from dask.system import CPU_COUNT
 
 from kfc_dask.blocked.execute import active_client
+from kfc_dask.blocked.rows import Rows
 
 ChunkSetting = int | Literal["auto"]
 
@@ -19,6 +20,7 @@ _MOST_PAIRS, _FEWEST_PAIRS, _TASKS_A_CORE = 4e9, 2e7, 4
 # Reading and preparing a calibration row costs as much as some hundreds of pairs.
 _ENOUGH_QUERIES = 8192
 _MOST_TASKS = 50_000
+_TREE_BYTES = 1_000_000_000
 _WAITING_SUMS = 12
 _SIDE_BYTES = 48_000_000
 # What one row through one base estimator costs, in pairs, roughly.
@@ -89,6 +91,7 @@ class Workload:
     estimators: int = 0
     estimator_bytes: int = 0
     held_bytes: int = 0
+    tree_cost: float | None = None
 
     @property
     def query_bytes(self) -> int:
@@ -98,7 +101,8 @@ class Workload:
     @property
     def row_bytes(self) -> int:
         """A task's memory for each calibration row."""
-        return 8 * (3 * (self.width + 3) + 2 * self.values + 4)
+        nodes = 0 if self.tree_cost is None else self.width + 2
+        return 8 * (3 * (self.width + 3) + 2 * self.values + 4 + nodes)
 
     @property
     def pairs(self) -> int:
@@ -162,6 +166,11 @@ def auto_chunks(
     # Finished blocks wait beside the running task.
     free = workers.bytes_each * _USABLE_SHARE - work.standing_bytes
     room = max(free / workers.threads_each / 3, 4e6)
+    if work.tree_cost is not None and calibration != "auto" and query == "auto":
+        # Few and large: a task pays once for its tree's summaries, and dense queries share walks.
+        room = min(max(room / 2, 4e6), 4 * _SIDE_BYTES) / work.query_bytes
+        tasks = workers.cores * (1 + bool(work.estimators))
+        query = even_chunk(work.queries, min(room, max(work.queries / tasks, 4096)), workers.cores)
     pairs = min(max(work.pairs / (workers.cores * _TASKS_A_CORE), _FEWEST_PAIRS), _MOST_PAIRS)
     # A huge job gets larger blocks, as far as memory allows, so that its graph stays small.
     crowded = work.pairs / _MOST_TASKS > pairs
@@ -178,3 +187,20 @@ def auto_chunks(
         cost = calibration + work.estimators * _ESTIMATOR_PAIRS
         query = even_chunk(work.queries, min(side / work.query_bytes, pairs / cost), workers.cores)
     return Chunks(min(query, work.queries), calibration)
+
+
+def tree_chunk(rows: int, columns: int, given: ChunkSetting) -> int:
+    """Rows a tree: as many as fit, since a query pays for each tree and hardly for its size."""
+    if given != "auto":
+        return min(given, rows)
+    workers = Workers.current()
+    room = (workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES) / workers.threads_each / 2
+    row_bytes = Workload(1, rows, columns, 2, tree_cost=0).row_bytes
+    return even_chunk(rows, min(max(room, 4e6), _TREE_BYTES) / row_bytes)
+
+
+def spread_for_pool(X: Rows, estimators: int, size: int, chunk: ChunkSetting = "auto") -> Rows:
+    """Blocks that spread the work of base estimators, of ``size`` bytes, over the cores."""
+    work = Workload(len(X), 1, 1, 0, X.width, estimators, size)
+    X = X.limit(choose_chunks(work, chunk, "auto").query)
+    return X if work.is_small else X.scheduled()

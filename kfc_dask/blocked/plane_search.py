@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from kfc_dask.blocked.scoring import Scorer
-from kfc_dask.blocked.search import Search, placed_range, search_range
+from kfc_dask.blocked.search import Search, placed_range, resolution, search_range
 
 # How much a typical distance between inputs counts, beside a typical one between predictions.
 _RATIOS = (0.0, 1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0, math.inf)
@@ -47,10 +47,10 @@ def _along_rays(scorer: Scorer, max_steps: int) -> Search:
     """Along a ray of fixed alpha / beta there is one distance, whose bins score every bandwidth."""
     pilots = [scorer.pilot_distances(axis) for axis in _AXES]
     typical = np.array([np.median(pilot) if len(pilot) else 1.0 for pilot in pilots])
-    per_octave = 1 if scorer.weighting.kernel.function else 4
+    per_octave, refined = resolution(scorer)
     rays: dict[float, Search] = {}
 
-    def search_ray(ratio: float, refine: bool = False) -> None:
+    def search_ray(ratio: float, refine: int = 0) -> None:
         direction = tuple(np.array(_AXES[0] if ratio == math.inf else (ratio, 1.0)) / typical)
         placed = placed_range(scorer.pilot_distances(direction), per_octave)
         score = partial(scorer.along, direction=direction)
@@ -73,7 +73,7 @@ def _along_rays(scorer: Scorer, max_steps: int) -> Search:
             search_ray(ratio * factor)
             steps += 1
     if steps < max_steps:
-        search_ray(best_ratio(), refine=True)
+        search_ray(best_ratio(), refined)
         steps += 1
     candidates = np.concatenate([ray.candidates for ray in rays.values()])
     return _in_order(candidates, np.concatenate([ray.scores for ray in rays.values()]), steps)

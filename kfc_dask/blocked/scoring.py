@@ -106,6 +106,11 @@ class Scorer:
         self.validation, self.weighting, self.loss = validation, weighting, loss
         self._extents: dict[tuple[float, ...], dict[HeldOut, Lazy]] = {}
 
+    @property
+    def candidates_are_free(self) -> bool:
+        """Whether one pass scores many bandwidths for the cost of one."""
+        return self.weighting.kernel.function is None
+
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         """The score of ``h * direction`` for each bandwidth h."""
         calibration, held = self.validation.calibration, len(self.validation.sample)

@@ -61,9 +61,9 @@ def search_range(
     score: Callable[[np.ndarray], np.ndarray],
     values: np.ndarray,
     max_steps: int,
-    refine: bool = True,
+    refine: int = _REFINED_POINTS,
 ) -> Search:
-    """Score a logarithmic range, widen it while an edge wins, and refine around the winner."""
+    """Score a log range, widen it while an edge wins, and try ``refine`` values by the best."""
     scores, steps, ratio = score(values), 1, values[1] / values[0]
     outwards = ratio ** np.arange(1, round(_WIDENING_OCTAVES / math.log2(ratio)) + 1)
     refined = False
@@ -76,7 +76,7 @@ def search_range(
         elif not refine:
             break
         else:
-            offsets = (np.arange(_REFINED_POINTS) + 0.5) * 2 / _REFINED_POINTS - 1
+            offsets = (np.arange(refine) + 0.5) * 2 / refine - 1
             more, refined = values[at] * ratio**offsets, True
         values, scores = np.append(values, more), np.append(scores, score(more))
         order, steps = np.argsort(values), steps + 1
@@ -84,9 +84,14 @@ def search_range(
     return Search("grid", values[:, None], scores, steps)
 
 
+def resolution(scorer: Scorer) -> tuple[int, int]:
+    """Candidates an octave, and around the winner."""
+    return (4, _REFINED_POINTS) if scorer.candidates_are_free else (1, 6)
+
+
 def search_bandwidth(scorer: Scorer, candidates: np.ndarray | None, max_steps: int) -> Search:
     if candidates is not None:
         return Search("grid", candidates[:, None], scorer.along(candidates))
-    # A user's own kernel costs a pass for each candidate.
-    per_octave = 1 if scorer.weighting.kernel.function else 4
-    return search_range(scorer.along, placed_range(scorer.pilot_distances(), per_octave), max_steps)
+    per_octave, refined = resolution(scorer)
+    placed = placed_range(scorer.pilot_distances(), per_octave)
+    return search_range(scorer.along, placed, max_steps, refined)

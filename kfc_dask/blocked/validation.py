@@ -79,9 +79,13 @@ class Validation:
         workers = Workers(1) if self.here else Workers.current()
         most = max(_ROWS_X_VALUES // aggregator.width, 32)
         work = Workload(len(sample), size, calibration.width, aggregator.width)
-        chunk = choose_chunks(work, most, calibration_chunk, workers).calibration
+        chunk = (
+            calibration.chunk or choose_chunks(work, most, calibration_chunk, workers).calibration
+        )
         self.parts = calibration.parts(chunk)
-        if whole_folds:  # a user's loss may not be a mean: its blocks must not vary with workers
+        # A user's loss may not be a mean, so its blocks must not vary with the workers. Trees make
+        # their summaries once a block.
+        if whole_folds or calibration.chunk:
             most = _ROWS_X_VALUES
         elif not self.here:
             tasks = math.ceil(4 * workers.cores / len(self.parts))

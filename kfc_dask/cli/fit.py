@@ -3,17 +3,20 @@
 import ast
 import logging
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 import yaml
 from sklearn.base import is_classifier
 
+from kfc_dask.blocked.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
+from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.components.registry import look_up
+from kfc_dask.kfc import KFCClassifier, KFCRegressor
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import check_destination, holds_model
 from kfc_dask.tables.preprocessing import Preprocessing
@@ -24,9 +27,13 @@ _ESTIMATORS = {
     "gradient": GradientCOBRA,
     "mix": MixCOBRARegressor,
     "classifier": CombinedClassifier,
+    "kfc-regressor": KFCRegressor,
+    "kfc-classifier": KFCClassifier,
 }
 # Beyond this many rows the calibration space streams through storage instead of memory.
 _ROWS_HELD = 1_000_000
+# What tuning a bandwidth costs, in plain sums over its pairs.
+_TUNING_PASSES = 5
 
 
 def _value(text: str) -> Any:
@@ -52,6 +59,8 @@ def _with_numbers(value: Any) -> Any:
 
 def _configured(estimator: str, settings: list[str], seed: int) -> Any:
     model = look_up("estimator", _ESTIMATORS, estimator)(random_state=seed)
+    if hasattr(model, "rescale"):
+        model.rescale = True  # standardised columns are outside most divergences' domains
     for setting in settings:
         name, equals, text = map(str.strip, setting.partition("="))
         if not equals:
@@ -66,6 +75,39 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
     return model
 
 
+def _set_algorithm(model: Any, algorithm: str) -> None:
+    if isinstance(model, GradientCOBRA):
+        model.algorithm = algorithm
+    elif isinstance(model, KFCRegressor) and model.combiner in (None, "gradientcobra"):
+        model.combiner_params = (model.combiner_params or {}) | {"algorithm": algorithm}
+    elif algorithm == "tree":
+        raise ValueError(
+            "--algorithm tree is for the gradient estimator, alone or as KFC's combiner."
+        )
+
+
+def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
+    if getattr(model, "algorithm", "exact") == "exact" and hasattr(model, "dtype"):
+        rows = min(rows, model.max_calibration_rows or rows)
+        pairs = rows * min(rows, model.max_validation_rows or rows)
+        warn_if_long("Tuning", pairs, width, model, passes=_TUNING_PASSES)
+
+
+def _fit(
+    model: Any, X: Rows, y: Rows, split_ratio: float | None, given: bool, scratch: str
+) -> None:
+    split = {} if split_ratio is None else {"split_ratio": split_ratio}
+    if isinstance(model, KFCRegressor | KFCClassifier):
+        model.set_params(**split).fit(X, y)
+        return
+    share = 1.0 if given else 1 - split.get("split_ratio", 0.5)
+    _warn_of_long_tuning(model, int(len(X) * share), X.width if given else 6)
+    store = model.store
+    model.store = store or (scratch if len(X) > _ROWS_HELD else None)
+    model.fit(X, y, as_predictions=given, **split)
+    model.store = store
+
+
 def fit(
     data: options.Data,
     model: Annotated[str, typer.Option(help="Where to save; a model there is replaced.")],
@@ -74,12 +116,17 @@ def fit(
     as_predictions: Annotated[
         bool, typer.Option("--as-predictions", help="The features are models' predictions.")
     ] = False,
-    split_ratio: Annotated[float, typer.Option(help="The share that trains the pool.")] = 0.5,
+    split_ratio: Annotated[
+        float | None, typer.Option(help="The share that trains the pool; 0.5.")
+    ] = None,
     features: Annotated[list[str] | None, typer.Option(help="Use only these columns.")] = None,
     drop: Annotated[list[str] | None, typer.Option(help="Leave these columns out.")] = None,
     text: Annotated[list[str] | None, typer.Option(help="Take these as categories.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="An estimator's argument, as NAME=VALUE.")
+    ] = None,
+    algorithm: Annotated[
+        Literal["exact", "tree"] | None, typer.Option(help="The tree is faster, within approx_tol.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="By default drawn, and saved.")] = None,
     as_json: options.Json = False,
@@ -94,6 +141,10 @@ def fit(
     """Fit a model on a table and save it."""
     seed = secrets.randbelow(2**31) if seed is None else seed
     ensemble, where = _configured(estimator, settings or [], seed), Location.of(model)
+    if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
+        raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
+    if algorithm:
+        _set_algorithm(ensemble, algorithm)
     check_destination(where)
     setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
     with setting.opened(data, [target]) as (table, working):
@@ -113,12 +164,7 @@ def fit(
         X, y = labelled(table, whole, target, "number" if kind == "number" else "text", classes)
         if not as_predictions:
             preprocessing = preprocessing.fitted(X, seed)
-        store = ensemble.store
-        ensemble.store = store or (working.url if len(X) > _ROWS_HELD else None)
-        ensemble.fit(
-            preprocessing.apply(X), y, split_ratio=split_ratio, as_predictions=as_predictions
-        )
-        ensemble.store = store
+        _fit(ensemble, preprocessing.apply(X), y, split_ratio, as_predictions, working.url)
         ensemble._add_fitted(preprocessing_=preprocessing)
         ensemble.save(model)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}

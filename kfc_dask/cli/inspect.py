@@ -11,7 +11,17 @@ from kfc_dask.store.locations import Location
 from kfc_dask.store.models import holds_model, read_manifest
 from kfc_dask.store.outputs import describe_output, read_record
 
-_SHOWN = ("random_state", "classes_", "train_rows_", "bandwidth_", "alpha_", "beta_")
+_SHOWN = (
+    "random_state",
+    "classes_",
+    "train_rows_",
+    "bandwidth_",
+    "alpha_",
+    "beta_",
+    "algorithm_",
+    "algorithm_reason_",
+    "approximation_error_",
+)
 
 
 def describe_model(where: Location) -> dict[str, Any]:
@@ -26,7 +36,7 @@ def describe_model(where: Location) -> dict[str, Any]:
     if tables:
         found["calibration_rows"] = tables[0]["shape"][0]
     for name in _SHOWN:
-        if name in state and not (
+        if state.get(name) is not None and not (
             isinstance(state[name], dict) and {"zarr", "skops"} & set(state[name])
         ):
             found[name.rstrip("_")] = decode(state[name])

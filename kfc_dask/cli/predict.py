@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 import typer
+from sklearn.base import is_classifier
 
 from kfc_dask.blocked.inputs import aligned, from_zarr
 from kfc_dask.blocked.job import Job
@@ -14,6 +15,7 @@ from kfc_dask.blocked.plan import using_chunks
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
+from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cluster.tuner import read_chunks
 from kfc_dask.loading import load
 from kfc_dask.store.fingerprints import rows_fingerprint
@@ -105,6 +107,9 @@ def predict(
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
         X = model_input(table, ensemble, kept)
+        work = ensemble._job(method, X).work
+        if work and work.tree_cost is None and not is_classifier(ensemble):
+            warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
         stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite)
         result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
         if array != where:

@@ -198,7 +198,7 @@ def tune_chunks(
     X, workers = as_table(X), Workers.current()
     with using_chunks(Chunks(1024, 1024)):
         work = model._job(method, X, **kwargs).work
-    if work is None:
+    if work is None or work.tree_cost is not None:
         raise ValueError(f"This model's {method} runs no exact sum, and has no chunks to tune.")
     usual = auto_chunks(work, "auto", "auto", workers)
     queries = _sizes("query_chunks", query_chunks, usual.query, work.queries, workers.cores)

@@ -1,7 +1,7 @@
 """The one fit of the COBRA estimators, which choose only spaces and values."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -13,13 +13,15 @@ from sklearn.base import is_classifier
 from kfc_dask.blocked.budgets import row_budgets
 from kfc_dask.blocked.calibration import (
     EXTRA_COLUMNS,
+    Calibration,
+    Table,
     fold_statistics,
     hold,
     rows_of,
 )
 from kfc_dask.blocked.descent import descend
 from kfc_dask.blocked.folds import assign_folds
-from kfc_dask.blocked.graph import share
+from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.numbers import column_labels
 from kfc_dask.blocked.pool import pickled_size
 from kfc_dask.blocked.rows import Block, Rows
@@ -38,7 +40,7 @@ from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.losses import Loss, resolve_loss
 from kfc_dask.components.optimizers import resolve_optimizer
-from kfc_dask.components.weighting import Weighting
+from kfc_dask.components.weighting import Weighting, suits_float32
 from kfc_dask.store.arrays import StoredTable
 from kfc_dask.store.fingerprints import table_moments
 from kfc_dask.store.locations import Location
@@ -58,12 +60,6 @@ class BaseCOBRA(QueryingCOBRA):
     _default_pool: ClassVar[list[str]]
     _aggregators: ClassVar[Mapping[str, Callable[..., Aggregator]]]
     _losses: ClassVar[Mapping[str, Callable[..., Loss]]]
-
-    def _keep_arguments(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
-        for name, value in arguments.items():
-            if name != "self":
-                setattr(self, name, value)
 
     # What the estimators choose.
 
@@ -168,7 +164,7 @@ class BaseCOBRA(QueryingCOBRA):
                 *(values[0] for values in candidates.values() if values is not None)
             )
         else:
-            search = self._search(self._scorer(), candidates)
+            search = self._search(self._tuning_scorer(candidates), candidates)
         self._record(search, list(candidates))
         self._finish_fit()
         self._identify([*self._scales, *table_moments(rows_of(self._table))])
@@ -177,6 +173,10 @@ class BaseCOBRA(QueryingCOBRA):
         check_settings(self)
         self.distance_ = resolve_distance(self._distance_name(), self.distance_params)
         self.kernel_ = resolve_kernel(self.kernel, self.kernel_params)
+        wanted = np.dtype(getattr(self, "dtype", np.float64))
+        if wanted not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float64 or float32, got {self.dtype!r}.")
+        self.dtype_ = wanted.name if suits_float32(self.distance_, self.kernel_) else "float64"
         self.loss_ = resolve_loss(self.loss, self.loss_params, self._losses)
         method, rate = getattr(self, "opt_method", "grid"), getattr(self, "learning_rate", 0.1)
         self._optimizer = resolve_optimizer(self.optimizer, self.optimizer_params, method, rate)
@@ -202,7 +202,7 @@ class BaseCOBRA(QueryingCOBRA):
         self._estimator_bytes = pickled_size(self.estimators_)
 
     def _calibrate(self, part: Part, targets: Rows, folds: Rows) -> None:
-        size, width = len(part.X), len(self._embedding.labels)
+        width = len(self._embedding.labels)
         X, pool = part.X, None
         if part.P is None:
             X, pool = self._for_pool(X), share(self._pool(), "estimators")
@@ -211,27 +211,30 @@ class BaseCOBRA(QueryingCOBRA):
         rows = X.map(
             _calibration_block, P, pool, self._embedding, targets, folds, part.sources, like=like
         )
-        self.store_path_ = None
-        if self.store is None:
-            self._table = hold(rows, 8 * size * (width + 1), "calibrating")
-        else:
-            where = Location.of(self.store) / f"calibration-{uuid.uuid4().hex}.zarr"
-            self._table = StoredTable.write(rows, where, "calibrating", [pool] if pool else [])
-            self.store_path_ = where.url
+        self._table = self._stored(rows, "calibrating", [pool] if pool else [])
+        self.store_path_ = self._table.where.url if isinstance(self._table, StoredTable) else None
         self._statistics = fold_statistics(
             rows_of(self._table), self.aggregator_, self._embedding.labels
         )
         self.aggregator_ = self.aggregator_.learn(self._statistics.sum(axis=0))
 
+    def _stored(self, rows: Rows, stage: str, shipped: Sequence[Lazy] = ()) -> Table:
+        if self.store is None:
+            return hold(rows, 8 * len(rows) * (rows.width - EXTRA_COLUMNS + 1), stage)
+        where = Location.of(self.store) / f"calibration-{uuid.uuid4().hex}.zarr"
+        return StoredTable.write(rows, where, stage, shipped)
+
+    def _validation(self, sample: Rows, calibration: Calibration) -> Validation:
+        learning = self.aggregator_, self._statistics
+        own_loss = self.loss_.function is not None
+        return Validation(sample, calibration, *learning, self.calibration_chunk, own_loss)
+
+    def _tuning_scorer(self, candidates: Candidates) -> Scorer:
+        return self._scorer()
+
     def _scorer(self) -> Scorer:
-        validation = Validation(
-            validation_rows(rows_of(self._table), self._seed, self.max_validation_rows),
-            self._calibration(),
-            self.aggregator_,
-            self._statistics,
-            self.calibration_chunk,
-            whole_folds=self.loss_.function is not None,
-        )
+        sample = validation_rows(rows_of(self._table), self._seed, self.max_validation_rows)
+        validation = self._validation(sample, self._calibration())
         weighting = Weighting(self.distance_, self.kernel_, split=self._embedding.split)
         return Scorer(validation, weighting, self.loss_)
 

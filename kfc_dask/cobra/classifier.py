@@ -42,7 +42,7 @@ class CombinedClassifier(ClassifierMixin, BaseCOBRA):
         Also ``log_loss``, ``zero_one``, ``hinge`` for two classes, or your own
         ``loss(class codes, shares)``.
     **others
-        The other arguments are those of ``GradientCOBRA``. The bandwidth is found by grid search.
+        The other arguments are those of ``GradientCOBRA``, without the tree, float32 and descent.
 
     Attributes
     ----------

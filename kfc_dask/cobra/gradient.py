@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import dask.array as da
 
 from kfc_dask.cobra.context import Division
-from kfc_dask.cobra.regressor import BaseCOBRARegressor
 from kfc_dask.cobra.spaces import Embedding, Space, scale_for
+from kfc_dask.cobra.trees import TreeRegressor
 
 
-class GradientCOBRA(BaseCOBRARegressor):
+class GradientCOBRA(TreeRegressor):
     """Average the targets of the calibration rows that the base models predicted alike.
 
     A row's weight is ``K(h * D)``, with D the distance between scaled prediction vectors.
@@ -46,6 +46,13 @@ class GradientCOBRA(BaseCOBRARegressor):
         Replaces 30 in the scale ``30 / (max|y| * M)`` of the predictions.
     min_weight : float, default=1e-300
         At or below this sum of weights a query gets ``global_mean_``.
+    algorithm : {"exact", "tree"}, default="exact"
+        The tree sums far groups of rows by their summaries, which is much faster on many rows.
+    approx_tol : float, default=0.01
+        The tree's RMS deviation from the exact prediction, in cross-validated RMSEs; a single row
+        may deviate by ten times that. It is measured at fit, not proved.
+    dtype : {"float64", "float32"}, default="float64"
+        The precision of the pairs in exact predictions; their totals are always float64.
     max_train_rows : "auto", int, dict or None, default="auto"
         The rows sampled to fit each base estimator.
     max_calibration_rows : int, optional
@@ -67,6 +74,12 @@ class GradientCOBRA(BaseCOBRARegressor):
     optimization_outputs_ : dict
         ``method``, ``score``, ``evaluations``, ``history`` and ``bandwidth``.
     n_iter_ : int
+    algorithm_, algorithm_reason_ : str
+        What runs, and why if that is the exact sum although the tree was asked for.
+    approximation_error_, approximation_max_error_ : float
+        The tree's measured RMS and largest deviation, in cross-validated RMSEs.
+    dtype_ : str
+        float64 where float32 does not suit: cosine, Hamming, compact kernels, own functions.
     estimators_ : list
         Absent after a fit with ``as_predictions``.
     train_rows_ : dict
@@ -120,6 +133,9 @@ class GradientCOBRA(BaseCOBRARegressor):
         cv: Any = None,
         norm_constant: float | None = None,
         min_weight: float = 1e-300,
+        algorithm: str = "exact",
+        approx_tol: float = 0.01,
+        dtype: Any = "float64",
         max_train_rows: Any = "auto",
         max_calibration_rows: int | None = None,
         max_validation_rows: int | None = 10_000,

@@ -47,7 +47,7 @@ class MixCOBRARegressor(BaseCOBRARegressor):
     one_parameter : bool, default=False
         Use one distance and one bandwidth.
     **others
-        The other arguments are those of ``GradientCOBRA``.
+        The other arguments are those of ``GradientCOBRA``, without the tree.
 
     Attributes
     ----------
@@ -104,6 +104,7 @@ class MixCOBRARegressor(BaseCOBRARegressor):
         norm_constant_x: float | None = None,
         norm_constant_y: float | None = None,
         min_weight: float = 1e-300,
+        dtype: Any = "float64",
         max_train_rows: Any = "auto",
         max_calibration_rows: int | None = None,
         max_validation_rows: int | None = 10_000,

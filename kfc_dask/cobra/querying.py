@@ -17,7 +17,7 @@ from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.job import Job
 from kfc_dask.blocked.matrices import matrix_job
 from kfc_dask.blocked.pairs import block_sums, reduce_block
-from kfc_dask.blocked.plan import Workload, choose_chunks, imposed_chunks
+from kfc_dask.blocked.plan import Workload, choose_chunks, imposed_chunks, spread_for_pool
 from kfc_dask.blocked.pool import Pool, apply_pool
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.cobra.attributes import CalibrationAttributes
@@ -56,10 +56,8 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
         return Workload(*shape, len(self._estimator_names), self._estimator_bytes)
 
     def _for_pool(self, X: Rows) -> Rows:
-        """Blocks that spread the base estimators' work over the cores."""
-        work = Workload(len(X), 1, 1, 0, X.width, len(self._estimator_names), self._estimator_bytes)
-        X = X.limit(choose_chunks(work, check_chunk("query_chunk", self.query_chunk), "auto").query)
-        return X if work.is_small else X.scheduled()
+        chunk = check_chunk("query_chunk", self.query_chunk)
+        return spread_for_pool(X, len(self._estimator_names), self._estimator_bytes, chunk)
 
     def _embed(self, X: Rows, P: Rows | None = None) -> Queries:
         pool = None if self.as_predictions_ or P is not None else share(self._pool(), "estimators")
@@ -71,10 +69,14 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
 
     def _weighting(self, bandwidth: float | None = None) -> Weighting:
         scales = self._scales if bandwidth is None else (positive("bandwidth", bandwidth),)
-        return Weighting(self.distance_, self.kernel_, scales, self._embedding.split)
+        return Weighting(self.distance_, self.kernel_, scales, self._embedding.split, self.dtype_)
 
     def _prepare(self, X: Any, bandwidth: float | None = None) -> tuple[Queries, Weighting]:
         return self._embed(self._queries(X)), self._weighting(bandwidth)
+
+    def _engine(self, weighting: Weighting, queries: int) -> tuple[Calibration, Callable[..., Any]]:
+        """The rows to sum over, and what sums over one block of them."""
+        return self._calibration(), block_sums
 
     def _sum_job(
         self,
@@ -83,20 +85,19 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
         finish: Callable[[Sums, np.ndarray], np.ndarray],
         like: np.ndarray,
     ) -> Job:
-        calibration, points = self._calibration(), queries.points
+        points = queries.points
+        calibration, engine = self._engine(weighting, len(points))
         work = self._workload(
             len(points), len(calibration.rows), queries.input_width, bool(queries.shipped)
         )
-        work = replace(work, held_bytes=calibration.held_bytes)
+        work = replace(work, held_bytes=calibration.held_bytes, tree_cost=calibration.cost)
         query_chunk, calibration_chunk = imposed_chunks() or (
             check_chunk(name, getattr(self, name)) for name in ("query_chunk", "calibration_chunk")
         )
-        chunks = choose_chunks(work, query_chunk, calibration_chunk)
+        chunks = choose_chunks(work, query_chunk, calibration.chunk or calibration_chunk)
         points = points.limit(chunks.query) if query_chunk == "auto" else points.recut(chunks.query)
         parts = calibration.parts(chunks.calibration)
-        sums = partial(
-            block_sums, weighting=weighting, operands=calibration.operands(self.aggregator_)
-        )
+        sums = partial(engine, weighting=weighting, operands=calibration.operands(self.aggregator_))
         return Job(
             points,
             lambda block: [reduce_block(block, parts, sums, finish)],

@@ -10,7 +10,14 @@ import numpy as np
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.compute.candidates import candidate_sums
-from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
+from kfc_dask.compute.distances import (
+    COSINE,
+    HAMMING,
+    LOOKUP,
+    Metric,
+    distance_extent,
+    distance_matrix,
+)
 from kfc_dask.compute.slopes import slope_sums
 from kfc_dask.compute.sums import Sums, kernel_sums
 
@@ -35,6 +42,12 @@ def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.column_stack([np.minimum(a[:, 0], b[:, 0]), np.maximum(a[:, 1], b[:, 1])])
 
 
+def suits_float32(distance: Distance, kernel: Kernel) -> bool:
+    """Centring must leave the distance as it is, and no rounding may decide a row's membership."""
+    smooth = kernel.function is None and not kernel.is_compact
+    return smooth and distance.code not in (COSINE, HAMMING, LOOKUP)
+
+
 @dataclass(frozen=True)
 class Weighting:
     """K(scales[0] x D on the columns before ``split`` + scales[1] x D on the rest).
@@ -46,6 +59,7 @@ class Weighting:
     kernel: Kernel
     scales: tuple[float, ...] = (1.0,)
     split: int = 0
+    dtype: str = "float64"
 
     def scaled(self, *scales: float) -> Self:
         return replace(self, scales=tuple(map(float, scales)))
@@ -61,8 +75,11 @@ class Weighting:
             return Sums(sums.totals[:, 0], sums.shift[:, 0])
 
         def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
-            return kernel_sums(metric, self.kernel.profile, *arrays)
+            return kernel_sums(metric, self.kernel.profile, *arrays, dtype=self.dtype)
 
+        if self.dtype == "float32":  # centred first, so that an offset costs no digits
+            centre = np.median(rows[:: len(rows) // 64 + 1], axis=0)
+            queries, rows = queries - centre, rows - centre
         return stack_sums(self.run(routine, queries, rows, values))
 
     def slope_sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:

@@ -41,33 +41,44 @@ def first_shift(profile: Profile, dtype: np.dtype) -> float:
 
 
 @inlined
-def _weigh_bounded(profile: Profile, run: np.ndarray, count: int) -> None:
-    code, p = profile.code, profile.p
-    for i in range(count):
-        u = load(run, i)
-        if code == CAUCHY:
-            weight = 1.0 / (1.0 + u)
-        elif code == POLYNOMIAL:
-            weight = power(maximum(1.0 - u, 0.0), p)
-        else:
-            weight = where_less(u, p, 1.0, filled(u, 0.0))
-        store(run, i, weight * weight if profile.squared else weight)
+def _bounded_weight(profile: Profile, u: Lanes) -> Lanes:
+    if profile.code == CAUCHY:
+        return 1.0 / (1.0 + u)
+    if profile.code == POLYNOMIAL:
+        return power(maximum(1.0 - u, 0.0), profile.p)
+    return where_less(u, profile.p, 1.0, filled(u, 0.0))
 
 
 @inlined
-def _to_decays(profile: Profile, run: np.ndarray, count: int) -> Lanes:
-    """Replace each u by -log K(u), and give the smallest."""
-    least = filled(load(run, 0), np.inf)
-    for i in range(count):
-        u = load(run, i)
-        if profile.code == EXPONENTIAL:
-            decay = power(u, profile.p)
-        else:
-            tail = log2(1.0 + weight_exp2(u * (-2 * LOG2_E)))
-            decay = (u + (tail - 1.0) * (1 / LOG2_E)) * profile.p
-        store(run, i, decay)
-        least = minimum(decay, least)
-    return least
+def _decay(profile: Profile, u: Lanes) -> Lanes:
+    """-log K(u)."""
+    if profile.code == EXPONENTIAL:
+        return power(u, profile.p)
+    tail = log2(1.0 + weight_exp2(u * (-2 * LOG2_E)))
+    return (u + (tail - 1.0) * (1 / LOG2_E)) * profile.p
+
+
+@inlined
+def weight_at(profile: Profile, u: Lanes, shift: Lanes) -> Lanes:
+    """K(u) x 2^shift, up to 2^100."""
+    if profile.code > REVERSE_COSH:
+        return _bounded_weight(profile, u)
+    return weight_exp2(minimum(shift - _decay(profile, u) * LOG2_E, 100.0))
+
+
+@inlined
+def elasticity(profile: Profile, u: Lanes) -> Lanes:
+    """u K'(u) / K(u)."""
+    if profile.code == EXPONENTIAL:
+        return power(u, profile.p) * -profile.p
+    if profile.code == REVERSE_COSH:
+        tail = weight_exp2(u * (-2 * LOG2_E))
+        return u * (1.0 - tail) / (1.0 + tail) * -profile.p
+    if profile.code == CAUCHY:
+        return u / (-1.0 - u)
+    if profile.code == STEP:
+        return filled(u, 0.0)
+    return where_less(u, 1.0, u / (1.0 - u) * -profile.p, 0.0)
 
 
 @inlined
@@ -80,11 +91,17 @@ def weigh_run(
     ``totals`` is rescaled.
     """
     if profile.code > REVERSE_COSH:
-        _weigh_bounded(profile, run, count)
+        for i in range(count):
+            weight = _bounded_weight(profile, load(run, i))
+            store(run, i, weight * weight if profile.squared else weight)
         return shift
     plain_cosh = profile.code == REVERSE_COSH and profile.p == 1.0 and not profile.squared
     if not (plain_cosh or (profile.code == EXPONENTIAL and profile.p == 1.0)):
-        nearest = _to_decays(profile, run, count)
+        nearest = filled(nearest, np.inf)
+        for i in range(count):
+            decay = _decay(profile, load(run, i))
+            store(run, i, decay)
+            nearest = minimum(decay, nearest)
     rate = 2 * LOG2_E if profile.squared else LOG2_E
     lower = minimum(nearest * rate, shift)
     if any_less(lower, shift):

@@ -3,25 +3,16 @@
 import numpy as np
 
 from kfc_dask.compute.distances import Metric, column_distance
-from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import CAUCHY, EXPONENTIAL, REVERSE_COSH, Profile, add_run, weigh_run
-from kfc_dask.compute.lane_math import LOG2_E, power, weight_exp2
-from kfc_dask.compute.lanes import Lanes, filled, load, minimum, store, where_less
+from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.kernels import (
+    Profile,
+    add_run,
+    elasticity,
+    weigh_run,
+)
+from kfc_dask.compute.lanes import filled, load, minimum, store, where_less
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
-
-
-@inlined
-def _elasticity(profile: Profile, u: Lanes) -> Lanes:
-    """u K'(u) / K(u)."""
-    if profile.code == EXPONENTIAL:
-        return power(u, profile.p) * -profile.p
-    if profile.code == REVERSE_COSH:
-        tail = weight_exp2(u * (-2 * LOG2_E))
-        return u * (1.0 - tail) / (1.0 + tail) * -profile.p
-    if profile.code == CAUCHY:
-        return u / (-1.0 - u)
-    return where_less(u, 1.0, u / (1.0 - u) * -profile.p, 0.0)
 
 
 @compiled
@@ -48,10 +39,10 @@ def _add_rows(
                     second = column_distance(metric, tile, rows, start + i, split, width)
                     u = u + second * metric.second
                     share = where_less(0.0, u, first / u, 0.0)
-                elasticity, nearest = _elasticity(profile, u), minimum(u, nearest)
+                slope, nearest = elasticity(profile, u), minimum(u, nearest)
                 store(weights, i, u)
-                store(first_slopes, i, elasticity * share)
-                store(second_slopes, i, elasticity * (1.0 - share))
+                store(first_slopes, i, slope * share)
+                store(second_slopes, i, slope * (1.0 - share))
             shift = weigh_run(profile, weights, len(some), nearest, shift, sums)
             add_run(sums, 0, weights, some)
             for scale in range(1, len(sums) // count):

@@ -71,6 +71,7 @@ def kernel_sums(
     queries: np.ndarray,
     rows: np.ndarray,
     values: np.ndarray,
+    *,
     dtype: DTypeLike = np.float64,
 ) -> Sums:
     """Sum over all rows, with pairs computed in ``dtype`` and totals kept in float64."""

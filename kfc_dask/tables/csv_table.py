@@ -66,9 +66,9 @@ class CsvTable:
         if (evidence.numbers if kind == "number" else evidence.dates) < evidence.values:
             found = evidence.examples.get(f"no {kind}", "plain numbers")
             raise ValueError(
-                f"The column {name!r} should hold {kind}s, but has {found}. Pass --missing VALUE "
-                f"if that means 'no value', or fit with --text {name!r} to take the column as "
-                "categories."
+                f"The column {name!r} should hold {kind}s, but has {found}. Mend or delete that "
+                f"row, pass --missing VALUE if it means 'no value', or fit with --text {name!r} "
+                "to take the column as categories."
             )
         if kind == "date":
             unsure = evidence.examples.get("year last")

@@ -1,0 +1,251 @@
+"""Kernel sums through a tree: near rows one by one, far groups by their summaries.
+
+A tile of neighbouring queries walks the tree twice. A short first walk bounds each query's total
+weight from below. The second opens a node if, for any query, the error that its summary could
+cause is more than a set share of that weight; the error is judged at the node's bounding box.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kfc_dask.compute.distances import EUCLIDEAN, SQEUCLIDEAN, Metric, distance_run
+from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.kernels import (
+    CAUCHY,
+    POLYNOMIAL,
+    STEP,
+    Profile,
+    add_run,
+    elasticity,
+    weigh_run,
+    weight_at,
+)
+from kfc_dask.compute.lanes import (
+    TILE_BYTES,
+    Lanes,
+    absolute,
+    any_less,
+    filled,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    sqrt,
+    store,
+    where_less,
+)
+from kfc_dask.compute.sums import Sums, fresh_shifts
+from kfc_dask.compute.tiles import RUN, from_tiles, run_buffers, to_tiles, zero_tiles
+from kfc_dask.compute.tree_building import (
+    CENTRE,
+    HIGH,
+    LOW,
+    MOMENT,
+    RADIUS,
+    RIGHT,
+    SCATTER,
+    START,
+    STOP,
+    VARIANCE,
+    Tree,
+    tree_order,
+)
+
+_LANES = TILE_BYTES // 8
+# What visiting a node costs, in rows summed exactly.
+_NODE_COST = 4
+_SUMMARIES_AT_ONCE = 16
+
+
+class Accuracy(NamedTuple):
+    """A summary may move a prediction by ``share`` x ``unit``, a typical error of the model."""
+
+    share: float
+    unit: float
+
+
+@inlined
+def _box_gap(tile: np.ndarray, tree: Tree, node: int) -> Lanes:
+    """The squared distance to the node's bounding box."""
+    total = filled(load(tile, 0), 0.0)
+    for m in range(len(tile)):
+        query = load(tile, m)
+        gap = query - minimum(
+            maximum(query, tree.vectors[node, LOW, m]), tree.vectors[node, HIGH, m]
+        )
+        total = multiply_add(gap, gap, total)
+    return total
+
+
+@inlined
+def _scaled(metric: Metric, distance: Lanes) -> Lanes:
+    return (distance * distance if metric.code == SQEUCLIDEAN else distance) * metric.first
+
+
+@inlined
+def _roughness(profile: Profile, metric: Metric, near: Lanes, radius: float) -> Lanes:
+    """By what share of its largest weight a node's summary can be off: second order, at most 1."""
+    u = _scaled(metric, near)
+    change = _scaled(metric, near + radius) - u
+    if profile.code == CAUCHY:
+        change = change / (1.0 + u)
+    roughness = minimum(change * change, 1.0)
+    if profile.code == STEP and radius > 0:
+        return where_less(_scaled(metric, near + 2 * radius), profile.p, 0.0, filled(u, 1.0))
+    if profile.code == POLYNOMIAL:  # beside the cut-off a weight is small, and not its change
+        return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
+    return roughness
+
+
+@inlined
+def _add_summaries(
+    metric: Metric,
+    profile: Profile,
+    tile: np.ndarray,
+    tree: Tree,
+    nodes: np.ndarray,
+    tilted: bool,
+    runs: np.ndarray,
+    sums: np.ndarray,
+    shift: Lanes,
+) -> Lanes:
+    weights, tilts, nearest = runs[0], runs[1], filled(shift, np.inf)
+    for i in range(len(nodes)):
+        # The rows' root-mean-square distance, at which a convex kernel cannot overstate them.
+        node, along = nodes[i], filled(shift, 0.0)
+        square = filled(shift, tree.numbers[node, VARIANCE])
+        for m in range(len(tile)):
+            gap = load(tile, m) - tree.vectors[node, CENTRE, m]
+            square = multiply_add(gap, gap, square)
+            along = multiply_add(gap, tree.vectors[node, MOMENT, m], along)
+        u = (sqrt(square) if metric.code == EUCLIDEAN else square) * metric.first
+        power = -1.0 if metric.code == EUCLIDEAN else -2.0
+        store(weights, i, u)
+        store(tilts, i, elasticity(profile, u) * along * power / maximum(square, 1e-300))
+        nearest = minimum(u, nearest)
+    shift = weigh_run(profile, weights, len(nodes), nearest, shift, sums)
+    for k in range(tree.totals.shape[1]):
+        total = load(sums, k)
+        for i in range(len(nodes)):
+            value = tree.totals[nodes[i], k]
+            if k == 1 and tilted:
+                total = multiply_add(load(weights, i), load(tilts, i) + value, total)
+            else:
+                total = multiply_add(load(weights, i), value, total)
+        store(sums, k, total)
+    return shift
+
+
+@inlined
+def _nearer_child(tile: np.ndarray, tree: Tree, left: int, right: int) -> int:
+    lead = 0.0
+    for m in range(len(tile)):
+        query = tile[m, _LANES // 2]
+        lead += (query - tree.vectors[left, CENTRE, m]) ** 2
+        lead -= (query - tree.vectors[right, CENTRE, m]) ** 2
+    return left if lead < 0 else right
+
+
+@compiled
+def _walk(
+    metric: Metric,
+    profile: Profile,
+    accuracy: Accuracy,
+    tiles: np.ndarray,
+    tree: Tree,
+    runs: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> int:
+    stack, accepted = np.empty(len(tree.links) + 1, np.int64), np.empty(RUN, np.int64)
+    width, run, cost = tree.values.shape[1], runs[0], 0
+    for t in range(len(tiles)):
+        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
+        for scouting in (True, False):
+            stack[0], depth, waiting = 0, 1, 0
+            while depth or waiting:
+                if waiting == _SUMMARIES_AT_ONCE or not depth:
+                    some, waiting = accepted[:waiting], 0
+                    shift = _add_summaries(
+                        metric, profile, tile, tree, some, not scouting, runs, sums, shift
+                    )
+                    continue
+                depth -= 1
+                node = stack[depth]
+                start, stop, right = (
+                    tree.links[node, START],
+                    tree.links[node, STOP],
+                    tree.links[node, RIGHT],
+                )
+                if start == stop:
+                    continue
+                cost += _NODE_COST
+                near, radius = sqrt(_box_gap(tile, tree, node)), tree.numbers[node, RADIUS]
+                roughness = _roughness(profile, metric, near, radius)
+                if scouting:
+                    opens = any_less(near, where_less(0.99, roughness, 0.1 * radius, -1.0))
+                else:
+                    largest = weight_at(profile, _scaled(metric, near), shift)
+                    if profile.code >= POLYNOMIAL and not any_less(0.0, largest):
+                        continue
+                    # The first walk's sums stand in the last two lines, until these outgrow them.
+                    mass = maximum(load(sums, 0), load(sums, width))
+                    moment = where_less(load(sums, 0), mass, load(sums, width + 1), load(sums, 1))
+                    count, noise = stop - start, np.sqrt(tree.numbers[node, SCATTER])
+                    pull = absolute(mass * tree.totals[node, 1] - moment * count)
+                    risk = (
+                        largest
+                        * roughness
+                        * multiply_add(mass, noise + 0.1 * accuracy.unit * count, pull)
+                    )
+                    # All times the mass, to spare a division. With no mass, all in reach opens.
+                    allowed = where_less(
+                        1e-100, mass, mass * mass * (accuracy.share * accuracy.unit), -1.0
+                    )
+                    opens = radius > 0 and any_less(allowed, where_less(0.0, largest, risk, -1.0))
+                if not opens:
+                    accepted[waiting] = node
+                    waiting += 1
+                elif right:
+                    nearer = _nearer_child(tile, tree, node + 1, right)
+                    stack[depth], stack[depth + 1] = node + 1 + right - nearer, nearer
+                    depth += 2
+                else:
+                    cost += stop - start
+                    for first in range(start, stop, RUN):
+                        last = min(first + RUN, stop)
+                        nearest = distance_run(metric, tile, tree.rows[first:last], run)
+                        shift = weigh_run(profile, run, last - first, nearest, shift, sums)
+                        add_run(sums, 0, run, tree.values[first:last])
+            if scouting:
+                store(sums, width, load(sums, 0))
+                store(sums, width + 1, load(sums, 1))
+                sums[:width] = 0.0
+        store(shifts, t, shift)
+    return cost
+
+
+def tiling(queries: np.ndarray, alone: bool = False) -> np.ndarray:
+    """Indices that fill each tile with neighbours, or with one query: the least accurate case."""
+    if alone:
+        return np.repeat(np.arange(len(queries)), _LANES)
+    return tree_order(queries, _LANES, _LANES)[0]
+
+
+def tree_sums(
+    metric: Metric,
+    profile: Profile,
+    accuracy: Accuracy,
+    queries: np.ndarray,
+    order: np.ndarray,
+    tree: Tree,
+) -> tuple[Sums, float]:
+    """The sums, and a query's mean cost in rows summed exactly. ``order`` is from ``tiling``."""
+    tiles, width = to_tiles(queries[order]), tree.values.shape[1]
+    totals, shifts = zero_tiles(tiles, width + 2), fresh_shifts(profile, tiles)
+    cost = _walk(metric, profile, accuracy, tiles, tree, run_buffers(tiles, 2), totals, shifts)
+    places = np.empty(len(queries), np.intp)
+    places[order] = np.arange(len(order))
+    sums = Sums(from_tiles(totals[:, :width], len(order)), from_tiles(shifts, len(order)))
+    return sums[places], cost / len(tiles)
