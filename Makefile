@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slurm lint bench
+.PHONY: demo test suite test-slurm lint bench
 
 demo: $(VENV)/.demo $(VENV)/.compiled
 	$(BIN)/kfc-dask demo --overwrite
 
-test: lint $(VENV)/.compiled
+test: lint suite
+
+suite: $(VENV)/.test $(VENV)/.compiled
 	$(BIN)/pytest -q -n 2
 
 test-slurm: $(VENV)/.test $(VENV)/.compiled
@@ -18,7 +20,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.demo $(VENV)/.peers $(VENV)/.compiled
+bench: $(VENV)/.peers $(VENV)/.compiled
 	$(BIN)/python -m benchmarks $(ONLY)
 
 $(BIN)/python:

@@ -6,7 +6,7 @@ import zarr
 from sklearn.datasets import make_friedman1
 
 from benchmarks.measure import RESULTS
-from kfc_dask import fit_estimators, predict_estimators
+from kfc_dask import GradientCOBRA, fit_estimators, predict_estimators
 from kfc_dask.flights import load_flights
 
 _TRAINING_ROWS = 27_346  # which leaves 300,000 flights
@@ -45,12 +45,26 @@ def write_zarr(path, rows, make, seed=0):
     return path
 
 
-def flights_like(path, rows, seed=0):
-    """Flights drawn with replacement, with a minute of noise on every prediction and four on y."""
+@_cached
+def _flights_by_expected_delay():
     P, y, _ = flights()
+    model = GradientCOBRA(algorithm="tree", random_state=0).fit(P, y, as_predictions=True)
+    expected = model.predict(P)
+    order = np.argsort(expected)
+    return P[order], expected[order], (y - expected)[order]
+
+
+def flights_like(path, rows, seed=0):
+    """Flights drawn with replacement, with a minute of noise on every prediction.
+
+    Each gets the error of another flight with a like expected delay. With its own, the copies of
+    a flight would give each other's target away, and tuning would learn to look up copies.
+    """
+    P, expected, errors = _flights_by_expected_delay()
 
     def make(rng, size):
-        drawn = rng.integers(len(y), size=size)
-        return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": y[drawn] + rng.normal(0, 4, size)}
+        drawn = rng.integers(len(P), size=size)
+        other = np.minimum(drawn // 500 * 500 + rng.integers(500, size=size), len(P) - 1)
+        return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": expected[drawn] + errors[other]}
 
     return write_zarr(path, rows, make, seed)

@@ -4,6 +4,12 @@ from kfc_dask.cluster.connect import connect
 from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.cobra.context import TrainingContext
+from kfc_dask.displays import (
+    BaseModelsDisplay,
+    PredictionDisplay,
+    ReliabilityDisplay,
+    TuningDisplay,
+)
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.helpers import (
     compute_normalization_constant,
@@ -18,6 +24,7 @@ from kfc_dask.store.arrays import DamagedError
 
 __version__ = "0.1.0"
 __all__ = [
+    "BaseModelsDisplay",
     "ChunkTuning",
     "CombinedClassifier",
     "DamagedError",
@@ -26,7 +33,10 @@ __all__ = [
     "KFCProcedure",
     "KFCRegressor",
     "MixCOBRARegressor",
+    "PredictionDisplay",
+    "ReliabilityDisplay",
     "TrainingContext",
+    "TuningDisplay",
     "compare_with_base_models",
     "compute_normalization_constant",
     "connect",

@@ -8,9 +8,10 @@ import dask.array as da
 
 from kfc_dask.blocked.forest import Forest
 from kfc_dask.blocked.inputs import from_zarr
+from kfc_dask.blocked.intervals import Conformal, Spread
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.cobra.spaces import Embedding, LabelSpace, Space
-from kfc_dask.components.aggregators import WeightedMean, WeightedVote
+from kfc_dask.components.aggregators import ResidualMean, WeightedMean, WeightedVote
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.divergences import Divergence
 from kfc_dask.components.kernels import Kernel
@@ -31,6 +32,7 @@ _CLASSES = [
     *(KFCClassifier, KFCProcedure, KFCRegressor, KStep, FStep, Divergence),
     *(combiners.Mean, combiners.LeastSquares, combiners.MajorityVote),
     *(combiners.StackedRegression, combiners.StackedClassification),
+    *(Conformal, Spread, ResidualMean),
     *(Forest, Embedding, LabelSpace, Space, Preprocessing),
     *(Distance, Kernel, Loss, Optimizer, WeightedMean, WeightedVote),
 ]

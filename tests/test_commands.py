@@ -13,7 +13,7 @@ import zarr
 from conftest import snapshot
 
 import kfc_dask
-from kfc_dask.cli import main, predict
+from kfc_dask.cli import main, predict, projection
 
 KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
 POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
@@ -173,3 +173,32 @@ def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
     }.items():
         assert message in run(*arguments, fails=True)
     assert snapshot(".") == before
+
+
+def test_intervals_support_neighbors_and_pictures(houses, run):
+    fit_prices(run, "houses.csv", "--set", "aggregator=residual_mean", "--set", "cross_fit=3")
+    model, job = kfc_dask.load("m"), ["predict", "m", "houses.parquet"]
+    assert run(*job, "bounds.csv", "--interval", 0.8)["fell_back"] == 0
+    expected = np.column_stack([model.predict(houses), model.predict_interval(houses, 0.8)])
+    np.testing.assert_allclose(
+        pd.read_csv("bounds.csv")[["prediction", "lower", "upper"]], expected
+    )
+    run(*job, "support.csv", "--support")
+    np.testing.assert_allclose(pd.read_csv("support.csv")["support"], model.support(houses))
+    run(*job, "rows.parquet", "--neighbors", 392)
+    rows = pd.read_parquet("rows.parquet").filter(like="neighbor_").iloc[0]
+    assert sorted(rows) == houses["price"].dropna().index.tolist()
+    run("score", "m", "houses.csv", "--plot", "score.svg")
+    assert "Tuning" in Path("score.svg").read_text()
+
+
+def test_a_long_exact_job_is_announced(houses, run, monkeypatch):
+    said = []
+    monkeypatch.setattr(projection, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(projection.err, "print", said.append)
+    assert (
+        "2,000 calibration rows"
+        in fit_prices(run, "houses.csv", "--algorithm", "tree")["algorithm_reason"]
+    )
+    run("predict", "m", "houses.csv", "out.zarr")
+    assert any("7.8e+04 pairs" in line and "--algorithm tree" in line for line in said)

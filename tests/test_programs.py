@@ -1,5 +1,6 @@
 """The demo, the examples and the wheel, run as a user would."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -37,3 +38,41 @@ def test_the_wheel_holds_the_whole_package(tmp_path):
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("kfc_dask/**/*.py")}
     assert sources | {"kfc_dask/py.typed"} <= packed
+
+
+def test_the_readme_code(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "rows = 100_000" in code
+    (tmp_path / "readme.py").write_text(code.replace("rows = 100_000", "rows = 1500"))
+    assert run(sys.executable, "readme.py", cwd=tmp_path)
+
+
+def test_links_in_the_docs():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("cluster_configs/*.md")]:
+        for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_imports_point_down():
+    layers = [
+        "flights",
+        "compute",
+        "components",
+        "blocked",
+        "store",
+        "tables",
+        "estimator",
+        "evaluation",
+        "cobra",
+        "kfc",
+        "helpers",
+        "loading",
+        "displays",
+        "cluster",
+        "cli",
+        "__init__",
+    ]
+    for source in ROOT.glob("kfc_dask/**/*.py"):
+        own = layers.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))
+        for imported in re.findall(r"from kfc_dask\.(\w+)", source.read_text()):
+            assert layers.index(imported) <= own, f"{source} imports {imported}"

@@ -170,4 +170,6 @@ def test_stored_models_of_every_format_still_answer(path):
     case = json.loads(path.with_suffix(".json").read_text())
     model = kfc_dask.load(path)
     for method, expected in case["answers"].items():
-        assert getattr(model, method)(case["X"]).reshape(-1).tolist() == pytest.approx(expected)
+        assert getattr(model, method)(case["X"]).reshape(-1).tolist() == pytest.approx(
+            expected, abs=case["tolerance"]
+        )

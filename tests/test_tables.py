@@ -116,3 +116,11 @@ def test_many_files_in_natural_order_with_columns_by_name(read, tmp_path):
         read(None, "part*")
     with pytest.raises(ValueError, match="not a whole Parquet file"):
         read(CLEAN, "cut.parquet")
+
+
+def test_partitioned_parquet(read, tmp_path):
+    frame = pd.DataFrame(
+        {"price": [1.0, 2, 3], "year": [9, 9, 10], "town": ["Bø/Telemark", "Oslo", None]}
+    )
+    frame.to_parquet(tmp_path / "sales", partition_cols=["year", "town"])
+    pd.testing.assert_frame_equal(read(None, "sales"), frame, check_dtype=False)

@@ -93,12 +93,15 @@ class Operands:
     aggregator: Aggregator
     fold: int | None = None
     counted: bool = False
+    squares: bool = False
 
     def __call__(self, block: np.ndarray, queries: int) -> tuple[np.ndarray, np.ndarray]:
         if self.fold is not None:
             block = block[block[:, FOLD] != self.fold]
         points = np.ascontiguousarray(block[:, POINT])
         values = self.aggregator.values(points, block[:, TARGET])
+        if self.squares:
+            values = np.column_stack([values, values[:, 1] ** 2])
         if self.counted:
             return collapse(points, values * block[:, COUNT:])
         return collapse(points, values) if queries >= WORTH_COLLAPSING else (points, values)

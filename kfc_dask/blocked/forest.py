@@ -12,7 +12,7 @@ import numpy as np
 
 from kfc_dask.blocked.calibration import FOLD, POINT, SOURCE, TARGET, Operands
 from kfc_dask.blocked.rows import Rows
-from kfc_dask.components.weighting import Weighting
+from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.distances import EUCLIDEAN, SQEUCLIDEAN
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tree_building import Tree, summarised, tree_order
@@ -59,18 +59,14 @@ class Forest:
 
     def tree(self, block: np.ndarray, operands: Operands) -> Tree:
         kept = block[:, FOLD] != (-1 if operands.fold is None else operands.fold)
-        return summarised(block[:, SOURCE], kept, *self._turned_operands(block, operands))
-
-    def _turned_operands(self, block: np.ndarray, operands: Operands) -> tuple[np.ndarray, ...]:
         points, values = operands(block, queries=0)
-        return self.turned(points), values
+        return summarised(block[:, SOURCE], kept, self.turned(points), values)
 
     def sums(
         self, queries: np.ndarray, block: np.ndarray, weighting: Weighting, operands: Operands
     ) -> Sums:
         settings = [(weighting.scales[0], self.share)]
-        sums, _ = self.trials(queries, block, weighting, operands, settings)
-        return Sums(sums.totals[:, 0], sums.shift[:, 0])
+        return self.trials(queries, block, weighting, operands, settings)[0][:, 0]
 
     def trials(
         self,
@@ -95,5 +91,4 @@ class Forest:
             )
             for bandwidth, share in settings
         ]
-        totals, shifts = zip(*((sums.totals, sums.shift) for sums, _ in found), strict=True)
-        return Sums(np.stack(totals, 1), np.stack(shifts, 1)), np.array([cost for _, cost in found])
+        return side_by_side([sums for sums, _ in found]), np.array([cost for _, cost in found])

@@ -14,11 +14,32 @@ from kfc_dask.blocked.rows import Rows
 
 
 @dataclass(frozen=True)
+class Tallied:
+    """A block of results, and for how many of its rows no weight arrived."""
+
+    values: np.ndarray
+    fell_back: int
+
+    def __sizeof__(self) -> int:
+        return self.values.nbytes
+
+
+def untallied(block: Any) -> np.ndarray:
+    return block.values if isinstance(block, Tallied) else block
+
+
+def _then(block: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    values = function(untallied(block), *arguments)
+    return replace(block, values=values) if isinstance(block, Tallied) else values
+
+
+@dataclass(frozen=True)
 class Job:
     """``run(block of queries)`` gives the result's blocks for those rows, left to right.
 
     ``columns`` has their widths, and is empty when the result is one-dimensional. ``chunk`` is the
-    number of queries a task should get; ``shipped`` holds what all tasks share.
+    number of queries a task should get; ``shipped`` holds what all tasks share. A
+    ``tallied`` job's blocks are ``Tallied``.
     """
 
     queries: Rows
@@ -30,6 +51,7 @@ class Job:
     tasks_a_block: int = 1
     small: bool = False
     work: Workload | None = None
+    tallied: bool = False
 
     @classmethod
     def of(cls, rows: Rows, shipped: Sequence[Lazy] = (), small: bool = False) -> "Job":
@@ -47,15 +69,17 @@ class Job:
         """The job with a row-wise function applied to its result."""
 
         def run(block: Any) -> list[Lazy]:
-            return [call(function, part, *arguments) for part in self.run(block)]
+            return [call(_then, part, function, *arguments) for part in self.run(block)]
 
         return replace(self, run=run, dtype=like.dtype, columns=like.shape[1:])
 
     def blocks(self) -> list[Lazy]:
-        return [part for block in self.queries.blocks() for part in self.run(block)]
+        return [
+            call(untallied, part) for block in self.queries.blocks() for part in self.run(block)
+        ]
 
     def rows(self) -> Rows:
-        """The result of a job with one block across, for any run of its rows."""
+        """The result of a job with one block across, for any run of rows; maybe tallied."""
         like = np.empty((0, *self.columns), self.dtype)
         return Rows(lambda *span: self.run(self.queries.read(*span))[0], self.queries.sizes, like)
 

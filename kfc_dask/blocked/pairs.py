@@ -8,6 +8,8 @@ import numpy as np
 
 from kfc_dask.blocked.calibration import WORTH_COLLAPSING, Operands
 from kfc_dask.blocked.graph import Lazy, call, combine, share
+from kfc_dask.blocked.job import Tallied
+from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.sums import Sums
@@ -44,10 +46,18 @@ def reduce_block(
     queries: Any,
     parts: Sequence[Lazy],
     sums: Callable[[np.ndarray, Any], Any],
-    finish: Callable[[Any, np.ndarray], np.ndarray],
+    finish: Callable[[Any, np.ndarray], Any],
 ) -> Lazy:
     """``finish(total of sums(queries, part), queries)``; a single task when there is one part."""
     if len(parts) == 1:
         return call(_within_task, queries, parts[0], sums, finish)
     queries = share(queries, "queries")
     return call(finish, over_parts(sums, queries, parts), queries)
+
+
+def tallied(
+    sums: Any, queries: np.ndarray, finish: Callable[..., np.ndarray], aggregator: Aggregator
+) -> Tallied:
+    """A block's answers, and how many of its queries the fallback answered."""
+    reached = aggregator.reached(getattr(sums, "sums", sums)).reshape(len(queries), -1)[:, 0]
+    return Tallied(finish(sums, queries), int((~reached).sum()))

@@ -189,13 +189,13 @@ def auto_chunks(
     return Chunks(min(query, work.queries), calibration)
 
 
-def tree_chunk(rows: int, columns: int, given: ChunkSetting) -> int:
+def tree_chunk(rows: int, width: int, given: ChunkSetting) -> int:
     """Rows a tree: as many as fit, since a query pays for each tree and hardly for its size."""
     if given != "auto":
         return min(given, rows)
     workers = Workers.current()
-    room = (workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES) / workers.threads_each / 2
-    row_bytes = Workload(1, rows, columns, 2, tree_cost=0).row_bytes
+    room = (workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES) / workers.threads_each * 0.75
+    row_bytes = Workload(1, rows, width, 2, tree_cost=0).row_bytes
     return even_chunk(rows, min(max(room, 4e6), _TREE_BYTES) / row_bytes)
 
 

@@ -72,7 +72,7 @@ def _along_rays(scorer: Scorer, max_steps: int) -> Search:
             search_ray(ratio / factor)
             search_ray(ratio * factor)
             steps += 1
-    if steps < max_steps:
+    if refined and steps < max_steps:
         search_ray(best_ratio(), refined)
         steps += 1
     candidates = np.concatenate([ray.candidates for ray in rays.values()])

@@ -41,13 +41,15 @@ class Rows:
     """Rows in blocks of ``sizes``. ``read(start, stop)`` is the expression for any run of them.
 
     ``like`` is an empty block with the table's columns and type. ``local`` rows are in this
-    process's memory and cheap to work on, so passes over them skip the scheduler.
+    process's memory and cheap to work on, so passes over them skip the scheduler. Targets that
+    were picked from a larger table carry their ``numbers`` in it.
     """
 
     read: Callable[[int, int], Any]
     sizes: tuple[int, ...]
     like: Block
     local: bool = False
+    numbers: "Rows | None" = None
 
     @classmethod
     def from_blocks(

@@ -1,6 +1,7 @@
 """Cross-validated scores of bandwidths, any number of them in one pass over the pairs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ _PILOT_ROWS = 512
 # Rows whose sums for all candidates are made and scored at a time, to stay in cache.
 _SCORED_AT_ONCE = 256
 # Counted patterns are scored without bins, exactly, up to this many (pair, candidate) weights.
-_FEW_WEIGHTS = 1e11
+_FEW_WEIGHTS = 2e9
 _CANDIDATES_A_PASS = 1024
 
 
@@ -111,11 +112,22 @@ class Scorer:
         """Whether one pass scores many bandwidths for the cost of one."""
         return self.weighting.kernel.function is None
 
+    @property
+    def pairs(self) -> int:
+        return len(self.validation.sample) * len(self.validation.calibration.rows)
+
+    @cached_property
+    def _pattern_pairs(self) -> float:
+        """The distinct pairs of a direct pass over counted patterns."""
+        validation = self.validation
+        if not validation.calibration.counted:
+            return np.inf
+        patterns = len(group_rows(validation.calibration.rows.gather()[:, POINT])[0])
+        return min(len(validation.sample), patterns * validation.folds) * patterns
+
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         """The score of ``h * direction`` for each bandwidth h."""
-        calibration, held = self.validation.calibration, len(self.validation.sample)
-        few = held * len(calibration.rows) * len(bandwidths) <= _FEW_WEIGHTS
-        if self.weighting.kernel.function is not None or (calibration.counted and few):
+        if self.weighting.kernel.function or self._pattern_pairs * len(bandwidths) <= _FEW_WEIGHTS:
             return self.at(np.outer(bandwidths, direction))
         ray, parts = self.weighting.scaled(*direction), self.validation.parts
         extents = {} if ray.kernel.is_compact else self._extents_along(ray)

@@ -11,6 +11,7 @@ from kfc_dask.blocked.scoring import Scorer
 # Scores this close are a tie: which is lower would depend on the order of summation.
 _TIE = 1e-11
 _REFINED_POINTS = 16
+_LONG_PASS = 1e9
 _WIDENING_OCTAVES, _MOST_WIDENINGS = 6, 8
 
 
@@ -86,7 +87,10 @@ def search_range(
 
 def resolution(scorer: Scorer) -> tuple[int, int]:
     """Candidates an octave, and around the winner."""
-    return (4, _REFINED_POINTS) if scorer.candidates_are_free else (1, 6)
+    if not scorer.candidates_are_free:
+        return 1, 6
+    # Where a pass takes seconds, a fine range at once is cheaper than a second pass.
+    return (16, 0) if scorer.pairs > _LONG_PASS else (4, _REFINED_POINTS)
 
 
 def search_bandwidth(scorer: Scorer, candidates: np.ndarray | None, max_steps: int) -> Search:

@@ -93,6 +93,7 @@ class Validation:
 
         folds = [Subset.where(sample.map(_in_fold, f)).of(sample) for f in range(len(statistics))]
         scored, total = sum(map(bool, folds)), statistics.sum(axis=0)
+        self.folds = len(statistics)
         self.blocks: list[HeldOut] = []
         for fold, rows in enumerate(folds):
             if len(rows):

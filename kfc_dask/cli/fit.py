@@ -5,6 +5,7 @@ import logging
 import secrets
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import typer
 import yaml
 from sklearn.base import is_classifier
@@ -33,7 +34,7 @@ _ESTIMATORS = {
 # Beyond this many rows the calibration space streams through storage instead of memory.
 _ROWS_HELD = 1_000_000
 # What tuning a bandwidth costs, in plain sums over its pairs.
-_TUNING_PASSES = 5
+_TUNING_PASSES = 4
 
 
 def _value(text: str) -> Any:
@@ -87,7 +88,9 @@ def _set_algorithm(model: Any, algorithm: str) -> None:
 
 
 def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
-    if getattr(model, "algorithm", "exact") == "exact" and hasattr(model, "dtype"):
+    listed = getattr(model, "bandwidth_list", getattr(model, "alpha_list", None))
+    tuned = listed is None or np.size(listed) > 1
+    if tuned and getattr(model, "algorithm", "exact") == "exact" and not is_classifier(model):
         rows = min(rows, model.max_calibration_rows or rows)
         pairs = rows * min(rows, model.max_validation_rows or rows)
         warn_if_long("Tuning", pairs, width, model, passes=_TUNING_PASSES)

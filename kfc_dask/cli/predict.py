@@ -20,7 +20,7 @@ from kfc_dask.cluster.tuner import read_chunks
 from kfc_dask.loading import load
 from kfc_dask.store.fingerprints import rows_fingerprint
 from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import existing_output, write_output
+from kfc_dask.store.outputs import existing_output, fallback_counts, write_output
 from kfc_dask.tables.export import write_table
 from kfc_dask.tables.preprocessing import as_text
 from kfc_dask.tables.selection import find_columns, model_input, wanted_names
@@ -44,9 +44,31 @@ def _working_array(out: Location, data: str, resume: bool, overwrite: bool) -> L
     return array
 
 
+def _request(
+    model: Any, proba: bool, interval: float | None, support: bool, neighbors: int | None
+) -> tuple[str, dict[str, Any], list[str]]:
+    """The method, its arguments, and the names of its columns."""
+    if proba + support + (interval is not None) + (neighbors is not None) > 1:
+        raise ValueError("Choose one of --proba, --interval, --support and --neighbors.")
+    if proba:
+        if not is_classifier(model):
+            raise ValueError(f"--proba needs a classifier, and this is {type(model).__name__}.")
+        return "predict_proba", {}, [f"probability_{label}" for label in model.classes_]
+    if interval is not None:
+        if is_classifier(model):
+            raise ValueError(f"--interval needs a regressor, and this is {type(model).__name__}.")
+        arguments = {"coverage": interval, "with_prediction": True}
+        return "predict_interval", arguments, ["prediction", "lower", "upper"]
+    if neighbors is not None:
+        names = [f"{part}_{i + 1}" for part in ("neighbor", "share") for i in range(neighbors)]
+        return "neighbors", {"k": neighbors}, names
+    return ("support", {}, ["support"]) if support else ("predict", {}, ["prediction"])
+
+
 def _frame(values: np.ndarray, names: list[str], kept: pd.DataFrame | None) -> pd.DataFrame:
     values = values.astype(object) if values.dtype.kind == "T" else values
     frame = pd.DataFrame(values.reshape(len(values), len(names)), columns=names)
+    frame = frame.astype({name: np.int64 for name in names if name.startswith("neighbor_")})
     return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
 
 
@@ -78,6 +100,13 @@ def predict(
     data: options.Data,
     out: Annotated[str, typer.Argument(help="A .zarr, .parquet or .csv path.")],
     proba: Annotated[bool, typer.Option("--proba", help="Class probabilities.")] = False,
+    interval: Annotated[
+        float | None, typer.Option(help="Bounds of this coverage, such as 0.9.")
+    ] = None,
+    support: Annotated[bool, typer.Option("--support", help="Effective neighbours.")] = False,
+    neighbors: Annotated[
+        int | None, typer.Option(help="This many rows behind each answer.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish an interrupted run.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an output.")] = False,
     keep: Annotated[list[str] | None, typer.Option(help="Copy this column along.")] = None,
@@ -95,11 +124,7 @@ def predict(
     """Predict every row of a table, in its order."""
     where, sizes = Location.of(out), using_chunks(read_chunks(chunks)) if chunks else nullcontext()
     array, ensemble = _working_array(where, data, resume, overwrite), load(model, trust or ())
-    method, names = "predict", ["prediction"]
-    if proba:
-        if not hasattr(ensemble, "predict_proba"):
-            raise ValueError(f"--proba needs a classifier, and this is {type(ensemble).__name__}.")
-        method, names = "predict_proba", [f"probability_{label}" for label in ensemble.classes_]
+    method, arguments, names = _request(ensemble, proba, interval, support, neighbors)
 
     setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
     with setting.opened(data, wanted_names(ensemble)) as (table, _), sizes:
@@ -107,11 +132,12 @@ def predict(
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
         X = model_input(table, ensemble, kept)
-        work = ensemble._job(method, X).work
+        work = ensemble._job(method, X, **arguments).work
         if work and work.tree_cost is None and not is_classifier(ensemble):
             warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
-        stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite)
+        stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
         result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
+        result |= fallback_counts(stored.attrs["kfc_dask"])
         if array != where:
             _export(from_zarr(stored), names, table.raw(kept) if kept else None, where)
             array.remove()

@@ -1,21 +1,49 @@
 """``kfc-dask score``: the aggregate beside each base model."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
+from kfc_dask.displays import (
+    BaseModelsDisplay,
+    PredictionDisplay,
+    ReliabilityDisplay,
+    TuningDisplay,
+)
+from kfc_dask.displays.base import pyplot
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.loading import load
 from kfc_dask.tables.selection import find_columns, labelled, model_input, wanted_names
+
+
+def _check_picture(file: Path) -> None:
+    pyplot()
+    if file.suffix.lower() not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
+        raise ValueError(
+            f"--plot takes a .png, .svg or .pdf file in an existing folder, not {file}."
+        )
+
+
+def _draw(model: Any, X: Any, y: Any, scores: Any, file: Path) -> None:
+    count = 2 + TuningDisplay.suits(model)
+    figure, axes = pyplot().subplots(1, count, figsize=(5 * count, 4.2), layout="constrained")
+    BaseModelsDisplay(scores).plot(axes[0])
+    answers = ReliabilityDisplay if is_classifier(model) else PredictionDisplay
+    answers.from_estimator(model, X, y, ax=axes[1])
+    if count == 3:
+        TuningDisplay.from_estimator(model, ax=axes[2])
+    figure.savefig(file)
 
 
 def score(
     model: options.Model,
     data: options.Data,
     target: Annotated[str | None, typer.Option(help="By default the fit's target.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the model into this picture.")] = None,
     trust: options.Trust = None,
     as_json: options.Json = False,
     cluster: options.Cluster = None,
@@ -27,6 +55,8 @@ def score(
     missing: options.Missing = None,
 ) -> None:
     """Score a model and its base models on a table with targets."""
+    if plot:
+        _check_picture(plot)
     ensemble = load(model, trust or ())
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
     setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
@@ -36,5 +66,7 @@ def score(
         kind = "text" if classes and ensemble.classes_.dtype.kind in "OU" else "number"
         X, y = labelled(table, whole, target, kind, classes)
         scores = compare_with_base_models(ensemble, X, y)
-    counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
+        if plot:
+            _draw(ensemble, X, y, scores, plot)
+    counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs
     show(counts | {"scores": scores.reset_index()}, as_json)

@@ -21,6 +21,7 @@ from kfc_dask.blocked.progress import listener, reporting_to
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.cobra.settings import check_chunk
 from kfc_dask.components.registry import positive
+from kfc_dask.displays.base import pyplot
 
 _FACTORS = (1 / 16, 1 / 4, 1, 4)
 _PROBE_WAVES, _MOST_ROUNDS = 2, 5
@@ -53,9 +54,7 @@ class ChunkTuning:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the projected times as a heat map, and return its axes. Needs matplotlib."""
-        import matplotlib.pyplot as plt
-
-        ax = ax or plt.subplots(layout="constrained")[1]
+        ax = ax or pyplot().subplots(layout="constrained")[1]
         cells = self.table.set_index(["calibration_chunk", "query_chunk"])
         seconds, status = cells["seconds"].unstack(), cells["status"].unstack()
         slowdown = seconds / self.seconds

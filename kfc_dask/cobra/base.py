@@ -13,26 +13,30 @@ from sklearn.base import is_classifier
 from kfc_dask.blocked.budgets import row_budgets
 from kfc_dask.blocked.calibration import (
     EXTRA_COLUMNS,
+    POINT,
+    TARGET,
     Calibration,
     Table,
     fold_statistics,
     hold,
     rows_of,
 )
+from kfc_dask.blocked.cross_fitting import out_of_fold
 from kfc_dask.blocked.descent import descend
+from kfc_dask.blocked.execute import compute
 from kfc_dask.blocked.folds import assign_folds
 from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.numbers import column_labels
-from kfc_dask.blocked.pool import pickled_size
+from kfc_dask.blocked.pool import Pool, pickled_size
 from kfc_dask.blocked.rows import Block, Rows
-from kfc_dask.blocked.sampling import draw_seed
+from kfc_dask.blocked.sampling import Subset, draw_seed
 from kfc_dask.blocked.scoring import Scorer
 from kfc_dask.blocked.search import Search, search_bandwidth, tied
 from kfc_dask.blocked.specs import resolve_estimators
 from kfc_dask.blocked.training import fit_pool
 from kfc_dask.blocked.validation import Validation, validation_rows
 from kfc_dask.cobra.context import Division, Part, divide_rows
-from kfc_dask.cobra.querying import QueryingCOBRA
+from kfc_dask.cobra.explaining import ExplainingCOBRA
 from kfc_dask.cobra.settings import check_candidates, check_settings
 from kfc_dask.cobra.spaces import Embedding
 from kfc_dask.components.aggregators import Aggregator, resolve_aggregator
@@ -54,7 +58,7 @@ def _calibration_block(
     return np.column_stack([embedding(X, P, pool), *columns])
 
 
-class BaseCOBRA(QueryingCOBRA):
+class BaseCOBRA(ExplainingCOBRA):
     """Predictions, then distance, kernel and aggregation."""
 
     _default_pool: ClassVar[list[str]]
@@ -155,7 +159,11 @@ class BaseCOBRA(QueryingCOBRA):
             labels = self._pool_of(pool).labels
         self._embedding = self._learn_embedding(division, labels)
         if division.training is not None:
-            self._train(pool, division.training)
+            if part.folds is not None:
+                part = replace(part, P=self._out_of_fold(pool, division.training, part))
+            fitted, self.train_rows_ = self._train(pool, division.training)
+            self.estimators_ = list(fitted.values())
+            self._estimator_bytes = pickled_size(self.estimators_)
 
         self._calibrate(part, targets, folds)
         self._summarise()
@@ -184,7 +192,8 @@ class BaseCOBRA(QueryingCOBRA):
         self.aggregator_ = replace(aggregator, min_weight=float(self.min_weight))
 
     def _divide(self, given: tuple[Any, ...]) -> Division:
-        division = divide_rows(*given, seed=self._seed, most=self.max_calibration_rows)
+        limits = {"most": self.max_calibration_rows, "cross_fit": self.cross_fit}
+        division = divide_rows(*given, seed=self._seed, **limits)
         self._check_columns(division.given[0].X, reset=True)
         training, part = division.training, division.calibration
         part = replace(part, X=self._check_columns(part.X))
@@ -195,11 +204,19 @@ class BaseCOBRA(QueryingCOBRA):
         self.X_l_ = division.view(part.X, "X_l")
         return replace(division, calibration=part)
 
-    def _train(self, pool: dict[str, Any], part: Part) -> None:
+    def _train(self, pool: dict[str, Any], part: Part) -> tuple[dict[str, Any], dict[str, int]]:
         budgets = row_budgets(pool, self.max_train_rows, len(part.X), part.X.width)
-        fitted, self.train_rows_ = fit_pool(pool, budgets, part.X, part.y, self._seed, self.n_jobs)
-        self.estimators_ = list(fitted.values())
-        self._estimator_bytes = pickled_size(self.estimators_)
+        return fit_pool(pool, budgets, part.X, part.y, self._seed, self.n_jobs)
+
+    def _out_of_fold(self, pool: dict[str, Any], training: Part, part: Part) -> Rows:
+        def fit_without(fold: int) -> Pool:
+            assert training.folds is not None
+            others = training.subset(Subset.where(training.folds.map(np.not_equal, fold)))
+            return self._pool_of(self._train(pool, others)[0])
+
+        assert part.folds is not None
+        like = self._embedding.predictions.like
+        return out_of_fold(part.X, part.folds, self.cross_fit, fit_without, like)
 
     def _calibrate(self, part: Part, targets: Rows, folds: Rows) -> None:
         width = len(self._embedding.labels)
@@ -213,9 +230,12 @@ class BaseCOBRA(QueryingCOBRA):
         )
         self._table = self._stored(rows, "calibrating", [pool] if pool else [])
         self.store_path_ = self._table.where.url if isinstance(self._table, StoredTable) else None
-        self._statistics = fold_statistics(
-            rows_of(self._table), self.aggregator_, self._embedding.labels
+        table = rows_of(self._table)
+        ((first,),) = compute([table.read(0, 1)], "calibrating", here=table.local)
+        self.aggregator_ = self.aggregator_.anchored(
+            first[POINT], first[TARGET], self._embedding.split
         )
+        self._statistics = fold_statistics(table, self.aggregator_, self._embedding.labels)
         self.aggregator_ = self.aggregator_.learn(self._statistics.sum(axis=0))
 
     def _stored(self, rows: Rows, stage: str, shipped: Sequence[Lazy] = ()) -> Table:

@@ -21,6 +21,8 @@ from kfc_dask.components.aggregators import CLASSIFICATION_AGGREGATORS, Weighted
 from kfc_dask.components.losses import CLASSIFICATION_LOSSES
 from kfc_dask.components.registry import look_up
 
+_FEW_PATTERNS = 2000
+
 
 class CombinedClassifier(ClassifierMixin, BaseCOBRA):
     """Let the calibration rows that the base models labelled alike vote.
@@ -92,6 +94,7 @@ class CombinedClassifier(ClassifierMixin, BaseCOBRA):
         max_iter: int = 300,
         n_cv: int = 5,
         cv: Any = None,
+        cross_fit: int | None = None,
         min_weight: float = 1e-300,
         max_train_rows: Any = "auto",
         max_calibration_rows: int | None = None,
@@ -125,7 +128,10 @@ class CombinedClassifier(ClassifierMixin, BaseCOBRA):
         return Embedding(Space(labels) if self._soft else label_space(labels, self.classes_, given))
 
     def _summarise(self) -> None:
-        self._patterns = count_patterns(rows_of(self._table))
+        rows = rows_of(self._table)
+        patterns = count_patterns(rows)
+        repeating = patterns is not None and len(patterns) <= max(0.8 * len(rows), _FEW_PATTERNS)
+        self._patterns = patterns if repeating else None
 
     def _calibration(self) -> Calibration:
         if self._patterns is None:

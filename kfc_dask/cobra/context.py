@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from sklearn.utils import check_scalar
 
+from kfc_dask.blocked.folds import fold_ranks
 from kfc_dask.blocked.inputs import aligned, as_labelled, as_table
 from kfc_dask.blocked.rows import Rows
 from kfc_dask.blocked.sampling import Subset, shuffled_ranks
@@ -43,10 +45,11 @@ class Part:
     y: Rows
     sources: Rows
     P: Rows | None = None
+    folds: Rows | None = None  # of cross-fitting
 
     def subset(self, chosen: Subset) -> "Part":
-        P = None if self.P is None else chosen.of(self.P)
-        return Part(chosen.of(self.X), chosen.of(self.y), chosen.of(self.sources), P)
+        present = {name: rows for name, rows in vars(self).items() if rows is not None}
+        return Part(**{name: chosen.of(rows) for name, rows in present.items()})
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ class Division:
 
 def _whole(X: Any, y: Any, names: tuple[str, str] = ("X", "y")) -> Part:
     table, targets = as_labelled(X, y, names)
-    return Part(table, targets, table.positions())
+    numbers = y.numbers if isinstance(y, Rows) else None
+    return Part(table, targets, table.positions() if numbers is None else numbers)
 
 
 def split_points(rows: int, split_ratio: float, overlap: float) -> tuple[int, int]:
@@ -113,12 +117,19 @@ def divide_rows(
     *,
     seed: int,
     most: int | None = None,
+    cross_fit: int | None = None,
 ) -> Division:
     """Apply the fit mode, and sample the calibration part down to ``most`` rows."""
     if (X_l is None) != (y_l is None):
         raise ValueError("Both 'X_l' and 'y_l' must be provided together.")
     modes = {"X_l": X_l is not None, "pred_features": pred_features is not None}
-    chosen = [name for name, used in (modes | {"as_predictions": as_predictions}).items() if used]
+    chosen = [
+        name
+        for name, used in (
+            modes | {"as_predictions": as_predictions, "cross_fit": cross_fit is not None}
+        ).items()
+        if used
+    ]
     if len(chosen) > 1:
         raise ValueError(f"{' and '.join(chosen)} are different ways to fit: pass only one.")
 
@@ -132,6 +143,13 @@ def divide_rows(
     elif X_l is not None:
         training, calibration = whole, _whole(X_l, y_l, ("X_l", "y_l"))
         given.append(calibration)
+    elif cross_fit is not None:
+        if len(whole.X) < cross_fit:
+            raise ValueError(f"Too few rows: n_samples={len(whole.X)} and cross_fit={cross_fit}.")
+        # The shuffle of the tuning folds: a validation row and its neighbours then come from
+        # different base models, as a query and its neighbours will.
+        folds = fold_ranks(whole.X, seed).map(np.remainder, cross_fit)
+        training = calibration = replace(whole, folds=folds)
     else:
         end, start = split_points(len(whole.X), split_ratio, overlap)
         training = whole.subset(Subset.ranked(shuffled_ranks(whole.X, seed, "split"), 0, end))

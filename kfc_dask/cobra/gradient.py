@@ -23,7 +23,8 @@ class GradientCOBRA(TreeRegressor):
         Parameters by estimator name.
     distance, kernel, aggregator, loss : str or callable
         Components by name, or your own NumPy ``distance(A, B)``, ``kernel(u)`` or
-        ``loss(y_true, y_pred)``.
+        ``loss(y_true, y_pred)``. The aggregator ``residual_mean`` smooths the residuals of a ridge
+        stack instead of the targets.
     distance_params, kernel_params, aggregator_params, loss_params : dict, optional
         Their parameters.
     opt_method : {"grid", "grad"}, default="grid"
@@ -42,6 +43,9 @@ class GradientCOBRA(TreeRegressor):
         The number of shuffled folds.
     cv : cross-validation splitter, optional
         Replaces those folds. Its test folds must partition the calibration rows.
+    cross_fit : int, optional
+        Instead of splitting the rows, predict each of this many folds from the others. Every row
+        then calibrates, and the base estimators are fitted once more on all rows.
     norm_constant : float, optional
         Replaces 30 in the scale ``30 / (max|y| * M)`` of the predictions.
     min_weight : float, default=1e-300
@@ -132,6 +136,7 @@ class GradientCOBRA(TreeRegressor):
         n_cv: int = 5,
         cv: Any = None,
         norm_constant: float | None = None,
+        cross_fit: int | None = None,
         min_weight: float = 1e-300,
         algorithm: str = "exact",
         approx_tol: float = 0.01,

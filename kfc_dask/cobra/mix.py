@@ -103,6 +103,7 @@ class MixCOBRARegressor(BaseCOBRARegressor):
         cv: Any = None,
         norm_constant_x: float | None = None,
         norm_constant_y: float | None = None,
+        cross_fit: int | None = None,
         min_weight: float = 1e-300,
         dtype: Any = "float64",
         max_train_rows: Any = "auto",

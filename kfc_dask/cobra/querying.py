@@ -16,7 +16,7 @@ from kfc_dask.blocked.calibration import (
 from kfc_dask.blocked.graph import Lazy, share
 from kfc_dask.blocked.job import Job
 from kfc_dask.blocked.matrices import matrix_job
-from kfc_dask.blocked.pairs import block_sums, reduce_block
+from kfc_dask.blocked.pairs import block_sums, reduce_block, tallied
 from kfc_dask.blocked.plan import Workload, choose_chunks, imposed_chunks, spread_for_pool
 from kfc_dask.blocked.pool import Pool, apply_pool
 from kfc_dask.blocked.rows import Rows
@@ -84,23 +84,33 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
         weighting: Weighting,
         finish: Callable[[Sums, np.ndarray], np.ndarray],
         like: np.ndarray,
+        engine: tuple[Calibration, Callable[..., Any]] | None = None,
+        sums_a_query: int = 1,
     ) -> Job:
         points = queries.points
-        calibration, engine = self._engine(weighting, len(points))
+        calibration, over_block = engine or self._engine(weighting, len(points))
         work = self._workload(
             len(points), len(calibration.rows), queries.input_width, bool(queries.shipped)
         )
-        work = replace(work, held_bytes=calibration.held_bytes, tree_cost=calibration.cost)
+        work = replace(
+            work,
+            held_bytes=calibration.held_bytes,
+            tree_cost=calibration.cost,
+            values=work.values * sums_a_query,
+        )
         query_chunk, calibration_chunk = imposed_chunks() or (
             check_chunk(name, getattr(self, name)) for name in ("query_chunk", "calibration_chunk")
         )
         chunks = choose_chunks(work, query_chunk, calibration.chunk or calibration_chunk)
         points = points.limit(chunks.query) if query_chunk == "auto" else points.recut(chunks.query)
         parts = calibration.parts(chunks.calibration)
-        sums = partial(engine, weighting=weighting, operands=calibration.operands(self.aggregator_))
+        sums = partial(
+            over_block, weighting=weighting, operands=calibration.operands(self.aggregator_)
+        )
+        answer = partial(tallied, finish=finish, aggregator=self.aggregator_)
         return Job(
             points,
-            lambda block: [reduce_block(block, parts, sums, finish)],
+            lambda block: [reduce_block(block, parts, sums, answer)],
             like.dtype,
             chunks.query,
             like.shape[1:],
@@ -108,6 +118,7 @@ class QueryingCOBRA(CalibrationAttributes, StreamingEstimator):
             len(parts),
             small=work.is_small and calibration.rows.local and len(parts) == len(points.sizes) == 1,
             work=work,
+            tallied=True,
         )
 
     def _predict_job(self, X: Any, **overrides: Any) -> Job:

@@ -9,13 +9,13 @@ from sklearn.base import RegressorMixin
 from kfc_dask.blocked.calibration import POINT
 from kfc_dask.blocked.numbers import as_numbers, largest_magnitude
 from kfc_dask.blocked.rows import Rows
-from kfc_dask.cobra.base import BaseCOBRA
 from kfc_dask.cobra.context import Division
+from kfc_dask.cobra.intervals import IntervalCOBRA
 from kfc_dask.components.aggregators import REGRESSION_AGGREGATORS
 from kfc_dask.components.losses import REGRESSION_LOSSES
 
 
-class BaseCOBRARegressor(RegressorMixin, BaseCOBRA):
+class BaseCOBRARegressor(RegressorMixin, IntervalCOBRA):
     _aggregators: ClassVar = REGRESSION_AGGREGATORS
     _losses: ClassVar = REGRESSION_LOSSES
 
@@ -26,6 +26,7 @@ class BaseCOBRARegressor(RegressorMixin, BaseCOBRA):
         return division.calibration.y.map(as_numbers, ["y"], like=np.empty(0))
 
     def _finish_fit(self) -> None:
+        super()._finish_fit()
         self.global_mean_ = float(self.aggregator_.learned[0])
 
     @property

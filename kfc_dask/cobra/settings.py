@@ -29,6 +29,8 @@ def check_candidates(name: str, given: Any, *, or_zero: bool = False) -> np.ndar
 def check_settings(model: Any) -> None:
     check_scalar(model.max_iter, "max_iter", Integral, min_val=1)
     check_scalar(model.n_cv, "n_cv", Integral, min_val=2)
+    if model.cross_fit is not None:
+        check_scalar(model.cross_fit, "cross_fit", Integral, min_val=2)
     positive("min_weight", model.min_weight, or_zero=True)
     for name in ("max_calibration_rows", "max_validation_rows"):
         if getattr(model, name) is not None:

@@ -50,7 +50,7 @@ class TreeRegressor(BaseCOBRARegressor):
         )
         self.algorithm_reason_ = why_no_tree(Weighting(self.distance_, self.kernel_)) or few
         if self.algorithm_reason_ is None:
-            chunk = tree_chunk(len(rows), rows.width, self.calibration_chunk)
+            chunk = tree_chunk(len(rows), len(self._embedding.labels), self.calibration_chunk)
             self._forest = Forest.planned(self._sample(), chunk, self.approx_tol / 4)
             self._forest_table = self._stored(self._forest.grown(rows), "growing trees")
 

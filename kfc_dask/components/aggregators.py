@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from kfc_dask.components.registry import build
+from kfc_dask.components.registry import build, positive
+from kfc_dask.components.stack import gram, ridge
 from kfc_dask.compute.sums import Sums
 
 
@@ -28,6 +29,10 @@ class Aggregator(ABC):
         """The number of values a row."""
         return 2
 
+    def anchored(self, point: np.ndarray, target: float, split: int) -> Self:
+        """Given one calibration row, and the first column of its predictions."""
+        return self
+
     @abstractmethod
     def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
 
@@ -44,6 +49,9 @@ class Aggregator(ABC):
         """The sum of the weights, on the scale of ``sums.totals``."""
         return sums.totals[..., 0]
 
+    def divisor(self, sums: Sums) -> np.ndarray:
+        return self.mass(sums)
+
     def reached(self, sums: Sums) -> np.ndarray:
         """Where the sum of the weights exceeds ``min_weight``; elsewhere the fallback answers."""
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -52,7 +60,9 @@ class Aggregator(ABC):
     def ratios(self, sums: Sums, column: int) -> np.ndarray:
         """The weighted mean of one value; zero where the fallback answers."""
         out = np.zeros(sums.shift.shape)
-        return np.divide(sums.totals[..., column], self.mass(sums), out, where=self.reached(sums))
+        return np.divide(
+            sums.totals[..., column], self.divisor(sums), out, where=self.reached(sums)
+        )
 
     def derivative(self, sums: Sums, slopes: np.ndarray) -> np.ndarray:
         """How a regressor's answers change when ``sums.totals`` changes by ``slopes``."""
@@ -78,6 +88,52 @@ class WeightedMean(Aggregator):
 
     def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
         return self.learned[0] + self.ratios(sums, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualMean(Aggregator):
+    """A ridge stack of the predictions, plus the weighted mean of its residuals.
+
+    That mean counts ``prior`` rows of residual zero beside the real ones, so that the stack answers
+    where the weight is thin. ``learned`` has the mean target, the predictions' means, and their
+    coefficients.
+    """
+
+    prior: float = 10.0
+    origin: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def anchored(self, point: np.ndarray, target: float, split: int) -> Self:
+        # Products are taken from a point among the data, so that an offset costs no digits.
+        return replace(self, origin=np.append(point[split:], target))
+
+    def _predictions(self, points: np.ndarray) -> np.ndarray:
+        return points[:, 1 - len(self.origin) :]
+
+    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return gram(np.column_stack([self._predictions(points), targets]) - self.origin)
+
+    def learn(self, statistics: np.ndarray) -> Self:
+        means, coefficients = ridge(statistics)
+        return replace(self, learned=np.append(np.roll(means + self.origin, 1), coefficients))
+
+    def stack(self, points: np.ndarray) -> np.ndarray:
+        """The stack's predictions."""
+        means, coefficients = np.split(self.learned[1:], 2)
+        return self.learned[0] + (self._predictions(points) - means) @ coefficients
+
+    def values(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(targets)), targets - self.stack(points)])
+
+    def divisor(self, sums: Sums) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return self.mass(sums) + (self.prior and self.prior * np.exp2(sums.shift))
+
+    def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
+        return (self.ratios(sums, 1).T + self.stack(queries)).T
+
+
+def _residual_mean(prior: float = ResidualMean.prior) -> Aggregator:
+    return ResidualMean(prior=positive("prior", prior, or_zero=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +171,7 @@ class WeightedVote(Aggregator):
 REGRESSION_AGGREGATORS: dict[str, Callable[..., Aggregator]] = {
     "weighted_mean": lambda: WeightedMean(),
     "wm": lambda: WeightedMean(),
+    "residual_mean": _residual_mean,
 }
 
 

@@ -11,9 +11,12 @@ from kfc_dask.components.registry import build, positive
 from kfc_dask.compute.kernels import CAUCHY, EXPONENTIAL, POLYNOMIAL, REVERSE_COSH, STEP, Profile
 
 _OWN = -1
+# -log K(u), for the kernels whose weights would underflow.
+_DECAYS: dict[int, Callable[[np.ndarray, float], np.ndarray]] = {
+    EXPONENTIAL: lambda u, p: u**p,
+    REVERSE_COSH: lambda u, p: p * (u + np.log1p(np.exp(-2 * u)) - np.log(2)),
+}
 _FORMULAS: dict[int, Callable[[np.ndarray, float], np.ndarray]] = {
-    EXPONENTIAL: lambda u, p: np.exp(-(u**p)),
-    REVERSE_COSH: lambda u, p: np.exp(-p * (u + np.log1p(np.exp(-2 * u)) - np.log(2))),
     CAUCHY: lambda u, p: 1 / (1 + u),
     POLYNOMIAL: lambda u, p: np.maximum(1 - u, 0) ** p,
     STEP: lambda u, p: (u < p).astype(np.float64),
@@ -40,7 +43,15 @@ class Kernel:
     def has_gradient(self) -> bool:
         return self.code not in (_OWN, STEP)
 
+    def log2(self, u: np.ndarray) -> np.ndarray:
+        if self.code in _DECAYS:
+            return _DECAYS[self.code](u, self.p) * -np.log2(np.e)
+        with np.errstate(divide="ignore"):
+            return np.log2(self(u))
+
     def __call__(self, u: np.ndarray) -> np.ndarray:
+        if self.code in _DECAYS:
+            return np.exp(-_DECAYS[self.code](u, self.p))
         if self.function is None:
             return _FORMULAS[self.code](u, self.p)
         weights = np.asarray(self.function(u), np.float64)

@@ -30,11 +30,16 @@ def spans(size: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, max(size, 1), step))
 
 
-def stack_sums(parts: Sequence[Sums], axis: int = 0) -> Sums:
+def stack_sums(parts: Sequence[Sums]) -> Sums:
     return Sums(
-        np.concatenate([part.totals for part in parts], axis),
-        np.concatenate([part.shift for part in parts], axis),
+        np.concatenate([part.totals for part in parts]),
+        np.concatenate([part.shift for part in parts]),
     )
+
+
+def side_by_side(parts: Sequence[Sums]) -> Sums:
+    """Several sums for the same queries, shape (query, part, value)."""
+    return Sums(np.stack([p.totals for p in parts], 1), np.stack([p.shift for p in parts], 1))
 
 
 def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -60,6 +65,7 @@ class Weighting:
     scales: tuple[float, ...] = (1.0,)
     split: int = 0
     dtype: str = "float64"
+    squared: bool = False
 
     def scaled(self, *scales: float) -> Self:
         return replace(self, scales=tuple(map(float, scales)))
@@ -72,10 +78,11 @@ class Weighting:
         """Each query's sum of weight x values over the rows."""
         if self.kernel.function is not None:
             sums = self.candidate_sums(np.array([self.scales]), queries, rows, values)
-            return Sums(sums.totals[:, 0], sums.shift[:, 0])
+            return sums[:, 0]
+        profile = self.kernel.profile._replace(squared=self.squared)
 
         def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
-            return kernel_sums(metric, self.kernel.profile, *arrays, dtype=self.dtype)
+            return kernel_sums(metric, profile, *arrays, dtype=self.dtype)
 
         if self.dtype == "float32":  # centred first, so that an offset costs no digits
             centre = np.median(rows[:: len(rows) // 64 + 1], axis=0)
@@ -112,7 +119,7 @@ class Weighting:
                 spaces = self._distances(queries[some], rows[others])
                 for c, scales in enumerate(candidates):
                     u = reduce(np.add, map(np.multiply, scales, spaces))
-                    totals[some, c] += self.kernel(u) @ values[others]
+                    totals[some, c] += self.kernel(u) ** (1 + self.squared) @ values[others]
         return Sums(totals, np.zeros(totals.shape[:2]))
 
     def extent(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:

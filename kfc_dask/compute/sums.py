@@ -1,6 +1,7 @@
 """The one reduction: for each query, the sum over rows of K(scaled distance) x values."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,8 +32,8 @@ class Sums:
         mine, theirs = (np.exp2(shift - part.shift)[..., None] for part in (self, other))
         return Sums(self.totals * mine + other.totals * theirs, shift)
 
-    def __getitem__(self, queries: np.ndarray) -> "Sums":
-        return Sums(self.totals[queries], self.shift[queries])
+    def __getitem__(self, index: Any) -> "Sums":
+        return Sums(self.totals[index], self.shift[index])
 
     def __sizeof__(self) -> int:
         return self.totals.nbytes + self.shift.nbytes

@@ -187,7 +187,7 @@ def _walk(
                     opens = any_less(near, where_less(0.99, roughness, 0.1 * radius, -1.0))
                 else:
                     largest = weight_at(profile, _scaled(metric, near), shift)
-                    if profile.code >= POLYNOMIAL and not any_less(0.0, largest):
+                    if POLYNOMIAL <= profile.code <= STEP and not any_less(0.0, largest):
                         continue
                     # The first walk's sums stand in the last two lines, until these outgrow them.
                     mass = maximum(load(sums, 0), load(sums, width))

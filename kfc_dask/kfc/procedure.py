@@ -24,6 +24,8 @@ from kfc_dask.blocked.rows import Rows
 from kfc_dask.blocked.sampling import draw_seed
 from kfc_dask.cobra import MixCOBRARegressor
 from kfc_dask.cobra.base import BaseCOBRA
+from kfc_dask.cobra.explaining import NeighborMethods
+from kfc_dask.cobra.intervals import IntervalMethod
 from kfc_dask.components.registry import look_up, positive
 from kfc_dask.estimator import StreamingEstimator
 from kfc_dask.kfc.fstep import fit_fstep, local_predictions
@@ -34,7 +36,7 @@ from kfc_dask.kfc.split import split_rows
 logger = logging.getLogger("kfc_dask")
 
 
-class BaseKFC(StreamingEstimator):
+class BaseKFC(IntervalMethod, NeighborMethods, StreamingEstimator):
     def __init__(
         self,
         divergences: Any = None,
@@ -84,6 +86,7 @@ class BaseKFC(StreamingEstimator):
         )
         combiner = resolve_combiner(self.combiner, self.combiner_params, classifier, seed)
 
+        numbers = y.numbers if isinstance(y, Rows) else None
         X, y = as_labelled(X, y)
         self._check_columns(X, reset=True)
         low, high, centre = column_summary(X)
@@ -115,7 +118,8 @@ class BaseKFC(StreamingEstimator):
         self._estimator_names = list(self.fstep_.models_)
         self._estimator_bytes = pickled_size(self.fstep_)
         self._say(f"F-step: training rows {self.fstep_.train_rows_}")
-        self.cstep_ = self._fit_combiner(combiner, calibration.of(X), calibration.of(y))
+        y_l = replace(calibration.of(y), numbers=calibration.of(numbers or X.positions()))
+        self.cstep_ = self._fit_combiner(combiner, calibration.of(X), y_l)
         self._say(f"C-step: {self.cstep_!r}")
         centroids = np.abs(list(self.kstep_.centroids_.values())).sum(axis=(1, 2)).tolist()
         self._identify([*centroids, *self.cstep_._identity["numbers"]])

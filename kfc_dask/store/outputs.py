@@ -9,7 +9,7 @@ import numpy as np
 
 from kfc_dask.blocked.execute import compute, keep, stream
 from kfc_dask.blocked.graph import Lazy, call
-from kfc_dask.blocked.job import Job
+from kfc_dask.blocked.job import Job, untallied
 from kfc_dask.store.arrays import (
     TASKS_A_BATCH,
     create_array,
@@ -37,6 +37,10 @@ def read_record(where: Location) -> dict[str, Any] | None:
     return record
 
 
+def fallback_counts(record: dict[str, Any]) -> dict[str, int]:
+    return {name: record[name] for name in ("fell_back", "fell_back_of") if name in record}
+
+
 def describe_output(where: Location) -> dict[str, Any]:
     record = read_record(where)
     if record is None:
@@ -49,7 +53,7 @@ def describe_output(where: Location) -> dict[str, Any]:
         "chunks": array.nchunks,
         "shape": list(array.shape),
         "dtype": str(array.dtype),
-    }
+    } | fallback_counts(record)
 
 
 def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str, Any] | None:
@@ -104,6 +108,12 @@ def _finished_chunks(where: Location) -> set[tuple[int, ...]]:
     return set().union(*stream(checks, len(groups), TASKS_A_BATCH, "checking finished chunks"))
 
 
+def _write(block: Any, where: Location, place: tuple[int, ...]) -> tuple[int, int]:
+    """How many rows were written, and how many of them the fallback answered."""
+    write_chunk(untallied(block), where, place)
+    return len(untallied(block)), getattr(block, "fell_back", 0)
+
+
 def write_output(
     job: Job, where: Location, origin: dict[str, Any], resume: bool, overwrite: bool
 ) -> None:
@@ -133,14 +143,17 @@ def write_output(
             if not finished.issuperset(places):
                 for place, block in zip(places, job.run(job.queries.read(*span)), strict=True):
                     if place not in finished:
-                        yield call(write_chunk, block, where, place)
+                        yield call(_write, block, where, place)
 
     if len(finished) < len(spans) * across:
         if record["complete"]:
             _mark(where, complete=False)
         keep(job.shipped)
         batch = max(TASKS_A_BATCH // job.tasks_a_block, 8) * across
-        stream(writes(), len(spans) * across, batch, "predicting", len(finished))
+        counts = stream(writes(), len(spans) * across, batch, "predicting", len(finished))
+        if job.tallied:  # an interrupted run's counts are lost with it
+            rows, fell_back = np.sum(counts, axis=0).tolist()
+            _mark(where, fell_back=fell_back, fell_back_of=rows)
     for name in where.files():
         if name.endswith(".partial"):
             (where / name).remove()

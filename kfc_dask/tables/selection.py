@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -106,4 +107,5 @@ def labelled(table: Table, X: Rows, target: str, kind: str, classes: bool) -> tu
     if dropped := len(X) - sum(known.counts):
         logger.info("Dropped %s rows without a target", f"{dropped:,}")
     like = _targets(column.like, kind, classes)
-    return known.of(X), known.of(column).map(_targets, kind, classes, like=like)
+    y = known.of(column).map(_targets, kind, classes, like=like)
+    return known.of(X), replace(y, numbers=known.of(X.positions()))

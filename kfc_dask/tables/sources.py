@@ -15,7 +15,7 @@ from kfc_dask.blocked.rows import Rows
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions
 from kfc_dask.tables.csv_table import CsvTable
-from kfc_dask.tables.parquet import ParquetFile, parquet_rows
+from kfc_dask.tables.parquet import ParquetFile, parquet_rows, with_partition_columns
 
 _PARQUET, _CSV = (".parquet", ".parq", ".pq"), (".csv", ".tsv", ".txt")
 
@@ -39,8 +39,8 @@ def _kind(arrow: pa.DataType) -> str:
 
 
 class ParquetTable:
-    def __init__(self, files: list[Location]) -> None:
-        self.files = [ParquetFile.at(file) for file in files]
+    def __init__(self, files: list[Location], root: Location) -> None:
+        self.files = with_partition_columns([ParquetFile.at(file) for file in files], root)
         schema = self.files[0].schema
         # pandas and Dask store an index without a name as a column.
         columns = [field for field in schema if not re.fullmatch("__.*index.*__", field.name)]
@@ -128,12 +128,8 @@ def open_table(
     parquet = {_suffix(file) in _PARQUET for file in files}
     if len(parquet) > 1:
         raise ValueError(f"{where} has both Parquet and CSV files: pick one kind with a glob.")
-    for file in files:
-        if partition := re.search(r"([^/=]+)=[^/]*/", file.url.removeprefix(where.url)):
-            raise ValueError(
-                f"{where} keeps the column {partition[1]!r} in its folder names, which are not "
-                "read. Write the table without partitioning, or give one partition's folder."
-            )
     if _suffix(files[0]) in (".xlsx", ".xls", ".ods", ".json", ".jsonl"):
         raise ValueError(f"{where} is not Parquet, CSV or Zarr: save it as one of those.")
-    return ParquetTable(files) if parquet.pop() else CsvTable(files, scratch, wanted, options)
+    return (
+        ParquetTable(files, where) if parquet.pop() else CsvTable(files, scratch, wanted, options)
+    )

@@ -1,0 +1,52 @@
+"""Each query's k nearest rows."""
+
+import numpy as np
+
+from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.lanes import any_less, load, store
+from kfc_dask.compute.tiles import aligned_zeros, plain, to_tiles
+
+
+@compiled
+def _fill(
+    metric: Metric,
+    tiles: np.ndarray,
+    rows: np.ndarray,
+    numbers: np.ndarray,
+    scratch: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    lanes, last = tiles.shape[2], found.shape[1] - 1
+    for t in range(len(tiles)):
+        scratch[1] = np.inf  # each lane's k-th distance so far
+        tile = tiles[t]
+        for j in range(len(rows)):
+            distance = scaled_distance(metric, tile, rows, j)
+            if not any_less(distance, load(scratch, 1)):
+                continue
+            store(scratch, 0, distance)
+            for lane in range(lanes):
+                if scratch[0, lane] < scratch[1, lane]:
+                    best, at = found[t * lanes + lane], last
+                    while at and best[at - 1, 0] > scratch[0, lane]:
+                        best[at, 0], best[at, 1] = best[at - 1, 0], best[at - 1, 1]
+                        at -= 1
+                    best[at, 0], best[at, 1] = scratch[0, lane], numbers[j, 0]
+                    scratch[1, lane] = best[last, 0]
+
+
+def nearest_rows(
+    metric: Metric, k: int, queries: np.ndarray, rows: np.ndarray, numbers: np.ndarray
+) -> np.ndarray:
+    """(scaled distance, number) of shape (query, k, 2), nearest and then earliest first."""
+    tiles = to_tiles(queries)
+    found = np.full((len(tiles) * tiles.shape[-1], k, 2), [np.inf, -1.0])
+    _fill(metric, tiles, plain(rows), plain(numbers), aligned_zeros((2, tiles.shape[-1])), found)
+    return found[: len(queries)]
+
+
+def merge_nearest(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    both = np.concatenate([earlier, later], axis=1)
+    order = np.argsort(both[..., 0], axis=1, kind="stable")[:, : earlier.shape[1], None]
+    return np.take_along_axis(both, order, axis=1)
