@@ -68,6 +68,18 @@ def _regress(X, y, seed):
     return errors | (_intervals(ours, Q, truth) if large else {})
 
 
+def _cover(X, y, seed):
+    X, y, Q, truth = _split(X, y, seed)
+    model = GradientCOBRA(aggregator="residual_mean", random_state=seed).fit(X, y)
+    return _intervals(model, Q, truth)
+
+
+def _report_intervals(name, found):
+    worst = found.filter(like="quintile").min()
+    cover = f"cover {found['coverage']:.1%}", f"worst quintile {worst:.1%}"
+    report(f"90% intervals, {name}", *cover, f"width {found['width']:.2f} of constant")
+
+
 def _classify(X, y, seed):
     warnings.simplefilter("ignore")
     (X, y, Q, truth), pool = _split(X, y, seed), _pool(CombinedClassifier, "classifier", seed)
@@ -105,11 +117,8 @@ def main(extra):
             *(f"{last / e - 1:+.2%}" for e in (found["stacking"], best)),
         )
         if "coverage" in found:
-            cover = (
-                f"cover {found['coverage']:.1%}",
-                f"worst quintile {found.filter(like='quintile').min():.1%}",
-            )
-            report(f"{name}, 90% intervals", *cover, f"width {found['width']:.2f} of constant")
+            _report_intervals(f"{name}, cross_fit=5", found)
+            _report_intervals(f"{name}, default split", _means(_cover, X, y))
     report("table", "stacking", "labels", "probabilities", "against stacking")
     for name, load in tables.CLASSIFICATION.items():
         found = _means(_classify, *load())

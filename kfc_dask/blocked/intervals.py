@@ -78,7 +78,7 @@ class Conformal:
         place = math.ceil((count + 1) * coverage - 1e-9)
         if place > count:
             raise ValueError(
-                f"{count:,} held-out rows vouch for a coverage of at most {count / (count + 1):.5g}."
+                f"{count:,} held-out rows allow a coverage of at most {count / (count + 1):.5g}."
             )
         return float(self.scores[max(place, 1) - 1])
 

@@ -37,6 +37,7 @@ class PredictionDisplay(Display):
 
     def _draw(self, ax: Any) -> None:
         ax.scatter(self.y_true, self.y_pred, 7, PLAIN, alpha=0.4, linewidths=0)
+        ax.locator_params(nbins=6)
         ax.axline((np.mean(self.y_true),) * 2, slope=1, color=ACCENT, linewidth=1)
         ax.set(
             xlabel="actual", ylabel="predicted", title=f"Predictions for {len(self.y_true):,} rows"
