@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from kfc_dask.store.upgrades import upgrade_archive, upgrade_estimators
+
 # What scikit-learn's own estimators hold, beyond the types that skops trusts by itself.
 _KNOWN = {
     "builtins.object",
@@ -58,7 +60,8 @@ def dump_objects(objects: list[Any]) -> bytes:
         raise
 
 
-def load_objects(data: bytes, trusted: Iterable[Any]) -> list[Any]:
+def load_objects(data: bytes, trusted: Iterable[Any], foreign_version: bool) -> list[Any]:
+    """``foreign_version`` says that another version of scikit-learn saved them."""
     import skops.io
 
     names = {t if isinstance(t, str) else f"{t.__module__}.{t.__name__}" for t in trusted}
@@ -68,4 +71,14 @@ def load_objects(data: bytes, trusted: Iterable[Any]) -> list[Any]:
             f"The model holds types that are not on the known list: {unknown}. Loading imports "
             "them; if you trust its source, pass that list as trusted= (or each with --trust)."
         )
-    return skops.io.loads(data, found)
+    if not foreign_version:
+        return skops.io.loads(data, found)
+    try:
+        objects = skops.io.loads(upgrade_archive(data), found)
+    except Exception as error:
+        raise ValueError(
+            f"This scikit-learn cannot rebuild the model's base estimators ({error}). "
+            "Install the version that saved them."
+        ) from error
+    upgrade_estimators(objects)
+    return objects

@@ -112,14 +112,17 @@ def save_model(model: Any, where: Location) -> None:
         leftover.remove()
 
 
-def _warn_of_another_scikit_learn(recorded: str) -> None:
+def _is_another_scikit_learn(recorded: str) -> bool:
+    """Warns if so."""
     running = version("scikit-learn")
-    if recorded.split(".")[:2] != running.split(".")[:2]:
+    another = recorded.split(".")[:2] != running.split(".")[:2]
+    if another:
         warnings.warn(
             f"The model was saved with scikit-learn {recorded} and is loaded with {running}. "
             "Its base estimators may answer differently.",
             stacklevel=4,
         )
+    return another
 
 
 def _checked_bytes(file: Location, digest: str) -> bytes:
@@ -133,11 +136,11 @@ def _checked_bytes(file: Location, digest: str) -> bytes:
 
 def load_model(where: Location, classes: Mapping[str, type], trusted: Iterable[Any]) -> Any:
     manifest = read_manifest(where)
-    _warn_of_another_scikit_learn(manifest["versions"]["scikit-learn"])
+    another = _is_another_scikit_learn(manifest["versions"]["scikit-learn"])
     contents = manifest["contents"]
     parts = where / contents["folder"]
     files = {name: _checked_bytes(parts / name, sha) for name, sha in contents["files"].items()}
-    objects = load_objects(files[_OBJECTS], trusted) if _OBJECTS in files else []
+    objects = load_objects(files[_OBJECTS], trusted, another) if _OBJECTS in files else []
 
     def table(i: int) -> StoredTable:
         layout = contents["tables"][i]
