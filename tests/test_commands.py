@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from conftest import snapshot
+from conftest import noisy_labels, snapshot
 
 import kfc_dask
 from kfc_dask.cli import main, predict, projection
@@ -202,3 +202,17 @@ def test_a_long_exact_job_is_announced(houses, run, monkeypatch):
     )
     run("predict", "m", "houses.csv", "out.zarr")
     assert any("7.8e+04 pairs" in line and "--algorithm tree" in line for line in said)
+
+
+@pytest.mark.parametrize("response", ["predict", "predict_proba"])
+def test_a_classifier_on_given_predictions(response, houses, run):
+    P, y = noisy_labels(200)
+    names = np.array(["ant", "Bee", "cat"])
+    P = names[P] if response == "predict" else P / 2
+    pd.DataFrame(P).add_prefix("model ").assign(y=names[y]).to_csv("votes.csv", index=False)
+    flags = ["--estimator", "classifier", "--as-predictions", "--set", f"response={response}"]
+    run("fit", "votes.csv", "--model", "m", "--seed", 0, *flags)
+    run("predict", "m", "votes.csv", "out.csv")
+    model = kfc_dask.CombinedClassifier(response=response, random_state=0)
+    expected = model.fit(P, names[y], as_predictions=True).predict(P)
+    assert pd.read_csv("out.csv")["prediction"].tolist() == expected.tolist()

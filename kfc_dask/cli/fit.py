@@ -162,7 +162,8 @@ def fit(
             )
         kinds = choose_features(table, target, features or [], drop or [], text or [])
         if as_predictions:
-            kinds = dict.fromkeys(kinds, "number" if kind == "number" else "text")
+            labels = kind != "number" and ensemble.response == "predict"
+            kinds = dict.fromkeys(kinds, "text" if labels else "number")
         whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target)
         X, y = labelled(table, whole, target, "number" if kind == "number" else "text", classes)
         if not as_predictions:
