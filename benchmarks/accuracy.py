@@ -12,7 +12,7 @@ import joblib
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import StackingClassifier, StackingRegressor
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from benchmarks import tables
@@ -92,6 +92,10 @@ def _classify(X, y, seed):
     }
     happened = truth[:, None] == np.unique(y)
     errors = {name: model.fit(X, y).predict_proba(Q) - happened for name, model in models.items()}
+    # Stacking sees the SVC's margins, and our space only its label. This is stacking without them.
+    soft = models["probabilities"]
+    same_space = LogisticRegression(max_iter=1000).fit(soft.pred_l_, y)
+    errors["same space"] = same_space.predict_proba(soft.prediction_space(Q)) - happened
     return {name: (error**2).sum(axis=1).mean() for name, error in errors.items()}
 
 
@@ -119,7 +123,9 @@ def main(extra):
         if "coverage" in found:
             _report_intervals(f"{name}, cross_fit=5", found)
             _report_intervals(f"{name}, default split", _means(_cover, X, y))
-    report("table", "stacking", "labels", "probabilities", "against stacking")
+    report(
+        "table", "stacking", "labels", "probabilities", "stacking on our space", "against stacking"
+    )
     for name, load in tables.CLASSIFICATION.items():
         found = _means(_classify, *load())
         change = f"{found['probabilities'] / found['stacking'] - 1:+.2%}"

@@ -18,6 +18,7 @@ from sklearn.datasets import make_friedman1
 import kfc_dask
 from benchmarks import data
 from benchmarks.measure import (
+    RESULTS,
     in_new_process,
     limited_cluster,
     peak_megabytes,
@@ -84,6 +85,7 @@ def tuner():
         with tempfile.TemporaryDirectory() as folder, limited_cluster():
             model, queries = _model_and_queries(folder, n, q)
             tuning = tune_chunks(model, queries, time_budget=25)
+            tuning.plot().figure.savefig(RESULTS / f"chunks-{n}.png")
             chosen, table = tuple(tuning.best.values()), tuning.table
             grid = product(table["query_chunk"].unique(), table["calibration_chunk"].unique())
             sweep = {sizes: _time_job(model, queries, folder, sizes) for sizes in grid}
