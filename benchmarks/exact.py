@@ -77,7 +77,7 @@ def time_against_rows():
     for name, line in lines.items():
         ax.loglog(list(line), list(line.values()), "o-" if "dask" in name else "s--", label=name)
     ax.set(xlabel="calibration rows", ylabel="seconds", title="Predicting 20,000 flights")
-    ax.legend()
+    ax.figure.legend(loc="outside lower center", ncols=3)
     ax.figure.savefig(RESULTS / "time-against-rows.png", dpi=100)
 
 
