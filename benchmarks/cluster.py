@@ -134,13 +134,15 @@ def memory():
 
 
 def two_workers():
-    with tempfile.TemporaryDirectory() as folder:
-        model, queries = _model_and_queries(folder, 100_000, 80_000)
-        times = []
-        for workers in (1, 2):
-            with limited_cluster(workers=workers):
-                times.append(_time_job(model, queries, folder, ("auto", "auto"), repeats=3))
-    report("1 and 2 workers", *(f"{t:.1f} s" for t in times), f"{times[0] / times[1]:.2f}x")
+    for q in 80_000, 800_000:
+        with tempfile.TemporaryDirectory() as folder:
+            model, queries = _model_and_queries(folder, 100_000, q)
+            times = []
+            for workers in (1, 2):
+                with limited_cluster(workers=workers):
+                    times.append(_time_job(model, queries, folder, ("auto", "auto"), repeats=3))
+        cells = *(f"{t:.1f} s" for t in times), f"{times[0] / times[1]:.2f}x"
+        report(f"1 and 2 workers, n = 100,000, q = {q:,}", *cells)
 
 
 def _build_graph(folder):
