@@ -103,6 +103,7 @@ class _Prober:
     arguments: dict[str, Any]
     work: Workload
     cores: int
+    latency: float = 0.0
     seconds_a_pair: float = 0.0
     seconds_a_query: float = 0.0
 
@@ -117,6 +118,7 @@ class _Prober:
         query = min(2048, math.ceil(self.work.queries / self.cores))
         rows = min(self.work.rows, 32_768)
         self.time(Chunks(query, 1), 2 * self.cores, 1)
+        self.latency = min(self.time(Chunks(1, 1), 1, 1) for _ in range(2))
         alone = self.time(Chunks(query, 1), self.cores, 1)
         paired = self.time(Chunks(query, rows), self.cores, 1)
         self.seconds_a_query = alone / query if self.work.estimators else 0.0
@@ -124,22 +126,25 @@ class _Prober:
 
     def shape(self, chunks: Chunks) -> tuple[int, int, float]:
         """A probe's blocks and parts, and the seconds that it should take."""
-        blocks, parts = self._grid(chunks)
-        parts = min(parts, 4)
+        blocks, all_parts = self._grid(chunks)
+        parts = min(all_parts, 4)
         task = chunks.query * (
             chunks.calibration * self.seconds_a_pair + self.seconds_a_query / parts
         )
         waves = max(_PROBE_WAVES, math.ceil(_SHORTEST_PROBE / (task + 0.005)))
         blocks = min(blocks, math.ceil(waves / parts) * self.cores)
+        # With few queries, only more calibration rows can make the probe long enough.
+        parts = min(all_parts, max(parts, math.ceil(waves * self.cores / blocks)))
         return blocks, parts, math.ceil(blocks * parts / self.cores) * (task + 0.005)
 
     def project(self, chunks: Chunks) -> float:
         blocks, parts, _ = self.shape(chunks)
         seconds = self.time(chunks, blocks, parts)
+        once = min(self.latency, seconds / 2)  # a job pays this however long it is
         probed = min(blocks * chunks.query, self.work.queries)
         whole = self._cost(chunks, self.work.queries, self.work.rows)
         rows = min(parts * chunks.calibration, self.work.rows)
-        return seconds * whole / self._cost(chunks, probed, rows)
+        return once + (seconds - once) * whole / self._cost(chunks, probed, rows)
 
     def _grid(self, chunks: Chunks) -> tuple[int, int]:
         return -(-self.work.queries // chunks.query), -(-self.work.rows // chunks.calibration)
