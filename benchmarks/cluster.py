@@ -91,7 +91,7 @@ def tuner():
             sweep = {sizes: _time_job(model, queries, folder, sizes) for sizes in grid}
             # Timed again in turns, since the least of many single timings is a lucky one.
             finalists = [*sorted(sweep, key=sweep.get)[:2], chosen, ("auto", "auto")]
-            rounds = [[_time_job(model, queries, folder, s) for s in finalists] for _ in range(3)]
+            rounds = [[_time_job(model, queries, folder, s) for s in finalists] for _ in range(9)]
             *_, tuned, auto = times = np.median(rounds, axis=0)
             report(
                 f"n = {n:,}, q = {q:,}, {len(sweep)} sizes",

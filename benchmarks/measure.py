@@ -3,12 +3,15 @@
 import multiprocessing
 import re
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from distributed import Client, LocalCluster
+import yaml
+
+from kfc_dask import connect
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -40,11 +43,12 @@ def peak_megabytes(pid="self"):
 @contextmanager
 def limited_cluster(memory="1GB", workers=2):
     """A client, and a gauge of the workers' peak that fails if any of them was restarted."""
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    cluster = LocalCluster(n_workers=workers, memory_limit=memory, **options)
-    with cluster, Client(cluster) as client:
-        pids = [nanny.pid for nanny in cluster.workers.values()]
-        yield client, lambda: max(map(peak_megabytes, pids))
+    cluster = {"class": "distributed.LocalCluster", "n_workers": workers, "memory_limit": memory}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        Path(config.name).write_text(yaml.dump({"cluster": cluster}))
+        with connect(config.name) as client:
+            pids = [nanny.pid for nanny in client.cluster.workers.values()]
+            yield client, lambda: max(map(peak_megabytes, pids))
 
 
 def in_new_process(function, *arguments):

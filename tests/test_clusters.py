@@ -48,6 +48,18 @@ def test_local_configs(name, limit, predictions):
         check_a_job(predictions)
 
 
+def test_a_local_cluster_polls_slowly_unless_told_otherwise(tmp_path):
+    tick, profile = "distributed.admin.tick.interval", "distributed.worker.profile.interval"
+    before = dask.config.get(profile)
+    (tmp_path / "mine.yaml").write_text(
+        "cluster: {class: distributed.LocalCluster, n_workers: 1}\n"
+        "distributed: {admin: {tick: {interval: 33ms}}}"
+    )
+    with connect(tmp_path / "mine.yaml") as client:
+        assert client.gather(client.map(dask.config.get, [tick, profile])) == ["33ms", "200ms"]
+    assert dask.config.get(profile) == before
+
+
 def test_separate_processes_with_tls(predictions, tmp_path, monkeypatch):
     keys = Security.temporary()
     (tmp_path / "ca.pem").write_text(keys.tls_ca_file)

@@ -21,6 +21,11 @@ _LOCAL = {
     "threads_per_worker": 1,
     "silence_logs": logging.CRITICAL,
 }
+# At Dask's own 10 and 20 ms, this polling takes a tenth of a core from the workers.
+_SLOW_POLLING = {
+    "distributed.worker.profile.interval": "200ms",
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 def read_config(file: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,6 +49,12 @@ def applied(settings: dict[str, Any]) -> Iterator[None]:
     current = {key: value for key, value in dask.config.config.items() if key in settings}
     with dask.config.set(dask.config.merge(current, settings)):
         yield
+
+
+def _unless_chosen(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of these settings that the user has left at Dask's defaults."""
+    defaults, get = dask.config.merge(*dask.config.defaults), dask.config.get
+    return {key: new for key, new in settings.items() if get(key) == get(key, config=defaults)}
 
 
 def cluster_class(name: str) -> type:
@@ -82,6 +93,8 @@ def connect(
     with ExitStack() as stack:
         stack.enter_context(applied(settings))
         local = kind is LocalCluster
+        if local:
+            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING)))
         if kind:
             address = stack.enter_context(kind(**_LOCAL | options if local else options))
         if kind and not local:
