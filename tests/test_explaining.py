@@ -99,5 +99,7 @@ def test_pictures_show_the_models_figures():
     points, labels = noisy_labels(500, classes=2)
     classifier = CombinedClassifier(random_state=0).fit(points, labels, as_predictions=True)
     diagram = kfc_dask.ReliabilityDisplay.from_estimator(classifier, points, labels)
-    expected = calibration_curve(labels, classifier.predict_proba(points)[:, 1], n_bins=10)
+    expected = calibration_curve(
+        labels, classifier.predict_proba(points)[:, 1], n_bins=10, strategy="uniform"
+    )
     np.testing.assert_allclose([diagram.prob_true, diagram.prob_pred], expected)
