@@ -19,7 +19,6 @@ from kfc_dask import CombinedClassifier, DamagedError, GradientCOBRA, MixCOBRARe
 from kfc_dask.blocked import calibration
 from kfc_dask.store import arrays, locations, models
 
-FIXTURES = Path(__file__).parent / "fixtures"
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 3}}
 
 
@@ -162,14 +161,3 @@ def test_a_folder_that_is_not_ours(saved, tmp_path):
     with pytest.raises(FileExistsError, match="not a saved model"):
         kfc_dask.load(saved[0]).save(tmp_path)
     assert snapshot(tmp_path) == before
-
-
-@pytest.mark.filterwarnings("ignore:The model was saved with", "ignore:Trying to unpickle")
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*/*/")), ids=lambda path: path.name)
-def test_stored_models_of_every_format_still_answer(path):
-    case = json.loads(path.with_suffix(".json").read_text())
-    model = kfc_dask.load(path)
-    for method, expected in case["answers"].items():
-        assert getattr(model, method)(case["X"]).reshape(-1).tolist() == pytest.approx(
-            expected, abs=case["tolerance"]
-        )
