@@ -8,52 +8,55 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.components.registry import build, positive
-from kfc_dask.compute.kernels import CAUCHY, EXPONENTIAL, POLYNOMIAL, REVERSE_COSH, STEP, Profile
-
-_OWN = -1
-# -log K(u), for the kernels whose weights would underflow.
-_DECAYS: dict[int, Callable[[np.ndarray, float], np.ndarray]] = {
-    EXPONENTIAL: lambda u, p: u**p,
-    REVERSE_COSH: lambda u, p: p * (u + np.log1p(np.exp(-2 * u)) - np.log(2)),
-}
-_FORMULAS: dict[int, Callable[[np.ndarray, float], np.ndarray]] = {
-    CAUCHY: lambda u, p: 1 / (1 + u),
-    POLYNOMIAL: lambda u, p: np.maximum(1 - u, 0) ** p,
-    STEP: lambda u, p: (u < p).astype(np.float64),
-}
+from kfc_dask.compute.families import CODES, FAMILIES, Profile
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A compiled kernel, or the user's ``function(u)`` that maps an array to its weights."""
+    """A compiled family with its parameter, or ``"own"`` with the user's ``function(u)``."""
 
-    code: int
+    family: str
     p: float = 1.0
     function: Callable[..., Any] | None = None
 
+    def __post_init__(self) -> None:
+        known = list(FAMILIES) if self.function is None else ["own"]
+        if self.family not in known:
+            raise ValueError(f"Unknown kernel family {self.family!r}. Known: {', '.join(known)}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "code" in state:  # format 1 stored the family's number
+            state["family"] = [*FAMILIES, "own"][state.pop("code")]
+        vars(self).update(state)
+
+    @property
+    def code(self) -> int:
+        return CODES[self.family] if self.function is None else -1
+
     @property
     def profile(self) -> Profile:
-        return Profile(self.code, self.p)
+        if self.function is not None:
+            raise ValueError("A kernel given as a function cannot run in the compiled routines.")
+        return Profile.of(self.family, self.p)
 
     @property
     def is_compact(self) -> bool:
-        return self.code in (POLYNOMIAL, STEP)
+        return self.function is None and self.profile.is_compact
 
     @property
     def has_gradient(self) -> bool:
-        return self.code not in (_OWN, STEP)
+        return self.function is None and self.profile.has_gradient
 
     def log2(self, u: np.ndarray) -> np.ndarray:
-        if self.code in _DECAYS:
-            return _DECAYS[self.code](u, self.p) * -np.log2(np.e)
+        if self.function is None and self.profile.decays:
+            return self.profile.formula(u) * -np.log2(np.e)
         with np.errstate(divide="ignore"):
             return np.log2(self(u))
 
     def __call__(self, u: np.ndarray) -> np.ndarray:
-        if self.code in _DECAYS:
-            return np.exp(-_DECAYS[self.code](u, self.p))
         if self.function is None:
-            return _FORMULAS[self.code](u, self.p)
+            values = self.profile.formula(u)
+            return np.exp(-values) if self.profile.decays else values
         weights = np.asarray(self.function(u), np.float64)
         if weights.shape != u.shape or not ((weights >= 0) & (weights < np.inf)).all():
             raise ValueError(
@@ -63,30 +66,30 @@ class Kernel:
 
 
 def _exponential(exponent: float = 1) -> Kernel:
-    return Kernel(EXPONENTIAL, positive("exponent", exponent))
+    return Kernel("exponential", positive("exponent", exponent))
 
 
 def _reverse_cosh(exponent: float = 1) -> Kernel:
-    return Kernel(REVERSE_COSH, positive("exponent", exponent))
+    return Kernel("reverse_cosh", positive("exponent", exponent))
 
 
 def _cobra(threshold: float = 0.5) -> Kernel:
-    return Kernel(STEP, positive("threshold", threshold))
+    return Kernel("step", positive("threshold", threshold))
 
 
 KERNELS: dict[str, Callable[..., Kernel]] = {
-    "rbf": lambda: Kernel(EXPONENTIAL),
-    "radial": lambda: Kernel(EXPONENTIAL),
-    "gaussian": lambda: Kernel(EXPONENTIAL),
+    "rbf": lambda: Kernel("exponential"),
+    "radial": lambda: Kernel("exponential"),
+    "gaussian": lambda: Kernel("exponential"),
     "exponential": _exponential,
-    "cauchy": lambda: Kernel(CAUCHY),
+    "cauchy": lambda: Kernel("cauchy"),
     "reverse_cosh": _reverse_cosh,
-    "epanechnikov": lambda: Kernel(POLYNOMIAL, 1.0),
-    "triangular": lambda: Kernel(POLYNOMIAL, 1.0),
-    "biweight": lambda: Kernel(POLYNOMIAL, 2.0),
-    "triweight": lambda: Kernel(POLYNOMIAL, 3.0),
+    "epanechnikov": lambda: Kernel("polynomial", 1.0),
+    "triangular": lambda: Kernel("polynomial", 1.0),
+    "biweight": lambda: Kernel("polynomial", 2.0),
+    "triweight": lambda: Kernel("polynomial", 3.0),
     "cobra": _cobra,
-    "naive": lambda: Kernel(STEP, 1.0),
+    "naive": lambda: Kernel("step", 1.0),
 }
 
 
@@ -94,5 +97,5 @@ def resolve_kernel(spec: Any, params: Mapping[str, Any] | None = None) -> Kernel
     if isinstance(spec, Kernel) and not params:
         return spec
     if callable(spec):
-        return Kernel(_OWN, function=partial(spec, **params) if params else spec)
+        return Kernel("own", function=partial(spec, **params) if params else spec)
     return build("kernel", KERNELS, spec, params)

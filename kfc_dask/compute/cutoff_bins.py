@@ -5,11 +5,12 @@ four moments a bin give the exact sums.
 """
 
 import numpy as np
+from numpy.polynomial.polynomial import polyfit, polyval
 from scipy.special import comb
 
 from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import STEP, Profile
 from kfc_dask.compute.lanes import maximum, minimum, store
 from kfc_dask.compute.moments import ORDER, empty_moments, moments_by_query, scatter_row
 from kfc_dask.compute.sums import Sums
@@ -34,7 +35,7 @@ def _fill(
     scratch = np.empty((2, tiles.shape[2]))
     distances, mark_bits = scratch[0], scratch[1].view(np.int64)
     bins, offsets = np.empty(len(distances), np.int64), np.empty(len(distances))
-    first_mark = marks.view(np.int64)[0] >> _DROPPED_BITS
+    first_mark, per_limit = marks.view(np.int64)[0] >> _DROPPED_BITS, 1.0 / limit
     for t in range(len(tiles)):
         tile, tile_moments = tiles[t], moments[t]
         for j in range(len(rows)):
@@ -46,15 +47,28 @@ def _fill(
                 # The very comparison that prediction makes, so that ties fall the same way.
                 while bandwidths[at] * distances[lane] >= limit:
                     at += 1
-                bins[lane], offsets[lane] = at, 1.0 - bandwidths[at] * distances[lane]
+                bins[lane], offsets[lane] = at, 1.0 - bandwidths[at] * distances[lane] * per_limit
             scatter_row(tile_moments, bins, offsets, values, j)
+
+
+def _coefficients(profile: Profile) -> np.ndarray:
+    """The kernel before its cut-off, as a polynomial in t = 1 - u / reach."""
+    if not profile.is_compact:
+        raise ValueError("A kernel without a cut-off needs LogBins.")
+    t = np.arange(1, 17) / 16
+    weights = profile.formula((1 - t) * profile.reach)
+    # Rounding restores exact zeros, so that tiny weights near the cut-off keep their digits.
+    coefficients = polyfit(t, weights, ORDER - 1).round(12)
+    if not np.allclose(polyval(t, coefficients), weights, rtol=0, atol=1e-10):
+        raise ValueError("To be tuned in bins, a compact kernel must be a cubic or simpler.")
+    return coefficients
 
 
 class CutoffBins:
     """One bin for each bandwidth: the rows that it reaches and no narrower one does."""
 
     def __init__(self, profile: Profile, bandwidths: np.ndarray) -> None:
-        self.limit, self.degree = (profile.p, 0) if profile.code == STEP else (1.0, int(profile.p))
+        self.limit, self.coefficients = profile.reach, _coefficients(profile)
         rising, places = np.unique(bandwidths, return_inverse=True)
         self.places = len(rising) - 1 - places
         # Zero reaches every row: the last bin takes those that no candidate does.
@@ -70,7 +84,7 @@ class CutoffBins:
     def fill(
         self, metric: Metric, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
     ) -> np.ndarray:
-        """Moments of 1 - h x distance, shape (query, value, bin, power)."""
+        """Moments of 1 - h x distance / reach, shape (query, value, bin, power)."""
         tiles = to_tiles(queries)
         moments, padded = empty_moments(tiles, values, len(self.bandwidths))
         edges = self.bandwidths, self.limit, self.marks, self.first_bins
@@ -86,7 +100,7 @@ class CutoffBins:
         reached, binomials = np.zeros_like(by_bin[0]), comb(new, old)
         for at in range(count - 1):
             reached += by_bin[at]
-            totals[at] = reached[:, self.degree]
+            totals[at] = reached @ self.coefficients
             # 1 - r h d = (1 - r) + r (1 - h d): all terms positive, so nothing cancels.
             r = self.bandwidths[at + 1] / self.bandwidths[at]
             reached = reached @ (binomials * r**old * (1 - r) ** np.maximum(new - old, 0))

@@ -1,12 +1,14 @@
-"""The two ways a function is compiled."""
+"""The ways a function is compiled."""
 
 from collections.abc import Callable
 from typing import Any
 
 from numba import njit
+from numba.extending import overload
 
 # No fastmath: it would drop the handling of infinities. No `parallel`: Dask owns the threads.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+_INLINED = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, **_OPTIONS}
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,4 +21,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a helper of inner loops. It cannot allocate, and so counts no references."""
-    return njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return njit(**_INLINED)(function)
+
+
+def inlined_for(numpy_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inline the decorated helper wherever compiled code calls ``numpy_function``."""
+
+    def register(helper: Callable[..., Any]) -> None:
+        overload(numpy_function, jit_options=_INLINED, strict=False)(lambda *types: helper)
+
+    return register

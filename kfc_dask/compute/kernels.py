@@ -1,11 +1,20 @@
 """Kernel weights on lanes, kept relative to each query's nearest rows so that none underflows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
+from kfc_dask.compute.families import (
+    CODES,
+    EXPONENTIAL,
+    FAMILIES,
+    REVERSE_COSH,
+    Formula,
+    Profile,
+    Tail,
+)
 from kfc_dask.compute.jit import inlined
-from kfc_dask.compute.lane_math import LOG2_E, log2, power, weight_exp2
+from kfc_dask.compute.lane_math import LOG2_E, weight_exp2
 from kfc_dask.compute.lanes import (
     Lanes,
     any_less,
@@ -15,24 +24,7 @@ from kfc_dask.compute.lanes import (
     minimum,
     multiply_add,
     store,
-    where_less,
 )
-
-# exp(-u^p), cosh(u)^-p, 1 / (1 + u), (1 - u)^p below 1, and 1 below p.
-EXPONENTIAL, REVERSE_COSH, CAUCHY, POLYNOMIAL, STEP = range(5)
-
-
-class Profile(NamedTuple):
-    """A kernel's formula, its parameter, and whether the weights are squared."""
-
-    code: int
-    p: float
-    squared: bool = False
-
-    @property
-    def decays(self) -> bool:
-        """Whether the tail is exponential, so that sums carry a shift."""
-        return self.code <= REVERSE_COSH
 
 
 def first_shift(profile: Profile, dtype: np.dtype) -> float:
@@ -41,44 +33,46 @@ def first_shift(profile: Profile, dtype: np.dtype) -> float:
 
 
 @inlined
-def _bounded_weight(profile: Profile, u: Lanes) -> Lanes:
-    if profile.code == CAUCHY:
-        return 1.0 / (1.0 + u)
-    if profile.code == POLYNOMIAL:
-        return power(maximum(1.0 - u, 0.0), profile.p)
-    return where_less(u, profile.p, 1.0, filled(u, 0.0))
+def _no_formula(profile: Profile, u: Lanes) -> Lanes:
+    return filled(u, np.nan)
 
 
-@inlined
-def _decay(profile: Profile, u: Lanes) -> Lanes:
-    """-log K(u)."""
-    if profile.code == EXPONENTIAL:
-        return power(u, profile.p)
-    tail = log2(1.0 + weight_exp2(u * (-2 * LOG2_E)))
-    return (u + (tail - 1.0) * (1 / LOG2_E)) * profile.p
+def _branch(code: int, formula: Formula, otherwise: Callable[..., Lanes]) -> Callable[..., Lanes]:
+    compiled_formula = inlined(formula)
+
+    @inlined
+    def branch(profile: Profile, u: Lanes) -> Lanes:
+        return compiled_formula(u, profile.p) if profile.code == code else otherwise(profile, u)
+
+    return branch
+
+
+def _dispatch(formulas: dict[str, Formula]) -> Callable[..., Lanes]:
+    """A compiled ``f(profile, u)``: an if/elif chain with one branch for each family's formula."""
+    chain = _no_formula
+    for name, formula in reversed(formulas.items()):
+        chain = _branch(CODES[name], formula, chain)
+    return chain
+
+
+# -log K(u) for the kernels with an exponential tail, and K(u) for the others.
+_decay = _dispatch({n: f.formula for n, f in FAMILIES.items() if f.tail is Tail.EXPONENTIAL})
+_weight = _dispatch({n: f.formula for n, f in FAMILIES.items() if f.tail is not Tail.EXPONENTIAL})
+_elasticity = _dispatch({n: f.elasticity for n, f in FAMILIES.items() if f.elasticity})
 
 
 @inlined
 def weight_at(profile: Profile, u: Lanes, shift: Lanes) -> Lanes:
     """K(u) x 2^shift, up to 2^100."""
-    if profile.code > REVERSE_COSH:
-        return _bounded_weight(profile, u)
+    if not profile.decays:
+        return _weight(profile, u)
     return weight_exp2(minimum(shift - _decay(profile, u) * LOG2_E, 100.0))
 
 
 @inlined
 def elasticity(profile: Profile, u: Lanes) -> Lanes:
-    """u K'(u) / K(u)."""
-    if profile.code == EXPONENTIAL:
-        return power(u, profile.p) * -profile.p
-    if profile.code == REVERSE_COSH:
-        tail = weight_exp2(u * (-2 * LOG2_E))
-        return u * (1.0 - tail) / (1.0 + tail) * -profile.p
-    if profile.code == CAUCHY:
-        return u / (-1.0 - u)
-    if profile.code == STEP:
-        return filled(u, 0.0)
-    return where_less(u, 1.0, u / (1.0 - u) * -profile.p, 0.0)
+    """u K'(u) / K(u), which is zero for a step."""
+    return _elasticity(profile, u) if profile.has_gradient else filled(u, 0.0)
 
 
 @inlined
@@ -90,11 +84,12 @@ def weigh_run(
     ``nearest`` is the smallest u. Where it is the nearest so far, the shift is lowered to it and
     ``totals`` is rescaled.
     """
-    if profile.code > REVERSE_COSH:
+    if not profile.decays:
         for i in range(count):
-            weight = _bounded_weight(profile, load(run, i))
+            weight = _weight(profile, load(run, i))
             store(run, i, weight * weight if profile.squared else weight)
         return shift
+    # exp(-u) and 1 / cosh(u) skip the first loop: both start from exp(-u) itself.
     plain_cosh = profile.code == REVERSE_COSH and profile.p == 1.0 and not profile.squared
     if not (plain_cosh or (profile.code == EXPONENTIAL and profile.p == 1.0)):
         nearest = filled(nearest, np.inf)

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from kfc_dask.compute.jit import inlined
+from kfc_dask.compute.jit import inlined_for
 from kfc_dask.compute.lanes import Lanes, call_llvm, lanewise, where_less
 
 LOG2_E = float(np.log2(np.e))
@@ -133,9 +133,13 @@ def round_down(x: Lanes, step: float) -> Lanes:
     return np.floor(x / unit) * unit
 
 
-@inlined
 def power(x: Lanes, exponent: float) -> Lanes:
     """x^exponent for x >= 0."""
+    return x**exponent
+
+
+@inlined_for(power)
+def _power(x: Lanes, exponent: float) -> Lanes:
     if exponent == 1.0:
         return x
     if exponent == 2.0:

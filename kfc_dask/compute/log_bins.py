@@ -11,8 +11,9 @@ import math
 import numpy as np
 
 from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.families import EXPONENTIAL, Profile
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import EXPONENTIAL, Profile, weigh_run
+from kfc_dask.compute.kernels import weigh_run
 from kfc_dask.compute.lane_math import LOG2_E, power, round_down
 from kfc_dask.compute.lanes import load, maximum, minimum, multiply_add, store
 from kfc_dask.compute.moments import ORDER, empty_moments, moments_by_query, scatter_row
@@ -86,6 +87,14 @@ def _weigh_nodes(
             store(shifts[t], c, shift)
 
 
+def _steepness(profile: Profile) -> float:
+    """The slope of -log K(u) for large u, which sets how fine the bins are and how far they go."""
+    near, far = np.diff(profile.formula(np.array([100.0, 200.0, 400.0]))) / [100.0, 200.0]
+    if not math.isclose(near, far, rel_tol=0.05):
+        raise ValueError("To be tuned in bins, -log K(u) must approach a straight line.")
+    return float(far)
+
+
 class LogBins:
     """Bins for these bandwidths and these queries' (nearest, farthest) distances.
 
@@ -96,10 +105,12 @@ class LogBins:
     def __init__(
         self, profile: Profile, bandwidths: np.ndarray, extent: np.ndarray, bits: int
     ) -> None:
+        if profile.is_compact:
+            raise ValueError("A kernel with a cut-off needs CutoffBins.")
         self.profile, self.bits = profile, bits
         # exp(-(h d)^p) is exp(-h^p d^p): binned in d^p, it is a plain exponential.
         self.exponent = profile.p if profile.code == EXPONENTIAL else 1.0
-        steepness = profile.p if profile.decays and profile.code != EXPONENTIAL else 1.0
+        steepness = _steepness(profile) if profile.decays and profile.code != EXPONENTIAL else 1.0
         self.bandwidths = bandwidths**self.exponent
         self.origins, farthest = (extent**self.exponent).T
         self.rate = float(self.bandwidths.max() * max(steepness, 1.0) / 2)

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kfc_dask.compute.distances import Metric, distance_run
+from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import Profile, add_run, first_shift, weigh_run
+from kfc_dask.compute.kernels import add_run, first_shift, weigh_run
 from kfc_dask.compute.lanes import load, store
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 

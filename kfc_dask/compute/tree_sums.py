@@ -10,17 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kfc_dask.compute.distances import EUCLIDEAN, SQEUCLIDEAN, Metric, distance_run
+from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import (
-    CAUCHY,
-    POLYNOMIAL,
-    STEP,
-    Profile,
-    add_run,
-    elasticity,
-    weigh_run,
-    weight_at,
-)
+from kfc_dask.compute.kernels import add_run, elasticity, weigh_run, weight_at
 from kfc_dask.compute.lanes import (
     TILE_BYTES,
     Lanes,
@@ -88,14 +80,17 @@ def _roughness(profile: Profile, metric: Metric, near: Lanes, radius: float) -> 
     """By what share of its largest weight a node's summary can be off: second order, at most 1."""
     u = _scaled(metric, near)
     change = _scaled(metric, near + radius) - u
-    if profile.code == CAUCHY:
+    if profile.decays:
+        return minimum(change * change, 1.0)
+    if not profile.is_compact:  # a heavy tail flattens as u grows
         change = change / (1.0 + u)
-    roughness = minimum(change * change, 1.0)
-    if profile.code == STEP and radius > 0:
-        return where_less(_scaled(metric, near + 2 * radius), profile.p, 0.0, filled(u, 1.0))
-    if profile.code == POLYNOMIAL:  # beside the cut-off a weight is small, and not its change
+        return minimum(change * change, 1.0)
+    if profile.has_gradient:  # near the cut-off, a small change is large beside the weight
+        u, change = u * (1.0 / profile.reach), change * (1.0 / profile.reach)
         return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
-    return roughness
+    # A step's summary is exact if the node is a single point, or lies wholly within reach.
+    farthest = _scaled(metric, near + 2 * radius)
+    return where_less(farthest, profile.reach, 0.0, 1.0 if radius > 0 else 0.0)
 
 
 @inlined
@@ -187,7 +182,7 @@ def _walk(
                     opens = any_less(near, where_less(0.99, roughness, 0.1 * radius, -1.0))
                 else:
                     largest = weight_at(profile, _scaled(metric, near), shift)
-                    if POLYNOMIAL <= profile.code <= STEP and not any_less(0.0, largest):
+                    if profile.is_compact and not any_less(0.0, largest):
                         continue
                     # The first walk's sums stand in the last two lines, until these outgrow them.
                     mass = maximum(load(sums, 0), load(sums, width))
@@ -242,6 +237,8 @@ def tree_sums(
     tree: Tree,
 ) -> tuple[Sums, float]:
     """The sums, and a query's mean cost in rows summed exactly. ``order`` is from ``tiling``."""
+    if metric.code not in (EUCLIDEAN, SQEUCLIDEAN) or metric.second:
+        raise ValueError("The tree needs one euclidean or sqeuclidean distance on all columns.")
     tiles, width = to_tiles(queries[order]), tree.values.shape[1]
     totals, shifts = zero_tiles(tiles, width + 2), fresh_shifts(profile, tiles)
     cost = _walk(metric, profile, accuracy, tiles, tree, run_buffers(tiles, 2), totals, shifts)

@@ -97,6 +97,6 @@ class Decoder:
                 return np.array(self(body["items"]), body["dtype"]).reshape(body["shape"])
             case "object":
                 thing: Any = object.__new__(self.classes[body["class"]])
-                vars(thing).update(self({"dict": body["state"]}))
+                getattr(thing, "__setstate__", vars(thing).update)(self({"dict": body["state"]}))
                 return thing
         return self.stored[kind](body)
