@@ -12,6 +12,8 @@ DISTANCES = [
     ("chebyshev", {}),
     ("cosine", {}),
     ("hamming", {}),
+    ("consensus", {}),
+    ("consensus", {"alpha": 2}),
 ]
 KERNELS = [
     ("rbf", {}),
@@ -29,7 +31,7 @@ KERNELS = [
 ]
 
 
-def distances(A, B, name="euclidean", p=3):
+def distances(A, B, name="euclidean", p=3, alpha=0):
     gaps = np.abs(A[:, None, :] - B[None, :, :])
     if name == "cosine":
         norms = np.outer(np.linalg.norm(A, axis=1), np.linalg.norm(B, axis=1))
@@ -41,6 +43,7 @@ def distances(A, B, name="euclidean", p=3):
         "minkowski": lambda: (gaps**p).sum(axis=2) ** (1 / p),
         "chebyshev": lambda: gaps.max(axis=2),
         "hamming": lambda: (gaps > 0).mean(axis=2),
+        "consensus": lambda: np.sort(gaps, axis=2)[:, :, alpha - 1],
     }[name]()
 
 

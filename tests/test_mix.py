@@ -27,7 +27,7 @@ QX, QP, _ = two_spaces(50, 1)
 CX, CY = oracle.scale(X, 3, 5.0), oracle.scale(y, 3, 50.0)
 
 
-def mixed(A, B, alpha, beta, name="euclidean", **params):
+def mixed(A, B, alpha, beta, /, name="euclidean", **params):
     DX = oracle.distances(CX * A, CX * X, name, **params)
     return alpha * DX + beta * oracle.distances(CY * B, CY * P, name, **params)
 

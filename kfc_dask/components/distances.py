@@ -1,8 +1,9 @@
 """Distances between rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,59 @@ from kfc_dask.components.registry import build, positive
 from kfc_dask.compute import distances as codes
 from kfc_dask.compute.distances import Metric, distance_matrix
 
+_CODES = {
+    "euclidean": codes.EUCLIDEAN,
+    "sqeuclidean": codes.SQEUCLIDEAN,
+    "manhattan": codes.MANHATTAN,
+    "chebyshev": codes.CHEBYSHEV,
+    "minkowski": codes.MINKOWSKI,
+    "cosine": codes.COSINE,
+    "hamming": codes.HAMMING,
+    "consensus": codes.CONSENSUS,
+}
+
 
 @dataclass(frozen=True)
 class Distance:
-    """A compiled distance, or the user's ``function(A, B)`` that returns a (len A, len B) array."""
+    """A compiled distance, or ``"own"`` with a ``function(A, B)`` of shape (len A, len B).
 
-    code: int
+    ``p`` is Minkowski's exponent, or the consensus distance's k, where 0 means all columns.
+    """
+
+    name: str
     p: float = 0.0
     function: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        known = list(_CODES) if self.function is None else ["own"]
+        if self.name not in known:
+            raise ValueError(f"Unknown distance {self.name!r}. Known: {', '.join(known)}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "code" in state:  # format 1 stored the distance's number
+            state["name"] = {code: name for name, code in _CODES.items()}.get(
+                state.pop("code"), "own"
+            )
+        vars(self).update(state)
+
+    @property
+    def code(self) -> int:
+        return _CODES[self.name] if self.function is None else codes.LOOKUP
+
+    def check_width(self, columns: int) -> None:
+        """Raise if the distance is not defined on rows with this many columns."""
+        if self.name == "consensus" and self.p > columns:
+            raise ValueError(
+                f"alpha of the consensus distance must be an integer from 1 to the number of "
+                f"columns, {columns}, got {self.p:g}."
+            )
+
+    def metric(self, widths: Sequence[int], scales: Sequence[float] = (1.0,)) -> Metric:
+        """The compiled form, for one space or for two side by side, each with its scale."""
+        self.check_width(min(widths))
+        largest_gap = self.name == "consensus" and not self.p
+        code = codes.CHEBYSHEV if largest_gap else self.code
+        return Metric(code, float(self.p), widths[0], *scales)
 
     def matrix(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
         """The distance from every row of ``A`` to every row of ``B``."""
@@ -26,7 +72,7 @@ class Distance:
         if A.ndim != 2 or B.shape[1:] != A.shape[1:] or not A.shape[1]:
             raise ValueError(f"Need two tables of equal width, got shapes {A.shape} and {B.shape}.")
         if self.function is None:
-            return distance_matrix(Metric(self.code, self.p, A.shape[1]), A, B)
+            return distance_matrix(self.metric([A.shape[1]]), A, B)
         distances = np.asarray(self.function(A, B), np.float64)
         if distances.shape != (len(A), len(B)):
             raise ValueError(
@@ -40,23 +86,36 @@ class Distance:
 
 
 def _minkowski(p: float = 3) -> Distance:
-    simpler = {1.0: codes.MANHATTAN, 2.0: codes.EUCLIDEAN, np.inf: codes.CHEBYSHEV}
+    simpler = {1.0: "manhattan", 2.0: "euclidean", np.inf: "chebyshev"}
     if p in simpler:
         return Distance(simpler[p])
-    return Distance(codes.MINKOWSKI, positive("p", p))
+    return Distance("minkowski", positive("p", p))
+
+
+def _consensus(alpha: Any = None) -> Distance:
+    if alpha is None:
+        return Distance("consensus")
+    number = float(alpha) if isinstance(alpha, Real) and not isinstance(alpha, bool) else np.nan
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError(
+            "alpha of the consensus distance must be an integer from 1 to the number of "
+            f"columns, got {alpha!r}."
+        )
+    return Distance("consensus", number)
 
 
 DISTANCES: dict[str, Callable[..., Distance]] = {
-    "euclidean": lambda: Distance(codes.EUCLIDEAN),
-    "l2": lambda: Distance(codes.EUCLIDEAN),
-    "sqeuclidean": lambda: Distance(codes.SQEUCLIDEAN),
-    "manhattan": lambda: Distance(codes.MANHATTAN),
-    "l1": lambda: Distance(codes.MANHATTAN),
+    "euclidean": lambda: Distance("euclidean"),
+    "l2": lambda: Distance("euclidean"),
+    "sqeuclidean": lambda: Distance("sqeuclidean"),
+    "manhattan": lambda: Distance("manhattan"),
+    "l1": lambda: Distance("manhattan"),
     "minkowski": _minkowski,
     "lp": _minkowski,
-    "chebyshev": lambda: Distance(codes.CHEBYSHEV),
-    "cosine": lambda: Distance(codes.COSINE),
-    "hamming": lambda: Distance(codes.HAMMING),
+    "chebyshev": lambda: Distance("chebyshev"),
+    "cosine": lambda: Distance("cosine"),
+    "hamming": lambda: Distance("hamming"),
+    "consensus": _consensus,
 }
 
 
@@ -65,5 +124,5 @@ def resolve_distance(spec: Any, params: Mapping[str, Any] | None = None) -> Dist
         return spec
     function = getattr(spec, "matrix", spec)
     if callable(function):
-        return Distance(codes.LOOKUP, function=partial(function, **params) if params else function)
+        return Distance("own", function=partial(function, **params) if params else function)
     return build("distance", DISTANCES, spec, params)

@@ -10,14 +10,7 @@ import numpy as np
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.compute.candidates import candidate_sums
-from kfc_dask.compute.distances import (
-    COSINE,
-    HAMMING,
-    LOOKUP,
-    Metric,
-    distance_extent,
-    distance_matrix,
-)
+from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
 from kfc_dask.compute.slopes import slope_sums
 from kfc_dask.compute.sums import Sums, kernel_sums
 
@@ -50,7 +43,7 @@ def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def suits_float32(distance: Distance, kernel: Kernel) -> bool:
     """Centring must leave the distance as it is, and no rounding may decide a row's membership."""
     smooth = kernel.function is None and not kernel.is_compact
-    return smooth and distance.code not in (COSINE, HAMMING, LOOKUP)
+    return smooth and distance.name not in ("cosine", "hamming", "own")
 
 
 @dataclass(frozen=True)
@@ -71,8 +64,8 @@ class Weighting:
         return replace(self, scales=tuple(map(float, scales)))
 
     def metric(self, width: int) -> Metric:
-        split = self.split if len(self.scales) == 2 else width
-        return Metric(self.distance.code, self.distance.p, split, *self.scales)
+        widths = [self.split, width - self.split] if len(self.scales) == 2 else [width]
+        return self.distance.metric(widths, self.scales)
 
     def sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:
         """Each query's sum of weight x values over the rows."""

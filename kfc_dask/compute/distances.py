@@ -17,12 +17,14 @@ from kfc_dask.compute.lanes import (
     sqrt,
     store,
     where_equal,
+    where_less,
 )
 from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
 
 EUCLIDEAN, SQEUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, HAMMING = range(7)
 # Distances computed elsewhere: they are the query's columns, and a row holds its column's number.
 LOOKUP = 7
+CONSENSUS = 8
 
 
 class Metric(NamedTuple):
@@ -47,12 +49,32 @@ def _squares(tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int) 
 
 
 @inlined
+def _kth_gap(k: int, tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int) -> Lanes:
+    """The k-th smallest |query - row| over the columns.
+
+    Lanes cannot branch apart to sort, so each pass moves on to the next larger gap, until k gaps
+    are at or below it. Negated gaps count down from the largest, where that takes fewer passes.
+    """
+    from_top = stop - start + 1 - k
+    rank, sign = (k, 1.0) if k <= from_top else (from_top, -1.0)
+    found = filled(load(tile, 0), -np.inf)
+    for _ in range(rank):
+        following, passed = filled(found, np.inf), filled(found, 0.0)
+        for m in range(start, stop):
+            gap = absolute(load(tile, m) - rows[j, m]) * sign
+            following = where_less(found, gap, minimum(gap, following), following)
+            passed = where_less(found, gap, passed, passed + 1.0)
+        found = where_less(passed, rank, following, found)
+    return absolute(found)
+
+
+@inlined
 def column_distance(
     metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int
 ) -> Lanes:
     """From each query of the tile to ``rows[j]``, over the columns from start to stop."""
     code = metric.code
-    if code <= SQEUCLIDEAN:
+    if code in (EUCLIDEAN, SQEUCLIDEAN):
         total = _squares(tile, rows, j, start, stop)
         return sqrt(total) if code == EUCLIDEAN else total
     total = filled(load(tile, 0), 0.0)
@@ -78,6 +100,8 @@ def column_distance(
         for m in range(start, stop):
             total = where_equal(load(tile, m), rows[j, m], total, total + 1.0)
         total = total / (stop - start)
+    elif code == CONSENSUS:
+        total = _kth_gap(int(metric.p), tile, rows, j, start, stop)
     else:
         total = load(tile, int(rows[j, start]))
     return total
