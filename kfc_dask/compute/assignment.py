@@ -72,7 +72,7 @@ def cluster_totals(rows: np.ndarray, planes: np.ndarray) -> np.ndarray:
     """For each clustering and centroid: its rows' column sums, count and summed score."""
     tiles = to_tiles(np.column_stack([rows, np.ones(len(rows))]))
     lanes = tiles.shape[-1]
-    tiles[-1, -1, len(rows) % lanes or lanes :] = 0  # spare lanes count for nothing
+    tiles[-1, -1, len(rows) % lanes or lanes :] = 0  # padding must not add to the counts
     totals = aligned_zeros((*planes.shape[:2], rows.shape[1] + 2, lanes))
     _add_up(tiles, plain(planes), totals)
     return totals.sum(axis=-1)

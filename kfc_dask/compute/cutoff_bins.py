@@ -44,7 +44,7 @@ def _fill(
             store(scratch, 1, minimum(maximum(distance, marks[0]), marks[-1]))
             for lane in range(len(bins)):
                 at = first_bins[(mark_bits[lane] >> _DROPPED_BITS) - first_mark]
-                # The very comparison that prediction makes, so that ties fall the same way.
+                # Compare exactly as prediction does, so that rows on the cut-off agree.
                 while bandwidths[at] * distances[lane] >= limit:
                     at += 1
                 bins[lane], offsets[lane] = at, 1.0 - bandwidths[at] * distances[lane] * per_limit
@@ -71,7 +71,7 @@ class CutoffBins:
         self.limit, self.coefficients = profile.reach, _coefficients(profile)
         rising, places = np.unique(bandwidths, return_inverse=True)
         self.places = len(rising) - 1 - places
-        # Zero reaches every row: the last bin takes those that no candidate does.
+        # A last bin, with bandwidth zero, collects the rows that no candidate reaches.
         self.bandwidths = np.append(rising[::-1], 0.0)
         ends = (self.limit / rising[[-1, 0]] * [0.5, 2.0]).view(np.int64) >> _DROPPED_BITS
         self.marks = (np.arange(ends[0], ends[1] + 1) << _DROPPED_BITS).view(np.float64)

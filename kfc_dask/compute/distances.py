@@ -22,7 +22,8 @@ from kfc_dask.compute.lanes import (
 from kfc_dask.compute.tiles import from_tiles, plain, to_tiles, zero_tiles
 
 EUCLIDEAN, SQEUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE, HAMMING = range(7)
-# Distances computed elsewhere: they are the query's columns, and a row holds its column's number.
+# LOOKUP reads distances that a user's function has computed. A query's columns hold its distances
+# to the rows, and a row holds only the number of its column in that table.
 LOOKUP = 7
 CONSENSUS = 8
 
@@ -39,7 +40,7 @@ class Metric(NamedTuple):
 
 @inlined
 def _squares(tile: np.ndarray, rows: np.ndarray, j: int, start: int, stop: int) -> Lanes:
-    # Unsigned indices spare the test for counting from the end.
+    # Unsigned indices let Numba skip its check for negative ones.
     gap = load(tile, start) - rows[np.uintp(j), np.uintp(start)]
     total = gap * gap
     for m in range(start + 1, stop):

@@ -20,7 +20,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a helper of inner loops. It cannot allocate, and so counts no references."""
+    """Compile a helper of inner loops. Reference counts are off, so it cannot allocate."""
     return njit(**_INLINED)(function)
 
 

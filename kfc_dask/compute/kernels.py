@@ -28,7 +28,7 @@ from kfc_dask.compute.lanes import (
 
 
 def first_shift(profile: Profile, dtype: np.dtype) -> float:
-    """The shift of sums that no row has reached yet: true sums are 2^-shift times the stored."""
+    """The shift before any row is added. True sums are the stored ones times 2^-shift."""
     return float(np.finfo(dtype).max / 16) if profile.decays else 0.0
 
 
@@ -104,7 +104,7 @@ def weigh_run(
         for line in range(len(totals)):
             store(totals, line, load(totals, line) * factor)
     for i in range(count):
-        # Not one multiply-add: the nearest row's exponent must be zero however large the shift.
+        # No fused multiply-add: the product must round as in ``lower``, so that the two cancel.
         store(run, i, weight_exp2(lower - load(run, i) * rate))
     if plain_cosh:  # 1 / cosh(u) = exp(-u) x 2 / (1 + exp(-2u)), which needs no logarithm
         unshift = weight_exp2(0.0 - lower)
@@ -118,7 +118,7 @@ def weigh_run(
 @inlined
 def add_run(totals: np.ndarray, line: int, weights: np.ndarray, values: np.ndarray) -> None:
     """Add the weighted sum of ``values`` to the lines of ``totals`` from ``line`` on."""
-    for k in range(0, values.shape[1], 2):  # two at a time, to keep both multipliers busy
+    for k in range(0, values.shape[1], 2):  # two independent sums let the CPU overlap them
         other = min(k + 1, values.shape[1] - 1)
         first, second = load(totals, line + k), load(totals, line + other)
         for i in range(len(values)):

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and powers on lanes. libm's take one number at a time."""
+"""Exponentials, logarithms and powers on lanes, since libm works on one number at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ def exp2(x: Lanes) -> Lanes:
 
 @lanewise(_emit_weight_exp2)
 def weight_exp2(x: Lanes) -> Lanes:
-    """2^x for x that cannot overflow. What is negligible beside 1 stays so, but not denormal."""
+    """2^x for x that cannot overflow. Tiny results are raised to a floor, as denormals are slow."""
     return np.exp2(x)
 
 

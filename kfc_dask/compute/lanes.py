@@ -1,7 +1,7 @@
 """A SIMD value for Numba: one number for each query of a tile.
 
 Compiled code writes its formulas on ``Lanes`` with ordinary operators, and LLVM maps them to the
-CPU's vector registers, so speed never hangs on what the auto-vectoriser accepts. Each primitive
+CPU's vector registers, so speed never depends on what the auto-vectoriser accepts. Each primitive
 below is a NumPy function that states the meaning, decorated with the instructions it compiles to.
 Scalars broadcast.
 """

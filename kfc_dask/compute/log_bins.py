@@ -52,7 +52,7 @@ def _fill(
             edge = round_down(x, step)
             store(scratch, 0, edge)
             store(scratch, 1, x - edge)
-            for lane in range(len(bins)):  # a float's leading bits count log-spaced bins
+            for lane in range(len(bins)):  # the float's leading bits are the bin's number
                 bins[lane] = (edge_bits[lane] >> (52 - bits)) - (1023 << bits)
             scatter_row(tile_moments, bins, offsets, values, j)
 
@@ -153,7 +153,7 @@ class LogBins:
         gaps = (self.edges[:, None] - 1 + self.widths[:, None] * _NODES) / self.rate
         to_nodes = _MOMENTS_TO_NODES / (self.widths[:, None] ** np.arange(ORDER))[:, :, None]
         if self.profile.code == EXPONENTIAL:
-            # Beyond the nearest row all queries weigh alike, so one matrix product does it.
+            # Relative to its nearest row every query has the same weights: one matrix serves all.
             decay = gaps[:, :, None] * self.bandwidths
             weights = np.exp(-np.minimum(decay, 2 * _REACH)) * (decay[:, :1] < _REACH)
             matrix = (to_nodes @ weights).reshape(gaps.size, -1)

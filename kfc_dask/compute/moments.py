@@ -1,4 +1,4 @@
-"""The scatter at the heart of tuning: add one pair to a bin's moments, in one vector operation."""
+"""The inner step of binned tuning: add one pair to a bin's moments, in one vector operation."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ def _fill_ranks(keys: np.ndarray, bits: int, size: int, start: int, ranks: np.nd
     one = np.uint64(1)
     for i in range(len(ranks)):
         x = np.uint64(start + i)
-        while True:  # step through the power of two until the walk is back among the rows
+        while True:  # the permutation covers a power of two: repeat until x is a valid row
             for key in keys:
                 low = x & ((one << low_bits) - one)
                 mixed = (low + key) * np.uint64(0x9E3779B97F4A7C15)

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from kfc_dask.compute.lanes import TILE_BYTES
 
 _CACHE_LINE = 64
-# Rows that a tile meets at a time. Distance, kernel and sum each loop over such a run in the
-# first-level cache: short loops keep their values in registers, where a fused one spills them.
+# A tile is compared with this many rows at a time, which fit the first-level cache. Distance,
+# kernel and sum each have their own loop over such a run, as one fused loop runs out of registers.
 RUN = 64
 
 

@@ -8,7 +8,7 @@ from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.tiles import plain
 
 LEAF_ROWS = 16
-# A node's vectors, and its numbers.
+# Positions in a node's entry of ``Tree.vectors``, ``Tree.numbers`` and ``Tree.links``.
 LOW, HIGH, CENTRE, MOMENT = range(4)
 VARIANCE, RADIUS, SCATTER = range(3)
 START, STOP, RIGHT = range(3)
@@ -68,9 +68,9 @@ def _split(rows: np.ndarray, order: np.ndarray, leaf: int, step: int, splits: np
         for m in range(len(sums)):
             if squares[m] - sums[m] ** 2 / (stop - start) > widest:
                 axis, widest = m, squares[m] - sums[m] ** 2 / (stop - start)
-        if widest == 0.0:  # equal rows are one leaf, however many
+        if widest == 0.0:  # equal rows cannot be split, so they stay in one leaf
             continue
-        # At the mean and not the median, which parts the tails from the bulk early.
+        # Split at the mean: it separates outliers from the bulk sooner than the median does.
         mean, below = rows[start, axis] + sums[axis] / (stop - start), 0
         for j in range(start, stop):
             below += rows[j, axis] < mean
@@ -108,7 +108,7 @@ def _summarise(tree: Tree) -> None:
         start, stop, right = links[node, START], links[node, STOP], links[node, RIGHT]
         if start == stop:
             continue
-        # The parts are a leaf's rows, or the two children.
+        # A leaf is summarised from its rows, and any other node from its two children.
         first, last, step = (node + 1, right + 1, right - node - 1) if right else (start, stop, 1)
         sums, count = totals if right else values, stop - start
         for part in range(first, last, step):

@@ -107,7 +107,7 @@ def _add_summaries(
 ) -> Lanes:
     weights, tilts, nearest = runs[0], runs[1], filled(shift, np.inf)
     for i in range(len(nodes)):
-        # The rows' root-mean-square distance, at which a convex kernel cannot overstate them.
+        # Weigh a node at its rows' RMS distance: a convex kernel then never overstates its weight.
         node, along = nodes[i], filled(shift, 0.0)
         square = filled(shift, tree.numbers[node, VARIANCE])
         for m in range(len(tile)):
@@ -184,7 +184,7 @@ def _walk(
                     largest = weight_at(profile, _scaled(metric, near), shift)
                     if profile.is_compact and not any_less(0.0, largest):
                         continue
-                    # The first walk's sums stand in the last two lines, until these outgrow them.
+                    # Use the first walk's sums (the last two lines) until this walk's are larger.
                     mass = maximum(load(sums, 0), load(sums, width))
                     moment = where_less(load(sums, 0), mass, load(sums, width + 1), load(sums, 1))
                     count, noise = stop - start, np.sqrt(tree.numbers[node, SCATTER])
@@ -194,7 +194,8 @@ def _walk(
                         * roughness
                         * multiply_add(mass, noise + 0.1 * accuracy.unit * count, pull)
                     )
-                    # All times the mass, to spare a division. With no mass, all in reach opens.
+                    # Both sides are multiplied by the mass, to avoid a division. A query with no
+                    # mass yet opens every node in reach.
                     allowed = where_less(
                         1e-100, mass, mass * mass * (accuracy.share * accuracy.unit), -1.0
                     )
