@@ -60,7 +60,8 @@ def big_table(rows=50_000_000):
             pool = "estimators=[ridge, [decision_tree_regressor, {max_depth: 10}]]"
             settings = ["--set", pool, "--set", "max_calibration_rows=10000", "--seed", "0"]
             _, *cost = _command("fit", table, "--target", "y", "--model", model, *settings, *there)
-            report(f"fit, {rows:,} rows, {rows * 88 / 1e9:.1f} GB", *cost)
+            setting = "ridge and a decision tree, 10,000 calibration rows"
+            report(f"fit, {rows:,} rows, {rows * 88 / 1e9:.1f} GB; {setting}", *cost)
             _, *cost = _command("predict", model, table, out, *there)
             report("predict", *cost, f"workers {workers_peak():.0f} MB")
         assert pq.ParquetFile(out).metadata.num_rows == rows

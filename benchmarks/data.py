@@ -68,3 +68,33 @@ def flights_like(path, rows, seed=0):
         return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": expected[drawn] + errors[other]}
 
     return write_zarr(path, rows, make, seed)
+
+
+def labels(rng, size):
+    """Four models that each know the right one of five classes seven times in ten."""
+    y = rng.integers(5, size=size)
+    return {
+        "X": np.where(rng.random((size, 4)) < 0.7, y[:, None], rng.integers(5, size=(size, 4))),
+        "y": y,
+    }
+
+
+def awkward_flights():
+    """Tables that are hard on a tree, by name: P, y, the queries, and their targets if any."""
+    (P, y, _), rng, n = (part[:120_000] for part in flights()), np.random.default_rng(0), 100_000
+    stretch = 1 + rng.pareto(2.5, len(y))
+    offset = rng.choice([0, 400, 5000], len(y), p=[0.7, 0.299, 0.001])
+    order = np.append(np.argsort(y[:n]), np.arange(n, len(y)))
+    beyond = P[n:] + rng.choice([-1, 1], (20_000, 1)) * rng.uniform(0, 1500, (20_000, 1))
+    outside = (beyond < P[:n].min(axis=0)).any(axis=1) | (beyond > P[:n].max(axis=0)).any(axis=1)
+    return {
+        "heavy tails": split(P * stretch[:, None], y * stretch, n),
+        "clustered": split(P + offset[:, None], y + offset, n),
+        "duplicated": split((P / 5).round() * 5, y, n),
+        "sorted": split(P[order], y[order], n),
+        "outside": (P[:n], y[:n], beyond[outside], None),
+    }
+
+
+def split(P, y, n):
+    return P[:n], y[:n], P[n:], y[n:]

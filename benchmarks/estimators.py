@@ -8,6 +8,7 @@ import zarr
 
 from benchmarks import data
 from benchmarks.measure import limited_cluster, report, run_chosen, timed, versus
+from benchmarks.rivals import compare_searches, same_folds
 from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 
 
@@ -15,13 +16,16 @@ def mix_beside_the_peer():
     P, y, _ = data.flights()
     grid = np.linspace(0.001, 10, 20)
 
-    def fit(kind):  # the one way to give the peer predictions that it can fit
-        model = kind(alpha_list=grid, beta_list=grid, random_state=0)
+    def fit(kind, **options):  # the one way to give the peer predictions that it can fit
+        model = kind(alpha_list=grid, beta_list=grid, random_state=0, **options)
         return model.fit(P[:2000], y[:2000], as_predictions=True)
 
-    mine, _ = timed(lambda: fit(MixCOBRARegressor), 4)
-    other, _ = timed(lambda: fit(peer.MixCOBRARegressor))
+    other, theirs = timed(lambda: fit(peer.MixCOBRARegressor))
+    alike = {"cv": same_folds(theirs), "min_weight": 1e-8}
+    mine, ours = timed(lambda: fit(MixCOBRARegressor, **alike), 4)
     versus("MixCOBRA fit, n = 2,000, 20 x 20 candidates", mine, "kfc-procedure", other)
+    # Where no weight reaches a row, the peer scores an answer of 0, and we the mean.
+    report("the same folds", *compare_searches(ours, theirs, ["alpha", "beta"], 0.01))
 
 
 def mix_search():
@@ -40,17 +44,9 @@ def mix_search():
     report("descent's score against the grid", f"{score(opt_method='grad') / best - 1:+.3%}")
 
 
-def _labels(rng, size):
-    """Four models that each know the right one of five classes seven times in ten."""
-    y = rng.integers(5, size=size)
-    return {
-        "X": np.where(rng.random((size, 4)) < 0.7, y[:, None], rng.integers(5, size=(size, 4))),
-        "y": y,
-    }
-
-
 def classifier_beside_the_peer():
-    P, y = _labels(np.random.default_rng(0), 2000).values()
+    """Only the times compare: the peer tunes by the squared error of label codes, not Brier's."""
+    P, y = data.labels(np.random.default_rng(0), 2000).values()
     grid = np.linspace(0.001, 10, 300)
 
     def fit(kind):
@@ -63,7 +59,7 @@ def classifier_beside_the_peer():
 
 def _classify(rows):
     with tempfile.TemporaryDirectory() as folder:
-        group = zarr.open_group(data.write_zarr(f"{folder}/rows", rows, _labels))
+        group = zarr.open_group(data.write_zarr(f"{folder}/rows", rows, data.labels))
         model = CombinedClassifier(store=folder, random_state=0)
 
         def work():

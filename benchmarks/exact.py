@@ -7,8 +7,8 @@ import kfc_procedure.cobra as peer
 import numpy as np
 
 from benchmarks import data
-from benchmarks.measure import RESULTS, run_chosen, timed, versus
-from benchmarks.rivals import keops_predict, scipy_predict
+from benchmarks.measure import RESULTS, report, run_chosen, timed, versus
+from benchmarks.rivals import compare_searches, keops_predict, same_folds, scipy_predict
 from kfc_dask import GradientCOBRA
 
 
@@ -47,9 +47,12 @@ def predict_beside_keops_and_scipy():
 def fit_beside_the_peer():
     P, y, _ = data.flights()
     P, y, grid = P[:4000], y[:4000], np.linspace(0.001, 10, 300)
-    mine, _ = timed(lambda: fitted(GradientCOBRA, P, y, bandwidth_list=grid), 5)
-    other, _ = timed(lambda: fitted(peer.GradientCOBRA, P, y, bandwidth_list=grid))
+    other, theirs = timed(lambda: fitted(peer.GradientCOBRA, P, y, bandwidth_list=grid))
+    alike = {"bandwidth_list": grid, "cv": same_folds(theirs), "min_weight": 1e-8}
+    mine, ours = timed(lambda: fitted(GradientCOBRA, P, y, **alike), 5)
     versus("fit, n = 4,000, 300 candidates", mine, "kfc-procedure", other)
+    assert ours.bandwidth_ == theirs.bandwidth_
+    report("the same folds", *compare_searches(ours, theirs, ["bandwidth"], 1e-4))
 
 
 def time_against_rows():

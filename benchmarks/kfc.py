@@ -11,12 +11,16 @@ from sklearn.metrics import root_mean_squared_error
 
 from benchmarks import data
 from benchmarks.measure import limited_cluster, report, run_chosen, timed, versus
-from kfc_dask import KFCRegressor
-from kfc_dask.blocked.inputs import as_table
-from kfc_dask.components.divergences import Divergence
-from kfc_dask.kfc.kstep import column_summary, fit_kstep
+from kfc_dask import KFCRegressor, resolve_training_context
 
-NAMES = ["euclidean", "gkl", "is", "logistic"]
+# Written out, so that neither side is judged by its own code.
+DIVERGENCES = {
+    "euclidean": lambda x, c: (x - c) ** 2,
+    "gkl": lambda x, c: x * np.log(x / c) - x + c,
+    "is": lambda x, c: x / c - np.log(x / c) - 1,
+    "logistic": lambda x, c: x * np.log(x / c) + (1 - x) * np.log((1 - x) / (1 - c)),
+}
+NAMES = list(DIVERGENCES)
 
 
 def _regimes(rng, size):
@@ -28,20 +32,20 @@ def _regimes(rng, size):
 
 
 def kstep_beside_the_peer():
-    X, divergences = _regimes(np.random.default_rng(1), 500_000)["X"], list(map(Divergence, NAMES))
-
-    def ours():
-        rows = as_table(X)
-        return fit_kstep(rows, divergences, column_summary(rows)[2], 3, 10, 300, 1e-4, seed=0)
-
-    mine, step = timed(ours, 2)
+    """Our K-step runs only inside a fit, so a whole fit with the cheapest other steps is timed."""
+    X, y = _regimes(np.random.default_rng(1), 1_000_000).values()
+    model = KFCRegressor(NAMES, "mean_regressor", "mean", random_state=0)
+    mine, _ = timed(lambda: model.fit(X, y), 2)
+    rows = resolve_training_context(X, y, random_state=0).X_k
     with warnings.catch_warnings(action="ignore"):
-        other, peer = timed(lambda: KStep(NAMES, random_state=0).fit(X))
+        other, peer = timed(lambda: KStep(NAMES, random_state=0).fit(rows))
     versus("K-step, 500,000 x 10, four divergences, 10 restarts", mine, "kfc-procedure", other)
-    for each in divergences:
-        centroids = step.centroids_[each.name], peer.models_[each.name].cluster_centers_
-        got, theirs = (each(X[:, None], c).min(axis=1).mean() for c in centroids)
-        report(f"distortion, {each.name}", f"{got / theirs - 1:+.4%}")
+    for name, clusters in model.kstep_.predict(rows).items():
+        # Equal counts show that the peer was given the rows that we clustered.
+        np.testing.assert_array_equal(np.bincount(clusters), model.kstep_.counts_[name])
+        centroids = model.kstep_.centroids_[name], peer.models_[name].cluster_centers_
+        got, theirs = (DIVERGENCES[name](rows[:, None], c).sum(2).min(1).mean() for c in centroids)
+        report(f"distortion, {name}", f"{got / theirs - 1:+.4%}")
 
 
 def _fit_from_zarr(rows):

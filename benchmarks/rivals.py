@@ -1,11 +1,31 @@
-"""Other ways to the same kernel mean, each given every core."""
+"""Other ways to the same kernel mean, each given every core, and checks against the peer."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from dask.system import CPU_COUNT
 from scipy.spatial.distance import cdist
+from sklearn.model_selection import PredefinedSplit
 from threadpoolctl import threadpool_limits
+
+
+def same_folds(theirs):
+    """A splitter with the folds of a fitted model of kfc-procedure, which takes no splitter."""
+    folds = np.empty(len(theirs.y_l_), int)
+    for fold in theirs.cv_folds_:
+        folds[fold.eval_idx] = fold.fold_id
+    return PredefinedSplit(folds)
+
+
+def compare_searches(ours, theirs, parameters, tolerance):
+    """Fail unless both scored the same candidates alike. The cells say what each chose."""
+    found = [model.optimization_outputs_ for model in (ours, theirs)]
+    mine, other = (each["history"].sort_values(parameters) for each in found)
+    np.testing.assert_allclose(mine[parameters], other[parameters].astype(float))
+    gap = np.abs(mine["score"].to_numpy() / other["score"].to_numpy(float) - 1).max()
+    assert gap <= tolerance, f"the scores differ by {gap:.1e}"
+    chosen = [np.round(each.get("params", each.get("bandwidth")), 3) for each in found]
+    return f"we chose {chosen[0]}, the peer {chosen[1]}", f"scores within {gap:.1e}"
 
 
 def keops_predict(queries, rows, y, h):

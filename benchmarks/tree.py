@@ -35,12 +35,8 @@ def compare(name, P, y, Q, truth=None, checked=100_000):
     return tree
 
 
-def _split(P, y, n):
-    return P[:n], y[:n], P[n:], y[n:]
-
-
 def speed():
-    P, y, Q, truth = _split(*data.flights()[:2], 200_000)
+    P, y, Q, truth = data.split(*data.flights()[:2], 200_000)
     fitted(P[:60_000], y[:60_000], algorithm="tree")
     tree = compare("flights", P, y, Q, truth)
     seconds, exact = timed(lambda: fitted(P, y))
@@ -49,31 +45,16 @@ def speed():
         "the same, tuned exactly", f"fit {seconds:.1f} s", f"tree {losses[0] / losses[1] - 1:+.3%}"
     )
     P, y, _ = data.friedman(300_000)
-    compare("Friedman 1", *_split(P, y, 200_000))
+    compare("Friedman 1", *data.split(P, y, 200_000))
 
 
 def two_million():
-    compare("Friedman 1", *_split(*data.friedman(2_100_000)[:2], 2_000_000), checked=10_000)
+    compare("Friedman 1", *data.split(*data.friedman(2_100_000)[:2], 2_000_000), checked=10_000)
 
 
 def awkward_data():
-    (P, y, _), rng, n = (
-        (part[:120_000] for part in data.flights()),
-        np.random.default_rng(0),
-        100_000,
-    )
-    stretch, offset = (
-        1 + rng.pareto(2.5, len(y)),
-        rng.choice([0, 400, 5000], len(y), p=[0.7, 0.299, 0.001]),
-    )
-    order = np.append(np.argsort(y[:n]), np.arange(n, len(y)))
-    compare("heavy tails", *_split(P * stretch[:, None], y * stretch, n))
-    compare("clustered", *_split(P + offset[:, None], y + offset, n))
-    compare("duplicated", *_split((P / 5).round() * 5, y, n))
-    compare("sorted", *_split(P[order], y[order], n))
-    beyond = P[n:] + rng.choice([-1, 1], (20_000, 1)) * rng.uniform(0, 1500, (20_000, 1))
-    outside = (beyond < P[:n].min(axis=0)).any(axis=1) | (beyond > P[:n].max(axis=0)).any(axis=1)
-    compare("queries outside the range", P[:n], y[:n], beyond[outside])
+    for name, table in data.awkward_flights().items():
+        compare(name, *table)
 
 
 def ten_million():
