@@ -7,10 +7,16 @@ from sklearn.datasets import make_friedman1
 
 from benchmarks.measure import RESULTS
 from kfc_dask import GradientCOBRA, fit_estimators, predict_estimators
-from kfc_dask.flights import load_flights
 
 _TRAINING_ROWS = 27_346  # which leaves 300,000 flights
 _cached = joblib.Memory(RESULTS / "cache", verbose=0).cache
+
+
+def load_flights():
+    # This path is not public, and release.py imports this module under other versions too.
+    from kfc_dask import flights
+
+    return flights.load_flights()
 
 
 def _predicted(X, y):

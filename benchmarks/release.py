@@ -239,7 +239,7 @@ def _cell(measure, before, after):
 
 
 def compare(name, release, rounds):
-    _run(release, "data", name)
+    _run(ROOT, "data", name)
     runs = {release: [], ROOT: []}
     for turn in range(rounds):
         for package in list(runs)[:: -1 if turn % 2 else 1]:
@@ -265,11 +265,11 @@ def main():
         parser.error(f"no job matches {unknown[0]!r}; see --list")
     names = [name for each in options.jobs for name in JOBS if fnmatch(name, each)] or list(USUAL)
     release, failed = _exported(options.commit), False
-    for package in [] if options.data else [release, ROOT]:
+    for package in [] if options.data else [ROOT, release]:
         _run(package, "warm", *names)
     for name in dict.fromkeys(names):
         try:
-            _run(release, "data", name) if options.data else compare(name, release, options.rounds)
+            _run(ROOT, "data", name) if options.data else compare(name, release, options.rounds)
         except ChildProcessError as error:
             print(error, flush=True)
             failed = True
