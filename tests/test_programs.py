@@ -56,11 +56,18 @@ def test_links_in_the_docs():
 def test_imports_point_down():
     layers = [
         "flights",
+        "state",
         "compute",
         "components",
+        "arrays",
         "blocked",
         "store",
         "tables",
+        "engines",
+        "pool",
+        "tuning",
+        "model",
+        "local_models",
         "estimator",
         "evaluation",
         "cobra",

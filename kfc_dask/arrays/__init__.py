@@ -1,0 +1,1 @@
+"""Tables as Dask arrays of row blocks: inputs, samples, the pairwise reduction, the memory plan."""

@@ -1,0 +1,87 @@
+"""One block of rows in memory: a NumPy array, a pandas DataFrame or ``Records``."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.state import stored
+
+Block: TypeAlias = Any
+
+
+@stored("points", "target", "fold", "number", "weight", "splits")
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Named arrays with a row each: calibration rows, or queries, which have points alone.
+
+    ``number`` is a row's position in the data given to ``fit``, and ``weight`` how many rows it
+    stands for. Rows in tree order list their block's ``splits``.
+    """
+
+    points: np.ndarray
+    target: Any = None
+    fold: Any = None
+    number: Any = None
+    weight: Any = None
+    splits: Any = None
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in vars(self).items() if array is not None}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.points.shape
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, rows: Any) -> "Records":
+        return Records(**{name: array[rows] for name, array in self.arrays.items()})
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+def take(block: Block, rows: slice | np.ndarray) -> Block:
+    return block.iloc[rows] if isinstance(block, pd.DataFrame) else block[rows]
+
+
+def concatenate(*blocks: Block) -> Block:
+    first = blocks[0]
+    if len(blocks) == 1:
+        return first
+    if isinstance(first, Records):
+        return Records(**{n: np.concatenate([b.arrays[n] for b in blocks]) for n in first.arrays})
+    if not isinstance(first, pd.DataFrame):
+        return np.concatenate(blocks)
+    # Partitions may each know only their own categories, and pandas then drops the type.
+    categorical = first.select_dtypes("category").columns
+    return pd.concat(blocks).astype(dict.fromkeys(categorical, "category"))
+
+
+def uniform_sizes(total: int, chunk: int) -> tuple[int, ...]:
+    full, rest = divmod(total, chunk)
+    return (chunk,) * full + (rest,) * (rest > 0)
+
+
+def edges_of(sizes: Sequence[int]) -> list[int]:
+    return [0, *accumulate(sizes)]
+
+
+def spans_of(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return pairwise(edges_of(sizes))
+
+
+def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, slice | None]]:
+    """The blocks that hold the rows from start to stop, each with its part; None for all of it."""
+    for i in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
+        low, high = max(start, edges[i]), min(stop, edges[i + 1])
+        if low < high:
+            whole = (low, high) == (edges[i], edges[i + 1])
+            yield i, None if whole else slice(low - edges[i], high - edges[i])

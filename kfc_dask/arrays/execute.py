@@ -1,0 +1,110 @@
+"""Running graphs with progress reports: on the active client, else on Dask's threads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import dask.threaded
+from dask.base import get_scheduler
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+from dask.optimization import cull
+from dask.task_spec import DataNode
+from distributed import Client, Future, as_completed, wait
+
+from kfc_dask.arrays.progress import listener
+from kfc_dask.arrays.threads import one_blas_thread
+
+TASKS_A_BATCH = 2048
+
+# Base estimators and NumPy input travel in the graph on purpose: unlike scattered data, the
+# scheduler can then hand them out again when a worker dies.
+_LARGE_GRAPHS = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
+
+
+def active_client() -> Client | None:
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if isinstance(client, Client) else None
+
+
+def keys_of(*collections: Any) -> list[Any]:
+    return [key for collection in collections for key in flatten(collection.__dask_keys__())]
+
+
+def _optimised(collections: Sequence[Any], keys: list[Any]) -> dict[Any, Any]:
+    graph = HighLevelGraph.merge(*(collection.__dask_graph__() for collection in collections))
+    return dict(da.Array.__dask_optimize__(graph, keys))
+
+
+def _submit(client: Client, graph: dict[Any, Any], keys: list[Any]) -> list[Future]:
+    with dask.config.set(_LARGE_GRAPHS):
+        return client.get(graph, keys, sync=False)
+
+
+def _run(graph: dict[Any, Any], keys: list[Any], advance: Callable[[int], None] | None) -> Any:
+    client = active_client()
+    if client is not None and advance is not None:
+        futures = _submit(client, graph, keys)
+        for done, future in enumerate(as_completed(futures), 1):
+            if future.status != "finished":
+                future.result()
+            advance(done)
+        return client.gather(futures)
+    with one_blas_thread, dask.config.set(_LARGE_GRAPHS if client else {}):
+        return list((get_scheduler() or dask.threaded.get)(graph, keys))
+
+
+def _reporter(stage: str, before: int, total: int) -> Callable[[int], None] | None:
+    report = listener.get()
+    if report is None:
+        return None
+    report(stage, before, total)
+    return lambda done: report(stage, before + done, total)
+
+
+def compute(collections: Sequence[Any], stage: str) -> list[Any]:
+    """Every block of these arrays and every delayed value, in one flat list."""
+    keys = keys_of(*collections)
+    return _run(_optimised(collections, keys), keys, _reporter(stage, 0, len(keys)))
+
+
+def _send_data(client: Client, graph: dict[Any, Any]) -> dict[Any, Future]:
+    data = {key: node for key, node in graph.items() if isinstance(node, DataNode)}
+    return dict(zip(data, _submit(client, data, list(data)), strict=True))
+
+
+def with_data_sent(array: da.Array) -> da.Array:
+    """The array, with the data that its graph carries already on the cluster."""
+    graph = _optimised([array], keys_of(array))
+    if client := active_client():
+        graph |= (sent := _send_data(client, graph))
+        wait(list(sent.values()))
+    return da.Array(graph, array.name, array.chunks, meta=array)
+
+
+def stream(array: da.Array, stage: str, keys: list[Any] | None = None) -> list[Any]:
+    """Compute blocks that are small, a batch at a time, so that the scheduler's graph is too."""
+    keys, total = keys_of(array) if keys is None else keys, array.npartitions
+    graph = _optimised([array], keys)
+    size = max(TASKS_A_BATCH * 3 * len(keys) // max(len(graph), 1), 8)
+    batches = [keys[i : i + size] for i in range(0, len(keys), size)]
+    if len(batches) > 1 and (client := active_client()):
+        # Data that both ends need, such as the base estimators, is sent once and not each batch.
+        first, last = (cull(graph, batch)[0] for batch in (batches[0], batches[-1]))
+        graph |= _send_data(client, {key: node for key, node in first.items() if key in last})
+    results: list[Any] = []
+    for batch in batches:
+        advance = _reporter(stage, total - len(keys) + len(results), total)
+        results += _run(cull(graph, batch)[0], batch, advance)
+    return results
+
+
+def persist(array: da.Array) -> da.Array:
+    """The array with its blocks computed and held by the workers."""
+    keys, client = keys_of(array), active_client()
+    if client is None:
+        blocks = list(map(DataNode, keys, compute([array], "keeping")))
+    else:
+        blocks = _submit(client, _optimised([array], keys), keys)
+    return da.Array(dict(zip(keys, blocks, strict=True)), array.name, array.chunks, meta=array)

@@ -1,0 +1,165 @@
+"""The one door for input: whatever the user gives becomes ``Rows``."""
+
+import math
+import operator
+import uuid
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import fsspec
+import numpy as np
+import pandas as pd
+import zarr
+from dask.base import tokenize
+from dask.task_spec import Alias
+from sklearn.utils import check_array, column_or_1d
+from zarr.storage import FsspecStore, LocalStore
+
+from kfc_dask.arrays.blocks import Block, take, uniform_sizes
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import InMemory, array_of
+
+BLOCK_BYTES = 16_000_000
+
+
+def block_rows(width: int) -> int:
+    """Rows in a block of the usual size."""
+    return max(BLOCK_BYTES // (8 * max(width, 1)), 1)
+
+
+def from_memory(table: Block, label: str = "rows") -> Rows:
+    sizes = uniform_sizes(len(table), block_rows(math.prod(table.shape[1:])))
+    like = take(table, np.empty(0, np.intp))
+    return Rows(InMemory([table], [len(table)], label), sizes, like, eager=True)
+
+
+def _content_version(array: zarr.Array) -> str:
+    """What changes when the array is written again; its path would not."""
+    if isinstance(array.store, LocalStore):
+        files, root = fsspec.filesystem("file"), str(array.store.root)
+    elif isinstance(array.store, FsspecStore):
+        files, root = getattr(array.store.fs, "sync_fs", array.store.fs), array.store.path
+        options = files.storage_options | {"asynchronous": False, "skip_instance_cache": True}
+        files = type(files)(*files.storage_args, **options)
+    else:
+        return uuid.uuid4().hex
+    return tokenize(files.find(f"{root}/{array.path}", detail=True))
+
+
+@dataclass(frozen=True)
+class ZarrReader:
+    array: zarr.Array
+    version: str
+
+    def __call__(self, start: int, stop: int) -> Any:
+        return partial(operator.getitem, self.array, slice(start, stop))
+
+    def __dask_tokenize__(self) -> str:
+        return self.version
+
+
+def from_zarr(array: zarr.Array) -> Rows:
+    chunk, wanted = array.chunks[0], block_rows(math.prod(array.shape[1:]))
+    sizes = uniform_sizes(array.shape[0], max(wanted // chunk, 1) * chunk)
+    like = np.empty((0, *array.shape[1:]), array.dtype)
+    return Rows(ZarrReader(array, _content_version(array)), sizes, like).limit(4 * wanted)
+
+
+def _partitions(frame: Any, like: Block) -> da.Array:
+    """A Dask DataFrame's partitions as blocks of unknown size."""
+    partitions = frame.to_delayed()
+    name = f"partitions-{tokenize([part.key for part in partitions])}"
+    aliases = {(name, i): Alias((name, i), part.key) for i, part in enumerate(partitions)}
+    return array_of(name, aliases, [np.nan] * len(aliases), like, partitions[0])
+
+
+def from_dask(collection: Any, name: str = "X") -> Rows:
+    if isinstance(collection, da.Array):
+        if np.isnan(collection.shape[1:]).any():
+            raise ValueError(f"{name}'s column count is unknown: call compute_chunk_sizes() on it.")
+        like = np.empty((0, *collection.shape[1:]), collection.dtype)
+        array = collection.rechunk({1: -1}, method="tasks") if like.ndim == 2 else collection
+    else:
+        frame = collection if collection.ndim == 2 else collection.to_frame()
+        like = frame._meta
+        array = _partitions(frame, like)
+    sizes = array.chunks[0]
+    if np.isnan(sizes).any():
+        sizes = tuple(_sized(array, (1,) * len(sizes), like).survey(len, stage="counting rows"))
+    return _sized(array, sizes, like)
+
+
+def _sized(array: da.Array, sizes: tuple[int, ...], like: Block) -> Rows:
+    known = da.Array(array.dask, array.name, (sizes, *array.chunks[1:]), meta=array)
+    return Rows(known, (), like).with_sizes(sizes)
+
+
+def _enter(data: Any, name: str, ndim: int) -> Rows:
+    lazy = isinstance(data, zarr.Array) or dask.is_dask_collection(data)
+    if isinstance(data, Rows):
+        rows = data
+    elif not lazy:
+        rows = from_memory(data)
+    elif getattr(data, "ndim", None) not in (ndim, 2):
+        found = f"{data.ndim}-D" if hasattr(data, "ndim") else f"a {type(data).__name__}"
+        raise ValueError(f"{name} must be a {ndim}-D array or table, but it is {found}.")
+    else:
+        rows = from_zarr(data) if isinstance(data, zarr.Array) else from_dask(data, name)
+    if not rows.sizes or not rows.width:
+        shape = (len(rows), *rows.like.shape[1:])
+        raise ValueError(f"{name} is empty (shape={shape}): at least 1 row and column is required.")
+    return rows
+
+
+def _in_memory(data: Any) -> bool:
+    return not (isinstance(data, Rows | zarr.Array) or dask.is_dask_collection(data))
+
+
+def as_table(data: Any, name: str = "X") -> Rows:
+    """Rows of a two-dimensional input. DataFrames stay DataFrames, and values are not checked."""
+    ready = type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.kind in "fiub"
+    if _in_memory(data) and not ready and not isinstance(data, pd.DataFrame):
+        data = check_array(data, dtype=None, ensure_all_finite=False, input_name=name)
+    return _enter(data, name, 2)
+
+
+def _flatten(block: Block) -> np.ndarray:
+    values = np.asarray(block).reshape(-1)
+    return values.astype(object) if values.dtype.kind == "T" else values  # Zarr's strings
+
+
+def as_column(data: Any, name: str = "y") -> Rows:
+    """Rows of a one-dimensional input, as NumPy blocks."""
+    if _in_memory(data):
+        column = np.asarray(data)
+        if column.ndim != 1 or column.dtype.kind == "c":
+            column = column_or_1d(data, warn=True)
+        return _enter(_flatten(column), name, 1)
+    rows = _enter(data, name, 1)
+    if rows.width != 1:
+        raise ValueError(f"{name} must be one column, but it has {rows.width}.")
+    return rows.map(_flatten, like=_flatten(rows.like))
+
+
+def column_names(rows: Rows) -> list[str] | None:
+    return list(map(str, rows.like.columns)) if isinstance(rows.like, pd.DataFrame) else None
+
+
+def aligned(rows: Rows, name: str, to: Rows, to_name: str) -> Rows:
+    """``rows`` in the blocks of ``to``."""
+    if len(rows) != len(to):
+        raise ValueError(
+            f"Found inconsistent numbers of samples: {to_name} has {len(to):,} rows "
+            f"and {name} has {len(rows):,}."
+        )
+    return rows.with_sizes(to.sizes)
+
+
+def as_labelled(X: Any, y: Any, names: tuple[str, str] = ("X", "y")) -> tuple[Rows, Rows]:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    table = as_table(X, names[0])
+    return table, aligned(as_column(y, names[1]), names[1], table, names[0])

@@ -1,0 +1,102 @@
+"""Blocks as finite numbers, with errors that name the column and the row."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.arrays.blocks import Block
+from kfc_dask.arrays.rows import Rows
+
+
+def column_labels(rows: Rows, name: str) -> list[str]:
+    """What messages call each column."""
+    if rows.like.ndim == 1:
+        return [name]
+    columns = rows.like.columns if isinstance(rows.like, pd.DataFrame) else range(rows.width)
+    return [f"column {column!r} of {name}" for column in columns]
+
+
+def as_numbers(block: Block, labels: Sequence[str]) -> np.ndarray:
+    """The block in float64, with NaN for what is missing."""
+    if isinstance(block, np.ndarray) and block.dtype.kind in "fiub":
+        return block.astype(np.float64, copy=False)
+    frame = pd.DataFrame(block)
+    numbers = np.empty(frame.shape)
+    for index, label in enumerate(labels):
+        column = frame.iloc[:, index]
+        try:
+            if column.dtype.kind in "cmM":
+                raise ValueError(f"its type is {column.dtype}")
+            numbers[:, index] = column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"Expected numbers in {label}: {error}.") from None
+    return numbers.reshape(block.shape)
+
+
+def first_fault(numbers: np.ndarray, positions: np.ndarray, labels: Sequence[str]) -> str | None:
+    """The message for the first value that is not finite."""
+    finite = np.isfinite(numbers)
+    if finite.all():
+        return None
+    row, column = divmod(int(finite.argmin()), len(labels))
+    what = "NaN" if np.isnan(numbers.reshape(len(numbers), -1)[row, column]) else "infinity"
+    return f"Found {what} in {labels[column]}, first at row {int(positions[row])}."
+
+
+def as_finite(block: Block, positions: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+    numbers = as_numbers(block, labels)
+    raise_first([first_fault(numbers, positions, labels)])
+    return numbers
+
+
+def raise_first(faults: Sequence[str | None]) -> None:
+    """Blocks report their faults instead of raising, so that the earliest row is the one named."""
+    for fault in faults:
+        if fault is not None:
+            raise ValueError(fault)
+
+
+def finite_rows(rows: Rows, name: str) -> Rows:
+    """The rows in float64, which fail when they are used unless every value is finite."""
+    like = np.empty((0, *rows.like.shape[1:]))
+    return rows.map(as_finite, rows.positions(), column_labels(rows, name), like=like)
+
+
+def _passed(block: Block, positions: np.ndarray, labels: list[str]) -> Block:
+    as_finite(block, positions, labels)
+    return block
+
+
+def checked_finite(rows: Rows, name: str) -> Rows:
+    """The same check, but the blocks stay as they are."""
+    return rows.map(_passed, rows.positions(), column_labels(rows, name), label="check")
+
+
+def _largest(block: Block, positions: np.ndarray, labels: list[str]) -> tuple[float, str | None]:
+    numbers = as_numbers(block, labels)
+    return float(np.abs(numbers).max()), first_fault(numbers, positions, labels)
+
+
+def largest_magnitude(rows: Rows, name: str) -> float:
+    """max |value|, from a pass that also checks that every value is a finite number."""
+    labels = column_labels(rows, name)
+    found = rows.survey(_largest, rows.positions(), labels, stage=f"checking {name}")
+    raise_first([fault for _, fault in found])
+    return max(largest for largest, _ in found)
+
+
+def _moments(numbers: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    # From the first row, so that a constant column has exactly its value and no spread.
+    gaps = numbers - numbers[0]
+    return len(numbers), numbers[0] + gaps.mean(axis=0), gaps.var(axis=0)
+
+
+def means_and_spreads(rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation, which is 1 for a constant column."""
+    found = finite_rows(rows, name).survey(_moments, stage="scaling")
+    counts, means, variances = map(np.array, zip(*found, strict=True))
+    mean = means[0] + np.average(means - means[0], axis=0, weights=counts)
+    spread = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))
+    return mean, np.where(spread > 0, spread, 1.0)
