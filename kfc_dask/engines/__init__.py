@@ -1,0 +1,1 @@
+"""The ways to sum one block of queries over the calibration rows."""

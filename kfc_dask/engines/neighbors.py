@@ -1,0 +1,61 @@
+"""Which calibration rows stand behind a prediction, and how many: two more exact sums."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.components.weighting import Weighting, side_by_side
+from kfc_dask.compute.distances import Metric
+from kfc_dask.compute.nearest import merge_nearest, nearest_rows
+from kfc_dask.compute.sums import Sums
+from kfc_dask.engines.base import Terms
+from kfc_dask.engines.exact import exact_sums
+
+
+def plain_and_squared(queries: Records, block: Records, weighting: Weighting, terms: Terms) -> Sums:
+    both = weighting, replace(weighting, squared=True)
+    return side_by_side([exact_sums(queries, block, each, terms) for each in both])
+
+
+def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
+    support, reached = np.zeros(len(queries)), aggregator.reached(sums[:, 0])
+    mass, shift = aggregator.mass(sums)[reached], sums.shift[reached]
+    support[reached] = mass[:, 0] ** 2 / mass[:, 1] * np.exp2(shift[:, 1] - 2 * shift[:, 0])
+    return support
+
+
+@dataclass(frozen=True)
+class Nearest(Sums):
+    """The usual sums, and each query's nearest ``rows`` as (scaled distance, number)."""
+
+    rows: np.ndarray
+
+    def __add__(self, later: "Nearest") -> "Nearest":  # type: ignore[override]
+        sums = super().__add__(later)
+        return Nearest(sums.totals, sums.shift, merge_nearest(self.rows, later.rows))
+
+
+def nearest_sums(
+    queries: Records, block: Records, weighting: Weighting, terms: Terms, k: int
+) -> Nearest:
+    def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> np.ndarray:
+        return nearest_rows(metric, k, *arrays)
+
+    found = weighting.run(
+        routine, queries.points, block.points, block.number[:, None], merge_nearest
+    )
+    sums = exact_sums(queries, block, weighting, terms)
+    return Nearest(sums.totals, sums.shift, np.concatenate(found))
+
+
+def numbers_and_shares(
+    nearest: Nearest, queries: Records, aggregator: Aggregator, weighting: Weighting
+) -> np.ndarray:
+    """The k rows' numbers, and then their shares of the weight."""
+    reached = aggregator.reached(nearest)
+    logs = weighting.kernel.log2(nearest.rows[reached, :, 0]) + nearest.shift[reached, None]
+    shares = np.zeros(nearest.rows.shape[:2])
+    shares[reached] = np.exp2(logs) / aggregator.mass(nearest)[reached, None]
+    return np.hstack([nearest.rows[..., 1], shares])

@@ -1,0 +1,53 @@
+"""The exact sum over rows that repeat, such as hard labels: each distinct row is summed once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.compute.duplicates import group_rows
+from kfc_dask.engines.base import Engine, Summation
+from kfc_dask.engines.exact import ExactEngine, exact_sums
+from kfc_dask.state import stored
+
+_MOST_BYTES = 16_000_000
+_FEW_PATTERNS = 2000
+
+
+def _counted(block: Records) -> Records | None:
+    firsts, groups = group_rows(np.column_stack([block.points, block.target, block.fold]))
+    weight = np.bincount(groups, block.weight).astype(np.float64)
+    patterns = Records(block.points[firsts], block.target[firsts], block.fold[firsts], None, weight)
+    return patterns if 8 * len(firsts) * (block.shape[1] + 3) <= _MOST_BYTES else None
+
+
+def _merge(a: Records | None, b: Records | None) -> Records | None:
+    return None if a is None or b is None else _counted(concatenate(a, b))
+
+
+def count_patterns(rows: Rows) -> Records | None:
+    """Each distinct (point, target, fold) and its count, or None if there are too many to hold."""
+    return rows.map(_counted, like=OPAQUE).total(_merge, "counting patterns")
+
+
+@stored("patterns")
+@dataclass(frozen=True)
+class PatternEngine:
+    patterns: Records
+
+    def summation(self, calibration: Rows, queries: int) -> Summation:
+        return Summation(from_memory(self.patterns, "calibration"), exact_sums, counted=True)
+
+    def exact(self) -> Self:
+        return self
+
+
+def patterns_if_repeating(rows: Rows) -> Engine:
+    patterns = count_patterns(rows)
+    if patterns is None or len(patterns) > max(0.8 * len(rows), _FEW_PATTERNS):
+        return ExactEngine()
+    return PatternEngine(patterns)
