@@ -1,0 +1,1 @@
+"""Base estimators: their names, row budgets, training and cross-fitting."""

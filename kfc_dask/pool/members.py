@@ -1,0 +1,82 @@
+"""Fitted base estimators, and their predictions P."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Block, take
+from kfc_dask.arrays.labels import encode
+from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import Shared
+from kfc_dask.arrays.threads import one_thread
+from kfc_dask.components.weighting import spans
+from kfc_dask.state import stored
+
+# Estimators allocate unknown amounts a row, so they get few rows at a time.
+_ROWS_A_CALL = 16_384
+
+
+def apply_estimator(name: str, estimator: Any, X: Block, method: str = "predict") -> np.ndarray:
+    """One estimator's answers: a column, or a table from ``predict_proba``."""
+    try:
+        with one_thread():
+            answer = getattr(estimator, method)
+            parts = [np.asarray(answer(take(X, some))) for some in spans(len(X), _ROWS_A_CALL)]
+    except Exception as error:
+        error.add_note(f"Raised while predicting with the base estimator {name!r}.")
+        raise
+    answers = np.concatenate(parts)
+    if method != "predict":
+        return answers
+    if answers.size != len(X):
+        raise ValueError(
+            f"The base estimator {name!r} must predict one value a row, but returned shape "
+            f"{answers.shape} for {len(X)} rows."
+        )
+    return answers.reshape(-1)
+
+
+def class_shares(name: str, estimator: Any, X: Block, classes: np.ndarray) -> np.ndarray:
+    """A column for every class: its probability, or without those 1 for the predicted label."""
+    codes = np.arange(len(classes))
+    if not hasattr(estimator, "predict_proba"):
+        return 1.0 * (encode(apply_estimator(name, estimator, X), classes)[:, None] == codes)
+    places = encode(estimator.classes_, classes)[:, None] == codes
+    return apply_estimator(name, estimator, X, "predict_proba") @ places.astype(np.float64)
+
+
+def _predictions(X: Block, members: dict[str, Any], classes: np.ndarray | None) -> np.ndarray:
+    if classes is None:
+        return np.column_stack([apply_estimator(*member, X) for member in members.items()])
+    return np.hstack([class_shares(*member, X, classes) for member in members.items()])
+
+
+@stored("members", "train_rows", "classes")
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Base estimators by name. With ``classes``, each gives a column of P for every class."""
+
+    members: dict[str, Any]
+    train_rows: dict[str, int] = field(default_factory=dict)
+    classes: np.ndarray | None = None
+
+    @cached_property
+    def shared(self) -> Shared:
+        return Shared(self.members, "estimators")
+
+    @property
+    def labels(self) -> list[str]:
+        """What messages call each column of P."""
+        each = 1 if self.classes is None else len(self.classes)
+        return [f"the predictions of {name!r}" for name in self.members for _ in range(each)]
+
+    def predict(self, X: Rows, chunk: ChunkSetting = "auto", dtype: Any = np.float64) -> Rows:
+        """P, in blocks that spread the work over the cores."""
+        work = Workload(len(X), 1, 1, 0, X.width, len(self.members), self.shared.nbytes)
+        rows = choose_chunks(work, chunk, "auto").query
+        X = X.limit(rows) if chunk == "auto" else X.recut(rows)
+        X, like = X if work.is_small else X.scheduled(), np.empty((0, len(self.labels)), dtype)
+        return X.map(_predictions, self.shared, self.classes, like=like)

@@ -1,0 +1,96 @@
+"""From what the user wrote for base estimators to named, seeded, unfitted ones."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import all_estimators
+
+from kfc_dask.components.registry import look_up
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+@cache
+def known_estimators(kind: str | None) -> dict[str, type]:
+    """scikit-learn's classes by snake-case name; ``kind`` is regressor, classifier or either."""
+    found = all_estimators(type_filter=kind or ["regressor", "classifier"])
+    known = {snake_case(name): estimator for name, estimator in found}
+    return known if kind == "classifier" else known | {"mean_regressor": DummyRegressor}
+
+
+def last_step(estimator: Any) -> Any:
+    return last_step(estimator.steps[-1][1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def name_of(estimator: Any) -> str:
+    inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
+    return snake_case(type(inner).__name__)
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """The names, with repeats told apart: ridge, ridge_2."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return unique
+
+
+def _build(spec: Any, kind: str | None) -> tuple[str, Any]:
+    if isinstance(spec, str):
+        return spec.lower(), look_up(kind or "estimator", known_estimators(kind), spec)()
+    if isinstance(spec, tuple | list) and len(spec) == 2 and isinstance(spec[0], str):
+        if spec[1] is not None and not isinstance(spec[1], Mapping):
+            return spec[0].lower(), _build(spec[1], kind)[1]
+        name, estimator = _build(spec[0], kind)
+        return name, estimator.set_params(**clone(dict(spec[1] or {}), safe=False))
+    if isinstance(spec, type) or not (hasattr(spec, "fit") and hasattr(spec, "predict")):
+        raise TypeError(
+            "A base estimator is a name, a (name, params) pair or an object with fit and predict; "
+            f"got {spec!r}."
+        )
+    return name_of(spec), clone(spec, safe=False)
+
+
+def by_name(argument: str, given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """A dict keyed by estimator name, checked for keys that name none."""
+    known = dict.fromkeys(names)
+    for key in given:
+        look_up(f"estimator in {argument}:", known, key)
+    return {key.lower(): value for key, value in given.items()}
+
+
+def resolve_estimators(
+    specs: Any, params: Mapping[str, Any] | None, kind: str | None, seed: int
+) -> dict[str, Any]:
+    """Fresh estimators by name, in the order of ``specs``."""
+    if not isinstance(specs, list | tuple) or not specs:
+        raise ValueError(f"estimators must be a list of at least one estimator, got {specs!r}.")
+    built = [_build(spec, kind) for spec in specs]
+    names = numbered([name for name, _ in built])
+    params = by_name("estimators_params", params or {}, names)
+    seeds = np.random.default_rng(seed)
+    estimators = {}
+    for name, (_, estimator) in zip(names, built, strict=True):
+        if name in params:
+            estimator.set_params(**clone(dict(params[name]), safe=False))
+        if hasattr(estimator, "get_params") and not isinstance(estimator, FrozenEstimator):
+            unset = [
+                key
+                for key, value in estimator.get_params().items()
+                if key.rpartition("__")[2] == "random_state" and value is None
+            ]
+            estimator.set_params(**{key: int(seeds.integers(2**31 - 1)) for key in unset})
+        estimators[name] = estimator
+    return estimators

@@ -1,0 +1,122 @@
+"""Fitting base estimators, in parallel, each on a uniform sample within its row budget."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import dask
+import joblib
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.dummy import DummyClassifier
+
+from kfc_dask.arrays.blocks import Block, concatenate, take
+from kfc_dask.arrays.execute import active_client, compute
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
+from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.arrays.threads import one_thread
+from kfc_dask.pool.budgets import row_budgets
+from kfc_dask.pool.members import Pool
+from kfc_dask.pool.specs import last_step
+
+logger = logging.getLogger("kfc_dask")
+# libsvm and liblinear seed one generator a process, so two fits at once would not repeat.
+_GLOBAL_GENERATOR = threading.Lock()
+
+Sample = tuple[Block, np.ndarray, np.ndarray]  # X, y, and each row's rank in a shuffle
+
+
+def classifies(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
+
+
+def candidates(X: Block, y: np.ndarray, ranks: np.ndarray, below: int, classes: bool) -> Sample:
+    """The rows of a block that a sample may need."""
+    wanted = ranks < below
+    if classes:
+        wanted[lowest_ranks(y, ranks)] = True
+    return take(X, wanted), y[wanted], ranks[wanted]
+
+
+def _join(*samples: Sample) -> Sample:
+    X, y, ranks = (concatenate(*parts) for parts in zip(*samples, strict=True))
+    return X, y, ranks
+
+
+def joined(parts: Rows) -> Any:
+    """One sample from each block's part of it. It is delayed unless it can be had at once."""
+    if parts.eager and active_client() is None:
+        return _join(*parts.blocks("sampling"))
+    return dask.delayed(_join)(*parts.array().to_delayed(optimize_graph=False))
+
+
+def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any, int]:
+    """Fit on the ``budget`` lowest ranks, in their input order, and say how many that was."""
+    X, y, ranks = sample
+    classifier = classifies(estimator)
+    if budget < len(y):
+        firsts = lowest_ranks(y, ranks) if classifier else np.empty(0, np.intp)
+        priority = ranks.copy()
+        priority[firsts] = -1
+        chosen = np.sort(np.argsort(priority)[: max(budget, len(firsts))])
+        X, y = take(X, chosen), y[chosen]
+    # Workers hand tasks of one sample the same arrays, and some estimators write to theirs.
+    elif getattr(last_step(estimator), "copy_X", True) is False:
+        X = X.copy()
+    estimator = clone(estimator, safe=False)
+    if classifier and (y == y[0]).all():
+        estimator = DummyClassifier()  # most classifiers refuse a single class
+    final = last_step(estimator)
+    seeds_globally = (
+        type(final).__module__.startswith("sklearn.svm")
+        or getattr(final, "solver", None) == "liblinear"
+    )
+    try:
+        with one_thread(), _GLOBAL_GENERATOR if seeds_globally else nullcontext():
+            estimator.fit(X, y)
+    except Exception as error:
+        error.add_note(f"Raised while fitting the base estimator {name!r} on {len(y):,} rows.")
+        raise
+    return estimator, len(y)
+
+
+def fit_all(fits: Sequence[tuple[Callable[[Sample], Any], Any]], n_jobs: int | None) -> list[Any]:
+    """Run each function on its sample from ``joined``: on the cluster, or else in threads."""
+    functions, samples = zip(*fits, strict=True)
+    if active_client() is not None:
+        return compute(
+            [dask.delayed(fit)(sample) for fit, sample in fits], "fitting base estimators"
+        )
+    ready = compute(samples, "sampling") if dask.is_dask_collection(samples[0]) else samples
+    return joblib.Parallel(n_jobs=-1 if n_jobs is None else n_jobs, prefer="threads")(
+        joblib.delayed(fit)(sample) for fit, sample in zip(functions, ready, strict=True)
+    )
+
+
+def fit_pool(
+    estimators: Mapping[str, Any],
+    max_train_rows: Any,
+    X: Rows,
+    y: Rows,
+    seed: int,
+    n_jobs: int | None = None,
+) -> Pool:
+    """Fit each estimator within its row budget. A budget of zero leaves one as it is."""
+    fitted, seen = dict(estimators), row_budgets(estimators, max_train_rows, len(X), X.width)
+    budgets = {name: budget for name, budget in seen.items() if budget}
+    if not budgets:
+        return Pool(fitted, seen)
+    for name, budget in budgets.items():
+        if budget < len(X):
+            logger.info("Fitting %s on %d of %d rows (max_train_rows)", name, budget, len(X))
+    classes = any(map(classifies, estimators.values()))
+    ranks = shuffled_ranks(X, seed, "training")
+    sample = joined(X.map(candidates, y, ranks, max(budgets.values()), classes, like=OPAQUE))
+    fits = [(partial(fit_one, n, estimators[n], budget), sample) for n, budget in budgets.items()]
+    for name, result in zip(budgets, fit_all(fits, n_jobs), strict=True):
+        fitted[name], seen[name] = result
+    return Pool(fitted, seen)

@@ -1,0 +1,81 @@
+"""Rows that a fit needs several times, computed once."""
+
+import pickle
+import tempfile
+import uuid
+import weakref
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+from distributed import LocalCluster
+
+from kfc_dask.arrays.blocks import Block, take
+from kfc_dask.arrays.execute import active_client, stream
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.rows import Rows, chain
+from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.store.locations import Location
+
+# Rows of up to this size are held in this process.
+HELD_BYTES = 256_000_000
+
+
+def is_small(rows: Rows) -> bool:
+    return 8 * len(rows) * (rows.width + 1) <= HELD_BYTES
+
+
+def hold(rows: Rows, stage: str, label: str = "rows") -> Rows:
+    """Computed once: into this process if they are small, else into the workers' memory."""
+    return (
+        from_memory(rows.gather(stage), label) if is_small(rows) else rows.scheduled().persisted()
+    )
+
+
+def _write_block(block: Block, positions: np.ndarray, folder: Location) -> None:
+    with (folder / str(positions[0])).open("wb") as file:
+        pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
+
+
+def _read_block(file: Location, start: int, stop: int) -> Block:
+    return take(pickle.loads(file.read_bytes()), slice(start, stop))
+
+
+class Scratch:
+    """A context that keeps rows for one fit, in ``store`` if there is one, and then drops them."""
+
+    def __init__(self, store: Any = None) -> None:
+        self.store = store
+        self.folders: list[Location] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for folder in self.folders:
+            folder.remove()
+
+    def last_as_long_as(self, rows: Rows) -> None:
+        """Stay while these rows are on the workers: Dask computes them again if one dies."""
+        if isinstance(rows.source, da.Array):
+            while self.folders:
+                weakref.finalize(rows, self.folders.pop().remove)
+
+    def keep(self, rows: Rows, stage: str) -> Rows:
+        if rows.eager or not rows.sizes:
+            return rows
+        client = active_client()
+        # Other machines cannot see this one's temporary folder. They spill to their own disks.
+        remote = client is not None and not isinstance(client.cluster, LocalCluster)
+        if self.store is None and (remote or is_small(rows)):
+            return rows.persisted()
+        parent = Location.of(tempfile.gettempdir() if self.store is None else self.store)
+        self.folders.append(folder := parent / f"scratch-{uuid.uuid4().hex}")
+        stream(rows.map(_write_block, rows.positions(), folder, like=OPAQUE).array(), stage)
+        starts = np.cumsum([0, *rows.sizes[:-1]])
+        readers = (partial(partial, _read_block, folder / str(start)) for start in starts)
+        return chain(
+            [replace(rows, source=r, sizes=(n,)) for r, n in zip(readers, rows.sizes, strict=True)]
+        )
