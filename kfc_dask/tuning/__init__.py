@@ -1,0 +1,1 @@
+"""Cross-validation among the calibration rows, and the searches on top of it."""

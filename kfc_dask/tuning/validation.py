@@ -1,0 +1,134 @@
+"""The validation rows of tuning, each paired with the calibration rows of the other folds."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.execute import active_client
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.pairwise import pairwise_reduce
+from kfc_dask.arrays.plan import ChunkSetting, Workers, Workload, choose_chunks
+from kfc_dask.arrays.rows import Rows, chain
+from kfc_dask.arrays.sampling import Subset, sample_of
+from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.engines.base import Summation, Terms
+from kfc_dask.engines.patterns import count_patterns
+from kfc_dask.state import stored
+from kfc_dask.store.scratch import hold
+
+# A validation row has bins and a result for each candidate: some 12 kB for each value.
+_ROWS_X_VALUES = 2048
+_SMALL_PAIRS = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class FoldTerms:
+    """The terms for held-out rows: the other folds', by an aggregator that learned from those."""
+
+    aggregator: Aggregator
+    statistics: np.ndarray  # a row for each fold
+
+    def __call__(self, held: Records) -> Terms:
+        fold = int(held.fold[0])
+        others = self.statistics.sum(axis=0) - self.statistics[fold]
+        return Terms(self.aggregator.learn(others), fold)
+
+
+@stored("seed", "statistics", "most")
+@dataclass(frozen=True, eq=False)
+class HoldOut:
+    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
+
+    seed: int
+    statistics: np.ndarray
+    most: int | None
+
+    def sample(self, rows: Rows) -> Rows:
+        """The first rows of the shuffle that deals the folds, so that each fold has its share."""
+        if self.most is None or self.most >= len(rows):
+            return rows
+        return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
+
+    def terms(self, aggregator: Aggregator) -> FoldTerms:
+        return FoldTerms(aggregator, self.statistics)
+
+
+def _pair(held: Records, block: Records, terms: FoldTerms, function: Any, *others: Any) -> Any:
+    return function(held, block, terms(held), *others)
+
+
+def _finish(sums: Any, held: Records, terms: FoldTerms, function: Any, *others: Any) -> Any:
+    return function(sums, held, terms(held).aggregator, *others)
+
+
+def _in_fold(block: Records, fold: int) -> np.ndarray:
+    return block.fold == fold
+
+
+def _weighted(block: Records) -> Records:
+    return block if block.weight is not None else replace(block, weight=np.ones(len(block)))
+
+
+class Validation:
+    """Validation rows in blocks of one fold each, and the calibration blocks to score them by."""
+
+    def __init__(
+        self,
+        sample: Rows,
+        summation: Summation,
+        terms: FoldTerms,
+        calibration_chunk: ChunkSetting,
+        whole_folds: bool = False,
+    ) -> None:
+        patterns = count_patterns(sample) if summation.counted and not whole_folds else None
+        sample = sample if patterns is None else from_memory(patterns)
+        self.sample = sample = sample.map(_weighted, like=_weighted(sample.like))
+        self.summation, self.terms, rows = summation, terms, summation.rows
+        small = len(sample) * len(rows) <= _SMALL_PAIRS and calibration_chunk == "auto"
+        eager = sample.eager and rows.eager and small
+
+        workers = Workers(1) if eager else Workers.current()
+        most = max(_ROWS_X_VALUES // terms.aggregator.width, 32)
+        work = Workload(len(sample), len(rows), rows.width, terms.aggregator.width)
+        chunk = summation.chunk or choose_chunks(work, most, calibration_chunk, workers).calibration
+        self.calibration = rows.recut(chunk)
+        # A user's loss may not be a mean, so its blocks must not vary with the workers. Trees make
+        # their summaries once a block.
+        if whole_folds or summation.chunk:
+            most = _ROWS_X_VALUES
+        elif not eager:
+            tasks = math.ceil(4 * workers.cores / len(self.calibration.sizes))
+            most = min(most, max(math.ceil(len(sample) / tasks), 128))
+
+        subsets = (Subset.where(sample.map(_in_fold, f)) for f in range(len(terms.statistics)))
+        folds = [rows for subset in subsets if len(rows := subset.of(sample))]
+        self.folds = len(terms.statistics)
+        self.shares: list[float] = []
+        for i, fold in enumerate(folds):
+            count = len(fold) if patterns is None else fold.gather().weight.sum()
+            folds[i] = fold.recut(len(fold)).limit(most)
+            self.shares += [1 / (count * len(folds))] * len(folds[i].sizes)
+        self.held = chain(folds) if eager else chain(folds).scheduled()
+        if not eager and active_client() is not None:  # every pass would send them again
+            self.held = self.held.persisted()
+            if rows.eager:
+                self.calibration = self.calibration.scheduled().persisted()
+
+    def reduce(self, function: Callable[..., Any], *others: Any, merge: Any = operator.add) -> Rows:
+        """``function(held rows, calibration block, terms, *others)``, merged over the blocks."""
+        arguments = self.terms, function, *others
+        return pairwise_reduce(_pair, self.held, self.calibration, *arguments, merge=merge)
+
+    def results(self, sums: Rows, function: Callable[..., Any], *others: Any, stage: str) -> Any:
+        """``function(sums, held rows, aggregator, *others)`` for each block of held rows."""
+        return sums.survey(_finish, self.held, self.terms, function, *others, stage=stage)
+
+    def mean(self, sums: Rows, totals: Callable[..., Any], *others: Any) -> Any:
+        """The mean over folds of the mean over rows, from each block's ``totals``."""
+        found = self.results(sums, totals, *others, stage="tuning")
+        return sum(map(operator.mul, found, self.shares))
