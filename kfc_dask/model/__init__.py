@@ -1,0 +1,1 @@
+"""What a fit produces: immutable objects whose methods map rows to results."""

@@ -1,0 +1,137 @@
+"""Prediction intervals: a local spread from the kernel sums, scaled on held-out rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.components.registry import positive
+from kfc_dask.components.weighting import Weighting, side_by_side
+from kfc_dask.compute.sums import Sums
+from kfc_dask.engines.base import BlockSums, Terms
+from kfc_dask.state import stored
+from kfc_dask.tuning.validation import Validation
+
+
+@stored("factors", "split", "unit")
+@dataclass(frozen=True)
+class Spread:
+    """Sums at the fitted scales, and at those times each of ``factors``, and what they say.
+
+    ``unit`` takes a point's predictions, from column ``split`` on, back to the targets' unit. It
+    is None where the points hold no predictions.
+    """
+
+    factors: tuple[float, ...]
+    split: int
+    unit: float | None
+
+    def sums(
+        self,
+        engine: BlockSums,
+        queries: Records,
+        block: Records,
+        weighting: Weighting,
+        terms: Terms,
+    ) -> Sums:
+        terms, found = replace(terms, squares=True), {}
+        for factor in dict.fromkeys((1.0, *self.factors)):
+            scaled = weighting.scaled(*np.multiply(weighting.scales, factor))
+            found[factor] = engine(queries, block, scaled, terms)
+        return side_by_side([found[factor] for factor in (1.0, *self.factors)])
+
+    def parts(self, sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
+        """The prediction, the models' disagreement with it, the mass and the local variance."""
+        guess, near = aggregator.finalize(sums[:, 0], queries.points)[:, None], sums[:, 1:]
+        members = guess if self.unit is None else queries.points[:, self.split :] * self.unit
+        disagreement = ((members - guess) ** 2).mean(axis=1, keepdims=True)
+        totals, offset = near.totals, aggregator.ratios(sums[:, 0], 1)[:, None]
+        squares = totals[..., 2] - 2 * offset * totals[..., 1] + offset**2 * totals[..., 0]
+        variance = np.maximum(squares, 0) / np.maximum(totals[..., 0], 1e-300)
+        mass = totals[..., 0] * np.exp2(-near.shift)
+        return np.array(np.broadcast_arrays(guess, disagreement, mass, variance))
+
+
+def _widths(parts: np.ndarray, squared_error: float) -> np.ndarray:
+    """The neighbours' spread, with one imagined row added that is as far off as the models are."""
+    _, disagreement, mass, variance = parts
+    spread = (mass * variance + 2 * squared_error + disagreement) / (mass + 1)
+    return np.sqrt(np.maximum(spread, 1e-300))
+
+
+@stored("spread", "squared_error", "scores")
+@dataclass(frozen=True, eq=False)
+class Conformal:
+    """``scores`` has the held-out rows' errors over their spreads, sorted."""
+
+    spread: Spread
+    squared_error: float
+    scores: np.ndarray
+
+    def multiple(self, coverage: float) -> float:
+        if positive("coverage", coverage) >= 1:
+            raise ValueError(f"coverage must lie between 0 and 1, got {coverage!r}.")
+        count = len(self.scores)
+        place = math.ceil((count + 1) * coverage - 1e-9)
+        if place > count:
+            raise ValueError(
+                f"{count:,} held-out rows allow a coverage of at most {count / (count + 1):.5g}."
+            )
+        return float(self.scores[max(place, 1) - 1])
+
+    def bounds(
+        self, sums: Sums, queries: Records, aggregator: Aggregator, sides: np.ndarray
+    ) -> np.ndarray:
+        """The prediction plus each of ``sides`` times the spread."""
+        parts = self.spread.parts(sums, queries, aggregator)
+        return parts[0] + _widths(parts, self.squared_error) * sides
+
+
+@stored("value")
+@dataclass(eq=False)
+class Deferred:
+    """A result that costs a pass over the pairs: made at its first use, and then kept."""
+
+    value: Conformal | None = None
+
+    def get(self, make: Callable[[], Conformal]) -> Conformal:
+        self.value = self.value or make()
+        return self.value
+
+
+def _held_sums(
+    held: Records, block: Records, terms: Terms, spread: Spread, engine: BlockSums, w: Weighting
+) -> Sums:
+    return spread.sums(engine, held, block, w, terms)
+
+
+def _held_parts(sums: Sums, held: Records, aggregator: Aggregator, spread: Spread) -> np.ndarray:
+    parts = spread.parts(sums, held, aggregator)
+    parts[0] -= held.target[:, None]
+    return parts
+
+
+def _scores(
+    validation: Validation, spread: Spread, weighting: Weighting
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The held-out rows' errors and spreads, a column a factor, and their squared error."""
+    sums = validation.reduce(_held_sums, spread, validation.summation.block_sums, weighting)
+    found = validation.results(sums, _held_parts, spread, stage="calibrating intervals")
+    parts = np.concatenate(found, axis=1)
+    squared_error = float(np.mean(parts[0] ** 2))
+    return np.abs(parts[0]), _widths(parts, squared_error), squared_error
+
+
+def best_factor(validation: Validation, spread: Spread, weighting: Weighting) -> Spread:
+    """The factor whose spreads explain the errors best, by Laplace likelihood."""
+    errors, widths, _ = _scores(validation, spread, weighting)
+    misfit = np.log((errors / widths).mean(axis=0) + 1e-300) + np.log(widths).mean(axis=0)
+    return replace(spread, factors=(spread.factors[np.argmax(misfit <= misfit.min() + 1e-6)],))
+
+
+def conformalise(validation: Validation, spread: Spread, weighting: Weighting) -> Conformal:
+    errors, widths, squared_error = _scores(validation, spread, weighting)
+    return Conformal(spread, squared_error, np.sort((errors / widths)[:, 0]))

@@ -1,0 +1,169 @@
+"""A fitted model: a pool that makes P, and a combiner that turns P into answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import dask.array as da
+import numpy as np
+
+from kfc_dask.arrays.inputs import aligned, as_table, column_names
+from kfc_dask.arrays.labels import most_likely
+from kfc_dask.arrays.numbers import checked_finite
+from kfc_dask.arrays.plan import ChunkSettings
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.losses import Loss
+from kfc_dask.components.registry import look_up
+from kfc_dask.model.embedding import Space
+from kfc_dask.model.queries import Answers, Queries, Result
+from kfc_dask.model.smoother import Smoother
+from kfc_dask.pool.members import Pool
+from kfc_dask.state import stored
+from kfc_dask.tuning.search import Search
+
+
+class Combiner(Protocol):
+    def predict(self, queries: Queries, like: np.ndarray) -> Answers:
+        """A number for each query, or its class shares, as the empty block ``like`` shows."""
+
+
+@stored("names", "search", "loss", "why_exact")
+@dataclass(frozen=True)
+class Tuning:
+    """What was tried for the parameters ``names``, and why a wanted tree is not used."""
+
+    names: list[str]
+    search: Search
+    loss: Loss
+    why_exact: str | None = None
+
+
+@stored(
+    "pool", "space", "combiner", "checksums", "classes", "tuning", "numeric", "needs_P", "P_names"
+)
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What ``fit`` leaves in ``model_``. Each result is a method from rows to rows.
+
+    Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
+    finite numbers alone. ``checksums`` tell this fit from others, but not from a repeat of it.
+    """
+
+    pool: Pool | None
+    space: Space
+    combiner: Combiner
+    checksums: list[float]
+    classes: np.ndarray | None = None
+    tuning: Tuning | None = None
+    numeric: bool = False
+    needs_P: bool = False
+    P_names: list[str] | None = None
+    # These belong to this process, and are not saved.
+    chunks: ChunkSettings = field(default_factory=ChunkSettings)
+    lazy_views: bool = True
+    store_path: str | None = None
+
+    @property
+    def smoother(self) -> Smoother:
+        if not isinstance(self.combiner, Smoother):
+            raise ValueError("This model combines its predictions without calibration rows.")
+        return self.combiner
+
+    def with_chunks(self, **sizes: Any) -> "Model":
+        return replace(self, chunks=self.chunks._replace(**sizes))
+
+    def result_named(self, name: object) -> Callable[..., Result]:
+        """The method that a user named, as a function of a model and rows."""
+        methods: list[Callable[..., Result]] = [Model.predict, Model.prediction_space]
+        methods += [Model.predict_proba] * (self.classes is not None)
+        if isinstance(self.combiner, Smoother):
+            methods += [Model.support, Model.neighbors, Model.distances, Model.kernel_weights]
+            methods += [Model.predict_interval] * (self.classes is None)
+        return look_up("method", {method.__name__: method for method in methods}, name)
+
+    def queries(self, X: Rows, pred_X: Any = None) -> Queries:
+        if self.chunks.query != "auto":
+            X = X.recut(self.chunks.query)
+        if self.numeric:  # before a base estimator complains without naming the column
+            X = checked_finite(X, "X")
+        if pred_X is not None:
+            return Queries(X, self._given_predictions(X, pred_X), None, self.chunks)
+        if self.needs_P:
+            raise ValueError(
+                "This model was fitted with pred_features and has no base estimators: "
+                "pass the queries' predictions as pred_X."
+            )
+        P = self.pool.predict(X, self.chunks.query, self.space.like.dtype) if self.pool else X
+        return Queries(X, P, self.pool, self.chunks)
+
+    def _given_predictions(self, X: Rows, pred_X: Any) -> Rows:
+        if not self.smoother.embedding.inputs:
+            raise TypeError("pred_X is for MixCOBRA, which has an input space beside P.")
+        P, width = as_table(pred_X, "pred_X"), len(self.space.labels)
+        if P.width != width:
+            raise ValueError(f"pred_X has {P.width} columns, but the model was fitted on {width}.")
+        if self.P_names and column_names(P) not in (None, self.P_names):
+            raise ValueError(
+                f"pred_X has the columns {column_names(P)}, but fit saw {self.P_names}."
+            )
+        return aligned(P, "pred_X", X, "X")
+
+    def combine(self, queries: Queries, **scales: Any) -> Answers:
+        """Predictions, or for a classifier its class shares."""
+        like = np.empty(0 if self.classes is None else (0, len(self.classes)))
+        combiner = self.smoother.rescaled(**scales) if scales else self.combiner
+        return combiner.predict(queries, like)
+
+    def presented(self, queries: Queries) -> Rows:
+        """P as users see it: checked, unscaled, and of the labels' own type."""
+        P = queries.predictions
+        return P.map(self.space.unscaled, P.positions(), like=self.space.like)
+
+    # Results.
+
+    def predict(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
+        answers = self.combine(self.queries(X, pred_X), **scales)
+        if self.classes is None:
+            return answers
+        labels = answers.values.map(most_likely, self.classes, like=self.classes[:0])
+        return replace(answers, values=labels)
+
+    def predict_proba(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
+        return self.combine(self.queries(X, pred_X), **scales)
+
+    def predict_interval(
+        self,
+        X: Rows,
+        coverage: float = 0.9,
+        with_prediction: bool = False,
+        pred_X: Any = None,
+        **scales: Any,
+    ) -> Answers:
+        if scales:
+            raise ValueError("Intervals are calibrated for the fitted parameters, and no others.")
+        sides = [0] * with_prediction + [-1, 1]
+        return self.smoother.interval(self.queries(X, pred_X), coverage, sides)
+
+    def support(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
+        return self.smoother.rescaled(**scales).support(self.queries(X, pred_X))
+
+    def neighbors(self, X: Rows, k: int = 10, pred_X: Any = None, **scales: Any) -> Answers:
+        return self.smoother.rescaled(**scales).neighbors(self.queries(X, pred_X), k)
+
+    def prediction_space(self, X: Rows) -> Answers:
+        if self.needs_P:
+            raise ValueError("This model was fitted with pred_features: it predicts no P itself.")
+        return Answers.of(self.presented(self.queries(X)))
+
+    def distances(
+        self, X: Rows, chunks: Any = "auto", pred_X: Any = None, space: str | None = None
+    ) -> da.Array:
+        scales: tuple[float, ...] = (1.0,)
+        if len(self.smoother.weighting.scales) == 2:
+            scales = look_up("space", {"x": (1.0, 0.0), "p": (0.0, 1.0)}, space)
+        return self.smoother.distances(self.queries(X, pred_X), scales, chunks)
+
+    def kernel_weights(
+        self, X: Rows, chunks: Any = "auto", pred_X: Any = None, **scales: Any
+    ) -> da.Array:
+        return self.smoother.rescaled(**scales).kernel_weights(self.queries(X, pred_X), chunks)

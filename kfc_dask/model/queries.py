@@ -1,0 +1,57 @@
+"""What a model is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from kfc_dask.arrays.plan import ChunkSettings, Workload
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.compute.sums import Sums
+from kfc_dask.pool.members import Pool
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Rows to predict, and their predictions P, which ``pool`` makes unless they were given."""
+
+    inputs: Rows
+    predictions: Rows
+    pool: Pool | None
+    chunks: ChunkSettings
+
+
+def _unreached(sums: Sums, aggregator: Aggregator) -> int:
+    reached = aggregator.reached(sums)
+    return int((~reached.reshape(len(reached), -1)[:, 0]).sum())
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A result with a row for each query. A pairwise sum also tells its plan and its sums.
+
+    ``chunk`` is the number of queries that suits one task.
+    """
+
+    values: Rows
+    chunk: int
+    work: Workload | None = None
+    sums: Rows | None = None
+    aggregator: Aggregator | None = None
+
+    @classmethod
+    def of(cls, values: Rows) -> "Answers":
+        return cls(values, max(values.sizes))
+
+    def fallbacks(self) -> Rows | None:
+        """For each block, how many of its queries no weight reached."""
+        return self.sums and self.sums.map(_unreached, self.aggregator)
+
+    def delivered(self, lazy: bool) -> Any:
+        """The values as users get them: a Dask array, or else a NumPy array of their own."""
+        return self.values.to_dask() if lazy else np.array(self.values.gather("predicting"))
+
+
+Result = Answers | da.Array  # a matrix over the calibration rows has blocks on both axes

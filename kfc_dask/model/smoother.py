@@ -1,0 +1,180 @@
+"""The fitted kernel smoother: every result is the same sum over the calibration rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from sklearn.utils import check_scalar
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.pairwise import pairwise_matrix, pairwise_reduce
+from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.aggregators import Aggregator, ResidualMean
+from kfc_dask.components.registry import positive
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.compute.sums import Sums
+from kfc_dask.engines import neighbors
+from kfc_dask.engines.base import Engine, Summation, Terms
+from kfc_dask.engines.exact import ExactEngine
+from kfc_dask.model.calibration import CalibrationSet
+from kfc_dask.model.embedding import Embedding
+from kfc_dask.model.intervals import Conformal, Deferred, Spread, best_factor, conformalise
+from kfc_dask.model.queries import Answers, Queries
+from kfc_dask.state import stored
+from kfc_dask.tuning.validation import HoldOut, Validation
+
+MOST_NEIGHBORS = 1000
+_HELD_OUT_ROWS, _CHOOSING_ROWS = 10_000, 1000
+_SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
+
+
+def _aggregate(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
+    return aggregator.finalize(sums, queries.points)
+
+
+def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records) -> np.ndarray:
+    return weighting.matrix(queries.points, rows.points, weights)
+
+
+@stored("embedding", "calibration", "weighting", "aggregator", "holdout", "engine", "conformal")
+@dataclass(frozen=True, eq=False)
+class Smoother:
+    """For query i: the aggregate of the sum over rows j of K(scaled D_ij) x values_j."""
+
+    embedding: Embedding
+    calibration: CalibrationSet
+    weighting: Weighting
+    aggregator: Aggregator
+    holdout: HoldOut
+    engine: Engine = field(default_factory=ExactEngine)
+    conformal: Deferred = field(default_factory=Deferred)
+
+    def rescaled(
+        self, bandwidth: float | None = None, alpha: float | None = None, beta: float | None = None
+    ) -> "Smoother":
+        """The smoother with other scales than the fitted ones."""
+        scales = self.weighting.scales
+        if len(scales) == 2:
+            if bandwidth is not None:
+                raise ValueError("bandwidth is for one_parameter=True: pass alpha and beta.")
+            scales = tuple(
+                fitted if given is None else positive(name, given, or_zero=True)
+                for name, given, fitted in zip(
+                    ("alpha", "beta"), (alpha, beta), scales, strict=True
+                )
+            )
+        elif beta is not None or None not in (alpha, bandwidth):
+            raise ValueError("With one_parameter=True pass bandwidth (or alpha) alone.")
+        elif (given := alpha if bandwidth is None else bandwidth) is not None:
+            scales = (positive("bandwidth", given),)
+        if scales == self.weighting.scales:
+            return self
+        # A tree's error was measured at the fitted scales alone.
+        return replace(self, weighting=self.weighting.scaled(*scales), engine=self.engine.exact())
+
+    # Results.
+
+    def predict(self, queries: Queries, like: np.ndarray) -> Answers:
+        """The aggregate: a mean, or class shares."""
+        summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
+        return self.reduce(queries, summation, _aggregate, like)
+
+    def interval(self, queries: Queries, coverage: float, sides: list[int]) -> Answers:
+        """A column for each of ``sides``: -1 is the lower bound, 0 the prediction, 1 the upper."""
+        conformal = self.conformal.get(partial(self.conformalise, queries.chunks.calibration))
+        bounds = partial(conformal.bounds, sides=conformal.multiple(coverage) * np.array(sides))
+        summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
+        sums = partial(conformal.spread.sums, summation.block_sums)
+        summation = replace(summation, block_sums=sums)
+        return self.reduce(queries, summation, bounds, np.empty((0, len(sides))), 3)
+
+    def support(self, queries: Queries) -> Answers:
+        summation = self.engine.exact().summation(self.calibration.rows, len(queries.inputs))
+        summation = replace(summation, block_sums=neighbors.plain_and_squared)
+        return self.reduce(queries, summation, neighbors.effective_rows, np.empty(0), 2)
+
+    def neighbors(self, queries: Queries, k: int) -> Answers:
+        """The numbers of the k nearest rows, and then their shares of the weight."""
+        check_scalar(
+            k, "k", Integral, min_val=1, max_val=min(len(self.calibration), MOST_NEIGHBORS)
+        )
+        summation = Summation(self.calibration.rows, partial(neighbors.nearest_sums, k=k))
+        finish = partial(neighbors.numbers_and_shares, weighting=self.weighting)
+        return self.reduce(queries, summation, finish, np.empty((0, 2 * k)), 1 + k)
+
+    def distances(self, queries: Queries, scales: tuple[float, ...], chunks: Any) -> da.Array:
+        block = partial(_matrix, self.weighting.scaled(*scales), False)
+        return pairwise_matrix(
+            block, self.points(queries), self.calibration.rows, chunks, "distance"
+        )
+
+    def kernel_weights(self, queries: Queries, chunks: Any) -> da.Array:
+        block = partial(_matrix, self.weighting, True)
+        return pairwise_matrix(block, self.points(queries), self.calibration.rows, chunks, "kernel")
+
+    # The one reduction.
+
+    def points(self, queries: Queries) -> Rows:
+        P = queries.predictions
+        return self.embedding.transform(queries.inputs, P, P.positions())
+
+    def reduce(
+        self,
+        queries: Queries,
+        summation: Summation,
+        finish: Callable[[Any, Records, Aggregator], np.ndarray],
+        like: np.ndarray,
+        sums_a_query: int = 1,
+    ) -> Answers:
+        """``finish(sums, points, aggregator)`` for each block of queries."""
+        X, pool, rows, wanted = queries.inputs, queries.pool, summation.rows, queries.chunks
+        work = Workload(
+            queries=len(X),
+            rows=len(rows),
+            width=rows.width,
+            values=self.aggregator.width * sums_a_query,
+            input_width=X.width,
+            estimators=len(pool.members) if pool else 0,
+            estimator_bytes=pool.shared.nbytes if pool else 0,
+            held_bytes=8 * len(rows) * (rows.width + 3) if rows.eager else 0,
+            tree_cost=summation.cost,
+        )
+        chunks = choose_chunks(work, wanted.query, summation.chunk or wanted.calibration)
+        X = X.limit(chunks.query) if wanted.query == "auto" else X.recut(chunks.query)
+        points, rows = self.points(queries).with_sizes(X.sizes), rows.recut(chunks.calibration)
+        if not (work.is_small and rows.eager and len(rows.sizes) == len(points.sizes) == 1):
+            points = points.scheduled()
+        terms = Terms(self.aggregator)
+        sums = pairwise_reduce(summation.block_sums, points, rows, self.weighting, terms)
+        values = sums.map(finish, points, self.aggregator, like=like, label="aggregate")
+        return Answers(values, chunks.query, work, sums, self.aggregator)
+
+    # Held-out calibration rows.
+
+    def validation(self, summation: Summation, chunk: ChunkSetting, **how: Any) -> Validation:
+        sample = self.holdout.sample(self.calibration.rows)
+        return Validation(sample, summation, self.holdout.terms(self.aggregator), chunk, **how)
+
+    def conformalise(self, chunk: ChunkSetting) -> Conformal:
+        rows, embedding = self.calibration.rows, self.embedding
+        if len(self.holdout.statistics) < 2:
+            raise ValueError(f"Intervals need held-out rows, and there are {len(rows)} in all.")
+        summation = self.engine.summation(rows, len(rows))
+
+        def held_out(most: int) -> Validation:
+            return replace(self, holdout=replace(self.holdout, most=most)).validation(
+                summation, chunk
+            )
+
+        unit = None if embedding.projection else 1 / embedding.predictions.scale
+        spread = Spread((1.0,), embedding.split, unit)
+        if isinstance(self.aggregator, ResidualMean):
+            # Where the stack leaves nothing local, the bandwidth says nothing of the errors' size.
+            spread = replace(spread, factors=_SPREAD_FACTORS)
+            spread = best_factor(held_out(_CHOOSING_ROWS), spread, self.weighting)
+        return conformalise(held_out(self.holdout.most or _HELD_OUT_ROWS), spread, self.weighting)
