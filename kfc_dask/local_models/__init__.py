@@ -1,0 +1,1 @@
+"""The first two steps of KFC: Bregman k-means, and a model in each cluster."""

@@ -1,0 +1,129 @@
+"""The K-step: one Bregman k-means for each divergence."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from kfc_dask.arrays.blocks import Block
+from kfc_dask.arrays.inputs import as_table, from_memory
+from kfc_dask.arrays.numbers import as_finite, as_numbers, column_labels
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import sample_of
+from kfc_dask.components.divergences import Divergence
+from kfc_dask.compute.assignment import best_centroids
+from kfc_dask.local_models.lloyd import Clustering, iterate, measure, spread_starts
+from kfc_dask.model.queries import Answers
+from kfc_dask.state import stored
+
+# Every restart first converges on a sample of this many values, which saves passes over all rows.
+_SAMPLE_CELLS, _SAMPLE_ROWS = 2_000_000, 20_000
+
+
+@stored("divergences_", "centroids_", "distortions_", "counts_", "n_iter_", "centre", "labels")
+@dataclass(frozen=True, eq=False)
+class KStep:
+    """Fitted clusterings. Each attribute is a dict by divergence name.
+
+    Attributes
+    ----------
+    centroids_ : dict of ndarray of shape (clusters, features)
+        In the units of X, also with ``rescale``.
+    distortions_ : dict of float
+        The training rows' mean divergence from their centroids.
+    counts_ : dict of ndarray
+        The training rows in each cluster.
+    n_iter_ : dict of int
+        The passes that the best restart made over all training rows.
+    """
+
+    divergences_: dict[str, Divergence]
+    centroids_: dict[str, np.ndarray]
+    distortions_: dict[str, float]
+    counts_: dict[str, np.ndarray]
+    n_iter_: dict[str, int]
+    centre: np.ndarray
+    labels: list[str]
+
+    def predict(self, X: Any) -> dict[str, np.ndarray | da.Array]:
+        """Each row's cluster under each divergence; lazy for Dask and Zarr input."""
+        rows = as_table(X)
+        if rows.width != len(self.labels):
+            raise ValueError(f"X has {rows.width} columns, but fit saw {len(self.labels)}.")
+        return {
+            name: Answers.of(self.clusters(rows, name)).delivered(lazy=not rows.eager)
+            for name in self.divergences_
+        }
+
+    def clusters(self, X: Rows, name: str) -> Rows:
+        return X.map(self.assign, X.positions(), name, like=np.empty(0, np.int64))
+
+    def assign(self, block: Block, positions: np.ndarray, name: str) -> np.ndarray:
+        X, divergence = as_finite(block, positions, self.labels), self.divergences_[name]
+        divergence.check_domain(X.min(axis=0), X.max(axis=0), self.labels)
+        planes = divergence.planes(self.centroids_[name], self.centre)
+        return best_centroids(divergence.clipped(X) - self.centre, planes)
+
+
+def _summary(block: Block, positions: np.ndarray, labels: list[str]) -> np.ndarray:
+    X = as_finite(block, positions, labels)
+    return np.array([X.min(axis=0), X.max(axis=0), X.sum(axis=0)])
+
+
+def column_summary(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's least, greatest and mean value."""
+    found = np.array(X.survey(_summary, X.positions(), column_labels(X, "X"), stage="checking X"))
+    low, high = found[:, 0].min(axis=0), found[:, 1].max(axis=0)
+    return low, high, np.clip(found[:, 2].sum(axis=0) / len(X), low, high)
+
+
+def _floors(block: np.ndarray, divergences: list[Divergence], centre: np.ndarray) -> list[float]:
+    return [divergence(block, centre).sum() for divergence in divergences]
+
+
+def fit_kstep(
+    X: Rows,
+    divergences: list[Divergence],
+    centre: np.ndarray,
+    clusters: int,
+    restarts: int,
+    max_iter: int,
+    tol: float,
+    seed: int,
+) -> KStep:
+    """``centre`` is any point amid the rows: scores are taken from there, so that none cancel."""
+    labels = column_labels(X, "X")
+    rows = X.map(as_numbers, labels, like=np.empty((0, X.width)))
+    size = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // X.width), 10 * clusters)
+    sample = sample_of(rows, size, seed, "starts").gather("sampling")
+    groups = []
+    for divergence in divergences:
+        rng = np.random.default_rng([seed, *divergence.name.encode()])
+        starts = (spread_starts(sample, divergence, clusters, rng) for _ in range(restarts))
+        groups.append([Clustering(divergence, centroids) for centroids in starts])
+
+    stages = [from_memory(sample), rows.scheduled()][: 1 + (len(sample) < len(rows))]
+    for stage in stages:
+        floors = np.sum(stage.survey(_floors, divergences, centre, stage="clustering"), axis=0)
+        for group, floor in zip(groups, floors / len(stage), strict=True):
+            for clustering in group:
+                clustering.floor, clustering.history = floor, []
+        iterate(stage, [each for group in groups for each in group], centre, sample, max_iter, tol)
+
+    best = {}
+    for group in groups:
+        # Restarts that agree but for rounding are a tie, which must not hang on the chunks.
+        enough = min(each.history[-1] for each in group) + 1e-10 * group[0].floor
+        winner = next(each for each in group if each.history[-1] <= enough)
+        best[winner.divergence.name] = winner
+    measure(stages[-1], list(best.values()), centre)
+    return KStep(
+        {name: each.divergence for name, each in best.items()},
+        {name: each.centroids for name, each in best.items()},
+        {name: float(each.history[-1]) for name, each in best.items()},
+        {name: each.counts for name, each in best.items()},
+        {name: len(each.history) - 1 for name, each in best.items()},
+        centre,
+        labels,
+    )
