@@ -18,7 +18,8 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from benchmarks import tables
 from benchmarks.measure import report
 from kfc_dask import CombinedClassifier, GradientCOBRA
-from kfc_dask.blocked.specs import resolve_estimators
+from kfc_dask.estimators import classifier, gradient
+from kfc_dask.pool.specs import resolve_estimators
 
 SEEDS, TRAINING_ROWS, TEST_ROWS = range(5), 5000, 10_000
 
@@ -31,7 +32,7 @@ def _split(X, y, seed):
 
 
 def _pool(kind, task, seed):
-    return list(resolve_estimators(kind._default_pool, None, task, seed).items())
+    return list(resolve_estimators(kind.DEFAULT_POOL, None, task, seed).items())
 
 
 def _intervals(model, Q, truth):
@@ -53,7 +54,7 @@ def _intervals(model, Q, truth):
 def _regress(X, y, seed):
     warnings.simplefilter("ignore")
     large, (X, y, Q, truth) = len(y) > 20_000, _split(X, y, seed)
-    pool = _pool(GradientCOBRA, "regressor", seed)
+    pool = _pool(gradient, "regressor", seed)
     stacking = StackingRegressor(pool, RidgeCV()).fit(X, y)
     ours = GradientCOBRA(pool, aggregator="residual_mean", cross_fit=5, random_state=seed).fit(X, y)
     P, out_of_fold = stacking.transform(Q), ours.Y_l_norm_ / ours.normalize_constant_
@@ -82,7 +83,7 @@ def _report_intervals(name, found):
 
 def _classify(X, y, seed):
     warnings.simplefilter("ignore")
-    (X, y, Q, truth), pool = _split(X, y, seed), _pool(CombinedClassifier, "classifier", seed)
+    (X, y, Q, truth), pool = _split(X, y, seed), _pool(classifier, "classifier", seed)
     models = {
         "stacking": StackingClassifier(pool),
         "labels": CombinedClassifier(pool, cross_fit=5, random_state=seed),
@@ -112,7 +113,7 @@ def main(extra):
     for name, load in (tables.REGRESSION | own).items():
         X, y = load()
         found = _means(_regress, X, y)
-        best, last = found[GradientCOBRA._default_pool].min(), found["residual_mean"]
+        best, last = found[gradient.DEFAULT_POOL].min(), found["residual_mean"]
         errors = (f"{error:.4g}" for error in [best, *found[["stacking", *ours]]])
         report(
             name,

@@ -27,7 +27,8 @@ from benchmarks.measure import (
     timed,
 )
 from kfc_dask import GradientCOBRA, tune_chunks
-from kfc_dask.blocked.plan import Workers, choose_chunks
+from kfc_dask.arrays.plan import Workers, choose_chunks
+from kfc_dask.cluster.tuner import workload_of
 
 
 def _command(*arguments):
@@ -106,7 +107,7 @@ def _peak(folder, sizes):
     model, queries = kfc_dask.load(f"{folder}/model"), zarr.open_group(f"{folder}/queries")["X"]
     model.set_params(query_chunk=sizes[0], calibration_chunk=sizes[1])
     with limited_cluster("4GB") as (_, peak):
-        work = model._job("predict", queries).work
+        work = workload_of(model, queries, "predict", {})
         projected = work.peak_bytes(choose_chunks(work, *sizes), Workers.current()) / 1e6
         model.predict_to_zarr(queries, f"{folder}/out", overwrite=True)
         return projected, peak()

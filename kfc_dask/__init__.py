@@ -3,7 +3,6 @@
 from kfc_dask.cluster.connect import connect
 from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
-from kfc_dask.cobra.context import TrainingContext
 from kfc_dask.displays import (
     BaseModelsDisplay,
     PredictionDisplay,
@@ -11,7 +10,9 @@ from kfc_dask.displays import (
     TuningDisplay,
 )
 from kfc_dask.evaluation import compare_with_base_models
+from kfc_dask.format_1 import register_old_modules
 from kfc_dask.helpers import (
+    TrainingContext,
     compute_normalization_constant,
     fit_estimators,
     pairwise_distances,
@@ -21,6 +22,8 @@ from kfc_dask.helpers import (
 from kfc_dask.kfc import KFCClassifier, KFCProcedure, KFCRegressor
 from kfc_dask.loading import load, open_predictions
 from kfc_dask.store.arrays import DamagedError
+
+register_old_modules()
 
 __version__ = "0.1.0"
 __all__ = [

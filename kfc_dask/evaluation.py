@@ -1,17 +1,14 @@
 """Scores of a fitted model beside those of its base models, from sums over blocks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier
 
-from kfc_dask.blocked.inputs import aligned, as_column, as_table
-from kfc_dask.blocked.job import untallied
-from kfc_dask.blocked.labels import encode
-from kfc_dask.blocked.numbers import as_finite
-from kfc_dask.blocked.rows import Rows
+from kfc_dask.arrays.inputs import aligned, as_column
+from kfc_dask.arrays.labels import encode
+from kfc_dask.arrays.numbers import as_finite
+from kfc_dask.model.embedding import LabelSpace
 
 
 def _errors(guess: np.ndarray, P: np.ndarray, y: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -27,22 +24,8 @@ def _hits(shares: np.ndarray, P: np.ndarray, y: np.ndarray, classes: np.ndarray,
     return np.array([right.sum(axis=0), ((every - (truth[..., None] == codes)) ** 2).sum((0, 2))])
 
 
-def _tallying(block: Any, function: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
-    return function(untallied(block), *arguments), getattr(block, "fell_back", 0)
-
-
-def _summed(ours: Rows, *work: Any) -> tuple[np.ndarray, int]:
-    """The mean of a function's totals over the rows, and how many the fallback answered."""
-    totals, counts = zip(*ours.survey(_tallying, *work, stage="scoring"), strict=True)
-    return np.sum(totals, axis=0) / len(ours), int(sum(counts))
-
-
-def _answers(model: Any, X: Any, y: Any) -> tuple[Rows, Rows, Rows]:
-    """The model's predictions (class shares for a classifier), P and y, in the same blocks."""
-    X = as_table(X)
-    ours = model._job("predict_proba" if is_classifier(model) else "predict", X).rows()
-    P = aligned(model._job("prediction_space", X).rows(), "P", ours, "X")
-    return ours, P, aligned(as_column(y), "y", ours, "X")
+def _with_count(values: np.ndarray, fell_back: int, function: Any, *arguments: Any) -> Any:
+    return function(values, *arguments), fell_back
 
 
 def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
@@ -61,17 +44,23 @@ def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
         and ``brier`` (the squared error summed over the classes). ``attrs["fell_back"]`` counts the
         rows that no weight reached.
     """
-    ours, P, y = _answers(model, X, y)
-    if is_classifier(model):
-        soft = getattr(model, "_soft", False)
-        totals, fell_back = _summed(ours, _hits, P, y, model.classes_, soft)
-        scores = dict(zip(("accuracy", "brier"), totals, strict=True))
+    fitted = model.fitted_model()
+    queries = fitted.queries(model.model_input(X))
+    answers, P = fitted.combine(queries), fitted.presented(queries)
+    y = aligned(as_column(y), "y", P, "X")
+    if fitted.classes is None:
+        work: tuple[Any, ...] = _errors, P, y, y.positions()
     else:
-        (squared, absolute), fell_back = _summed(ours, _errors, P, y, y.positions())
-        scores = {"rmse": np.sqrt(squared), "mae": absolute}
-    count = len(next(iter(scores.values()))) - 1
-    names = model._estimator_names or list(getattr(model, "feature_names_in_", []))
-    names = names if len(names) == count else [f"column {i}" for i in range(count)]
+        work = _hits, P, y, fitted.classes, not isinstance(fitted.space, LabelSpace)
+    found = answers.values.survey(_with_count, answers.fallbacks() or 0, *work, stage="scoring")
+    first, second = np.sum([totals for totals, _ in found], axis=0) / len(P)
+    scores = {"accuracy": first, "brier": second}
+    if fitted.classes is None:
+        scores = {"rmse": np.sqrt(first), "mae": second}
+    names = list(fitted.pool.members if fitted.pool else getattr(model, "feature_names_in_", []))
+    names = (
+        names if len(names) == len(first) - 1 else [f"column {i}" for i in range(len(first) - 1)]
+    )
     table = pd.DataFrame(scores, index=pd.Index([*names, type(model).__name__], name="model"))
-    table.attrs["fell_back"] = fell_back
+    table.attrs["fell_back"] = sum(count for _, count in found)
     return table

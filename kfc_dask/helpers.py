@@ -1,30 +1,52 @@
 """The steps of a fit as functions, for NumPy and Dask input alike."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 
-from kfc_dask.blocked.budgets import row_budgets
-from kfc_dask.blocked.execute import compute
-from kfc_dask.blocked.graph import share
-from kfc_dask.blocked.inputs import as_column, as_labelled, as_table
-from kfc_dask.blocked.job import Job
-from kfc_dask.blocked.matrices import matrix_job
-from kfc_dask.blocked.numbers import as_finite, column_labels, largest_magnitude
-from kfc_dask.blocked.plan import Workload, choose_chunks
-from kfc_dask.blocked.pool import Pool, apply_pool
-from kfc_dask.blocked.rows import Rows
-from kfc_dask.blocked.sampling import draw_seed
-from kfc_dask.blocked.specs import name_of, numbered, resolve_estimators
-from kfc_dask.blocked.training import fit_pool
-from kfc_dask.cobra.context import TrainingContext, divide_rows
-from kfc_dask.cobra.gradient import GradientCOBRA
-from kfc_dask.cobra.spaces import scale_for
+from kfc_dask.arrays.inputs import as_column, as_labelled, as_table
+from kfc_dask.arrays.numbers import finite_rows, largest_magnitude
+from kfc_dask.arrays.pairwise import pairwise_matrix
+from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.weighting import Weighting
+from kfc_dask.estimators.gradient import DEFAULT_POOL
+from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.split import split_rows
+from kfc_dask.model.embedding import scale_for
+from kfc_dask.model.queries import Answers
+from kfc_dask.pool.members import Pool
+from kfc_dask.pool.specs import name_of, numbered, resolve_estimators
+from kfc_dask.pool.training import fit_pool
+
+
+@dataclass
+class TrainingContext:
+    """The two parts of the data given to ``fit``.
+
+    Attributes
+    ----------
+    X_k, y_k : array or None
+        The rows that train the base estimators; None when predictions were given.
+    X_l, y_l : array
+        The calibration rows.
+    as_predictions : bool
+        Whether ``X_l`` is the prediction matrix itself.
+    pred_features : array or None
+        The calibration rows' predictions, when they were given beside ``X``.
+    """
+
+    X_k: Any
+    y_k: Any
+    X_l: Any
+    y_l: Any
+    as_predictions: bool = False
+    pred_features: Any = None
 
 
 def fit_estimators(
@@ -60,11 +82,9 @@ def fit_estimators(
         The fitted estimators, in order.
     """
     seed = draw_seed(random_state)
-    specs = GradientCOBRA._default_pool if estimators is None else estimators
+    specs = DEFAULT_POOL if estimators is None else estimators
     pool = resolve_estimators(specs, estimators_params, None, seed)
-    X, y = as_labelled(X, y)
-    budgets = row_budgets(pool, max_train_rows, len(X), X.width)
-    return list(fit_pool(pool, budgets, X, y, seed, n_jobs)[0].values())
+    return list(fit_pool(pool, max_train_rows, *as_labelled(X, y), seed, n_jobs).members.values())
 
 
 def predict_estimators(
@@ -91,11 +111,10 @@ def predict_estimators(
     rows = as_table(X)
     pool = Pool(dict(zip(numbered(list(map(name_of, estimators))), estimators, strict=True)))
     labels = [np.asarray(getattr(estimator, "classes_", [0.0]))[:1] for estimator in estimators]
-    like = np.column_stack(labels)[:0]
-    work = Workload(len(rows), 1, len(estimators), 0, rows.width, len(estimators))
-    rows = rows.limit(choose_chunks(work, "auto", "auto").query)
-    P = rows.map(apply_pool, share(pool, "estimators"), like=like).map(np.asarray, like.dtype)
-    return Job.of(P, small=work.is_small or n_jobs == 1).result("predictions")
+    dtype = np.column_stack(labels).dtype
+    P = pool.predict(rows, dtype=dtype).map(np.asarray, dtype)
+    with dask.config.set({"scheduler": "synchronous"} if n_jobs == 1 and rows.eager else {}):
+        return Answers.of(P).delivered(lazy=not rows.eager)
 
 
 def resolve_training_context(
@@ -124,9 +143,11 @@ def resolve_training_context(
     TrainingContext
         With Dask arrays for Dask and Zarr input.
     """
-    seed = draw_seed(random_state)
-    given = (X, y, X_l, y_l, split_ratio, overlap, pred_features, as_predictions)
-    return divide_rows(*given, seed=seed).context()
+    tables = FitData(X, y, X_l, y_l, split_ratio, overlap, pred_features, as_predictions).opened()
+    split = split_rows(tables, draw_seed(random_state))
+    X_k, y_k, X_l = split.views(tables)
+    P = None if as_predictions else tables.view(split.calibration.P)
+    return TrainingContext(X_k, y_k, X_l, tables.view(split.calibration.y), as_predictions, P)
 
 
 def compute_normalization_constant(
@@ -151,12 +172,6 @@ def compute_normalization_constant(
     """
     rows = as_table(y, "y") if np.ndim(y) == 2 else as_column(y)
     return scale_for(largest_magnitude(rows, "y"), norm_constant, scale_factor, M)
-
-
-def _points(data: Any, name: str) -> Rows:
-    rows = as_table(data, name)
-    like = np.empty((0, rows.width))
-    return rows.map(as_finite, rows.positions(), column_labels(rows, name), like=like)
 
 
 def pairwise_distances(
@@ -187,12 +202,11 @@ def pairwise_distances(
         Lazy if either input is a Dask collection or a Zarr array.
     """
     measure = resolve_distance(distance, {**(distance_params or {}), **params})
-    first = _points(A, "A")
-    second = first if B is None else _points(B, "B")
+    first = finite_rows(as_table(A, "A"), "A")
+    second = first if B is None else finite_rows(as_table(B, "B"), "B")
     if first.width != second.width:
         raise ValueError(f"A has {first.width} columns and B has {second.width}.")
-    job = matrix_job(first, second, Weighting(measure, resolve_kernel("rbf")), False, chunks)
-    if not (first.local and second.local):
-        return job.to_dask("distances")
-    blocks, across = compute(job.blocks(), "distances"), len(job.columns)
-    return np.block([blocks[i : i + across] for i in range(0, len(blocks), across)])
+    measure.check_width(first.width)
+    block = Weighting(measure, resolve_kernel("rbf")).matrix
+    matrix = pairwise_matrix(block, first, second, chunks, "distance")
+    return matrix.compute() if first.eager and second.eager else matrix

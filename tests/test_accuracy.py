@@ -13,7 +13,8 @@ from test_tree import awkward
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, KFCRegressor, MixCOBRARegressor
-from kfc_dask.blocked import calibration
+from kfc_dask.fitting.searching import exact_scorer
+from kfc_dask.store import scratch
 
 PRIOR = {"aggregator": "residual_mean", "aggregator_params": {"prior": 3}}
 
@@ -64,7 +65,7 @@ def test_mix_cobra_stacks_the_predictions_alone_and_descends(predictions):
     model = MixCOBRARegressor(random_state=0, **PRIOR).fit(np.cos(P), y, pred_features=P)
     weights = model.kernel_weights(np.cos(Q), pred_X=Q).compute()
     oracle.assert_close(model.predict(np.cos(Q), Q), residual_mean(weights, P, y, Q), y)
-    scorer, at = model._scorer(), np.array([2.0, 0.5])
+    scorer, at = exact_scorer(model.model_.smoother, model.loss_), np.array([2.0, 0.5])
     steps = np.exp(1e-6 * np.eye(2))
     differences = (scorer.at(at * steps) - scorer.at(at / steps)) / 2e-6
     np.testing.assert_allclose(scorer.with_gradient(at)[1], differences, rtol=1e-4)
@@ -102,7 +103,7 @@ def test_cross_fitting(kind, form, friedman, request, monkeypatch):
     given = X, y
     if form == "cluster":
         request.getfixturevalue("client")
-        monkeypatch.setattr(calibration, "HELD_BYTES", 0)
+        monkeypatch.setattr(scratch, "HELD_BYTES", 0)
         given = da.from_array(X, (150, 4)), da.from_array(y, 110)
     model = kind(pool, cross_fit=3, n_cv=3, max_iter=1, random_state=0).fit(*given)
     folds = np.empty(400)
@@ -114,7 +115,7 @@ def test_cross_fitting(kind, form, friedman, request, monkeypatch):
     if kind is CombinedClassifier:
         np.testing.assert_array_equal(model.classes_[np.asarray(model.pred_l_)], expected)
     else:
-        np.testing.assert_allclose(model.Y_l_norm_, expected * model._embedding.predictions.scale)
+        np.testing.assert_allclose(model.Y_l_norm_, expected * model.model_.space.scale)
     np.testing.assert_allclose(model.estimators_[0].coef_, clone(pool[0]).fit(X, y).coef_)
     assert set(model.train_rows_.values()) == {400}
 

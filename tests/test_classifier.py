@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 from kfc_dask import CombinedClassifier
-from kfc_dask.blocked import patterns
+from kfc_dask.engines import patterns
 
 P, y = noisy_labels(300)
 Q = noisy_labels(60, seed=1)[0]
@@ -51,7 +51,9 @@ def test_every_distance_and_kernel(distance, either_way):
             kernel=kernel[0],
             kernel_params=kernel[1],
         )
-        assert (model._patterns is None) == (either_way == "rows")
+        assert isinstance(model.model_.smoother.engine, patterns.PatternEngine) != (
+            either_way == "rows"
+        )
         expected = shares(P, y, Q, 1.37, distance, kernel)
         np.testing.assert_allclose(model.predict_proba(Q), expected, atol=1e-9)
         np.testing.assert_array_equal(model.predict(Q), expected.round(12).argmax(axis=1))

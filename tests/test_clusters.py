@@ -16,7 +16,7 @@ from conftest import free_port, noisy_predictions
 from distributed import Security
 
 from kfc_dask import GradientCOBRA, connect, tune_chunks
-from kfc_dask.blocked.plan import Workers
+from kfc_dask.arrays.plan import Workers
 from kfc_dask.cluster.connect import applied, cluster_class, read_config
 
 CONFIGS = Path(__file__).parent.parent / "cluster_configs"

@@ -6,6 +6,7 @@ import pytest
 from test_mix import P, X, fitted, mixed, y
 
 from kfc_dask import GradientCOBRA, MixCOBRARegressor
+from kfc_dask.fitting.searching import exact_scorer
 
 SMOOTH = [kernel for kernel in oracle.KERNELS if kernel[0] not in ("cobra", "naive")]
 
@@ -26,7 +27,9 @@ def test_gradients_match_differences_of_the_oracle(kernel, loss, scales):
         logs = oracle.log_weights(mixed(X, P, *at), kernel[0], **kernel[1])
         return oracle.cv_score(logs, y, model.cv_folds_, lambda a, b: oracle.loss(a, b, loss))
 
-    score, gradient = model._scorer().with_gradient(np.array(scales))
+    score, gradient = exact_scorer(model.model_.smoother, model.loss_).with_gradient(
+        np.array(scales)
+    )
     steps = np.exp(1e-7 * np.eye(2))
     expected = [(dense(scales * step) - dense(scales / step)) / 2e-7 for step in steps]
     assert score == pytest.approx(dense(scales), rel=1e-10)

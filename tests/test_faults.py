@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ from sklearn.frozen import FrozenEstimator
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, open_predictions
-from kfc_dask.blocked.pool import pickled_size
 
 
 def test_workers_killed_during_fit_and_predict(tmp_path):
@@ -111,7 +111,7 @@ def test_a_forest_reaches_each_worker_once(client, tmp_path):
 
     X, y = make_friedman1(4000, noise=1.0, random_state=0)
     forest = CountedForest(45, max_features=1, random_state=0).fit(X, y)
-    assert pickled_size(forest) > 15e6
+    assert len(cloudpickle.dumps(forest)) > 15e6
     model = GradientCOBRA([FrozenEstimator(forest)], bandwidth_list=[1], query_chunk=20).fit(X, y)
     (tmp_path / "arrivals").write_text("")
     assert model.predict_to_zarr(X, tmp_path / "out").nchunks == 200

@@ -16,12 +16,13 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import kfc_dask
 from kfc_dask import KFCClassifier, KFCProcedure, KFCRegressor
-from kfc_dask.blocked.inputs import as_column, as_table
-from kfc_dask.blocked.lloyd import Clustering, iterate
-from kfc_dask.blocked.sampling import draw_seed
+from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.divergences import Divergence
-from kfc_dask.kfc import kstep
-from kfc_dask.kfc.split import split_rows
+from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.split import split_rows
+from kfc_dask.local_models import kstep
+from kfc_dask.local_models.lloyd import Clustering, iterate
 
 FORMULAS = {
     "euclidean": lambda x, c: (x - c) ** 2,
@@ -51,9 +52,8 @@ def table(name, rows, centroids):
 
 
 def parts(targets=y, classes=False):
-    rows = np.arange(len(targets))
-    subsets = split_rows(as_column(targets), 0.5, classes, draw_seed(0))
-    return [subset.of(as_column(rows)).gather() for subset in subsets]
+    split = split_rows(FitData(X, targets).opened(), draw_seed(0), every_class=classes)
+    return [part.numbers.gather() for part in split]
 
 
 @pytest.mark.parametrize("name", NAMES)

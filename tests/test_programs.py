@@ -54,31 +54,11 @@ def test_links_in_the_docs():
 
 
 def test_imports_point_down():
-    layers = [
-        "flights",
-        "state",
-        "compute",
-        "components",
-        "arrays",
-        "blocked",
-        "store",
-        "tables",
-        "engines",
-        "pool",
-        "tuning",
-        "model",
-        "local_models",
-        "estimator",
-        "evaluation",
-        "cobra",
-        "kfc",
-        "helpers",
-        "loading",
-        "displays",
-        "cluster",
-        "cli",
-        "__init__",
-    ]
+    layers = """
+        flights state compute components arrays store tables engines pool tuning model local_models
+        fitting estimators cobra kfc evaluation helpers format_1 loading
+        displays cluster cli __init__
+    """.split()  # noqa: SIM905
     for source in ROOT.glob("kfc_dask/**/*.py"):
         own = layers.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))
         for imported in re.findall(r"from kfc_dask\.(\w+)", source.read_text()):

@@ -16,8 +16,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, DamagedError, GradientCOBRA, MixCOBRARegressor
-from kfc_dask.blocked import calibration
-from kfc_dask.store import arrays, locations, models
+from kfc_dask.store import locations, models, records, scratch
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 3}}
 
@@ -28,7 +27,7 @@ def bump(u):
 
 @pytest.fixture
 def saved(predictions, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 4000)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 4000)
     P, y, Q = predictions
     model = GradientCOBRA(random_state=0).fit(P, y, as_predictions=True)
     model.save(tmp_path / "model")
@@ -62,7 +61,7 @@ def test_a_moved_model_loads_whole(model, friedman, tmp_path):
 
 
 def test_a_space_on_the_workers_is_saved_from_there(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "HELD_BYTES", 100)
+    monkeypatch.setattr(scratch, "HELD_BYTES", 100)
     P, y = noisy_labels(500)
     model = CombinedClassifier().fit(da.from_array(P, 70), y, as_predictions=True)
     model.save(tmp_path)
@@ -82,12 +81,11 @@ def test_saving_over_its_own_directory(saved):
 
 
 @pytest.mark.parametrize(
-    "step", [(arrays.StoredTable, "write_rows"), (models, "write_whole"), (locations.os, "fsync")]
+    "step", [(records.StoredRecords, "_write"), (models, "write_whole"), (locations.os, "fsync")]
 )
 def test_an_interrupted_save_leaves_the_previous_model(saved, step, monkeypatch):
     path, Q, expected = saved
     model = kfc_dask.load(path)
-    model.optimization_outputs_["long"] = np.arange(100)
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -101,7 +99,7 @@ def test_an_interrupted_save_leaves_the_previous_model(saved, step, monkeypatch)
 
 
 def test_damage_anywhere_is_named(friedman, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 4000)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 4000)
     X, y = friedman
     GradientCOBRA(["ridge"], bandwidth_list=np.arange(1, 99)).fit(X, y).save(tmp_path)
     files = snapshot(tmp_path)
@@ -117,7 +115,7 @@ def test_damage_anywhere_is_named(friedman, tmp_path, monkeypatch):
 
 
 def test_loading_reads_no_calibration_rows(saved, monkeypatch):
-    monkeypatch.setattr(arrays.StoredTable, "read", None)
+    monkeypatch.setattr(records.StoredRecords, "read", None)
     assert kfc_dask.load(saved[0]).Y_l_norm_.shape == (300, 4)
 
 
@@ -128,8 +126,8 @@ def test_other_versions(saved):
     file.write_text(json.dumps(manifest | {"versions": {"scikit-learn": "1.3.2"}}))
     with pytest.warns(UserWarning, match=f"1.3.2 .* {running}"):
         kfc_dask.load(saved[0])
-    file.write_text(json.dumps(manifest | {"format": 2}))
-    with pytest.raises(ValueError, match="has format 2"):
+    file.write_text(json.dumps(manifest | {"format": 3}))
+    with pytest.raises(ValueError, match="has format 3"):
         kfc_dask.load(saved[0])
 
 

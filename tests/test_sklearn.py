@@ -20,7 +20,7 @@ from kfc_dask import (
     KFCRegressor,
     MixCOBRARegressor,
 )
-from kfc_dask.blocked import calibration
+from kfc_dask.store import scratch
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
 
@@ -63,7 +63,7 @@ def test_a_model_outlives_its_client(friedman):
 def test_a_large_space_stays_on_the_workers_and_refuses_to_pickle(predictions, client, monkeypatch):
     P, y, Q = predictions
     expected = GradientCOBRA(random_state=0).fit(P, y, as_predictions=True).predict(Q)
-    monkeypatch.setattr(calibration, "HELD_BYTES", 1000)
+    monkeypatch.setattr(scratch, "HELD_BYTES", 1000)
     model = GradientCOBRA(random_state=0, calibration_chunk=110, max_validation_rows=None)
     model.fit(da.from_array(P, 70), y, as_predictions=True)
     np.testing.assert_allclose(model.predict(Q), expected, rtol=1e-12)

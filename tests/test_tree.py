@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, KFCRegressor, MixCOBRARegressor
-from kfc_dask.cobra import trees
 from kfc_dask.compute import tree_building as building
+from kfc_dask.fitting import searching
 
 ROWS = 20_000
 
@@ -75,7 +75,7 @@ def test_a_tighter_tolerance_and_a_fixed_bandwidth():
 
 
 def test_tuning_through_the_trees_finds_the_exact_optimum(monkeypatch):
-    monkeypatch.setattr(trees, "_TUNED_EXACTLY", 0)
+    monkeypatch.setattr(searching, "_TUNED_EXACTLY", 0)
     P, y = awkward("heavy tails", ROWS, 0)
     found, best = fitted(P, y), fitted(P, y, algorithm="exact").optimization_outputs_["score"]
     assert found.optimization_outputs_["evaluations"] < 40

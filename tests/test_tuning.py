@@ -14,7 +14,7 @@ from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import KFold, LeaveOneOut, PredefinedSplit, ShuffleSplit
 
 from kfc_dask import GradientCOBRA
-from kfc_dask.blocked.search import search_range
+from kfc_dask.tuning.search import search_range
 
 CANDIDATES = np.random.default_rng(0).permutation(np.r_[np.geomspace(0.01, 3000, 21), 1, 2, 2, 4])
 

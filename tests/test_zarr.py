@@ -12,7 +12,8 @@ from conftest import noisy_predictions, snapshot
 from sklearn.base import clone
 
 from kfc_dask import GradientCOBRA
-from kfc_dask.store import arrays, outputs
+from kfc_dask.arrays import execute
+from kfc_dask.store import records
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def model(predictions):
 def test_misaligned_blocks_are_written_whole(
     model, method, scheduler, tmp_path, request, monkeypatch
 ):
-    monkeypatch.setattr(outputs, "TASKS_A_BATCH", 1)
+    monkeypatch.setattr(execute, "TASKS_A_BATCH", 1)
     Q = noisy_predictions(211, seed=2)[0]
     expected = np.asarray(getattr(model, method)(Q))
     if scheduler == "cluster":
@@ -76,7 +77,7 @@ def test_what_is_not_ours_is_never_touched(model, predictions, tmp_path, kind):
 
 
 def test_each_fit_gets_its_own_store(tmp_path, client, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 4000)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 4000)
     (P, y), (Q, _) = noisy_predictions(900), noisy_predictions(50, seed=1)
     first = GradientCOBRA(store=tmp_path, calibration_chunk=250, random_state=0)
     first.fit(da.from_array(P, 130), y, as_predictions=True)
@@ -87,6 +88,6 @@ def test_each_fit_gets_its_own_store(tmp_path, client, monkeypatch):
     oracle.assert_close(got, oracle.predict(P, y, Q, first.bandwidth_), y)
     oracle.assert_close(second.predict(Q), -got, y)
 
-    (Path(first.store_path_) / "c" / "3" / "0").unlink()
+    (Path(first.store_path_) / "points" / "c" / "3" / "0").unlink()
     with pytest.raises(ValueError, match="c/3/0 is missing"):
         first.predict(Q)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.table import Table
 
-from kfc_dask.blocked.progress import reporting_to
+from kfc_dask.arrays.progress import reporting_to
 
 # Without markup, a column called "[red]" is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -3,6 +3,7 @@
 import ast
 import logging
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,13 +11,13 @@ import typer
 import yaml
 from sklearn.base import is_classifier
 
-from kfc_dask.blocked.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
 from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 from kfc_dask.components.registry import look_up
+from kfc_dask.fitting.data import FitData
 from kfc_dask.kfc import KFCClassifier, KFCRegressor
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import check_destination, holds_model
@@ -97,17 +98,18 @@ def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
 
 
 def _fit(
-    model: Any, X: Rows, y: Rows, split_ratio: float | None, given: bool, scratch: str
+    model: Any, data: FitData, preprocessing: Preprocessing, split_ratio: float | None, scratch: str
 ) -> None:
-    split = {} if split_ratio is None else {"split_ratio": split_ratio}
+    split: dict[str, Any] = {} if split_ratio is None else {"split_ratio": split_ratio}
     if isinstance(model, KFCRegressor | KFCClassifier):
-        model.set_params(**split).fit(X, y)
+        model.set_params(**split).fit_data(data, preprocessing)
         return
-    share = 1.0 if given else 1 - split.get("split_ratio", 0.5)
-    _warn_of_long_tuning(model, int(len(X) * share), X.width if given else 6)
+    data, given = replace(data, **split), data.as_predictions
+    rows = len(data.X) if given else int(len(data.X) * (1 - data.split_ratio))
+    _warn_of_long_tuning(model, rows, data.X.width if given else 6)
     store = model.store
-    model.store = store or (scratch if len(X) > _ROWS_HELD else None)
-    model.fit(X, y, as_predictions=given, **split)
+    model.store = store or (scratch if len(data.X) > _ROWS_HELD else None)
+    model.fit_data(data, preprocessing)
     model.store = store
 
 
@@ -165,11 +167,13 @@ def fit(
             labels = kind != "number" and ensemble.response == "predict"
             kinds = dict.fromkeys(kinds, "text" if labels else "number")
         whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target)
-        X, y = labelled(table, whole, target, "number" if kind == "number" else "text", classes)
+        X, y, numbers = labelled(
+            table, whole, target, "number" if kind == "number" else "text", classes
+        )
         if not as_predictions:
             preprocessing = preprocessing.fitted(X, seed)
-        _fit(ensemble, preprocessing.apply(X), y, split_ratio, as_predictions, working.url)
-        ensemble._add_fitted(preprocessing_=preprocessing)
+        rows = FitData(preprocessing.apply(X), y, as_predictions=as_predictions, numbers=numbers)
+        _fit(ensemble, rows, preprocessing, split_ratio, working.url)
         ensemble.save(model)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
     show(counts | describe_model(where), as_json)

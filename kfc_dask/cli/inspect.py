@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kfc_dask import format_1
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.store.encoding import Decoder
@@ -11,37 +12,13 @@ from kfc_dask.store.locations import Location
 from kfc_dask.store.models import holds_model, read_manifest
 from kfc_dask.store.outputs import describe_output, read_record
 
-_SHOWN = (
-    "random_state",
-    "classes_",
-    "train_rows_",
-    "bandwidth_",
-    "alpha_",
-    "beta_",
-    "algorithm_",
-    "algorithm_reason_",
-    "approximation_error_",
-)
-
 
 def describe_model(where: Location) -> dict[str, Any]:
     """From ``model.json`` alone, so that nothing in the model is imported."""
-    manifest, decode = read_manifest(where), Decoder({}, {})
-    model, tables = manifest["contents"]["model"]["object"], manifest["contents"]["tables"]
-    state = model["state"]
-    found = {"model": where.url, "estimator": model["class"]}
-    if "preprocessing_" in state:
-        table = state["preprocessing_"]["object"]["state"]
-        found |= {"target": table["target"], "features": decode(table["columns"])}
-    if tables:
-        found["calibration_rows"] = tables[0]["shape"][0]
-    for name in _SHOWN:
-        if state.get(name) is not None and not (
-            isinstance(state[name], dict) and {"zarr", "skops"} & set(state[name])
-        ):
-            found[name.rstrip("_")] = decode(state[name])
-    if "optimization_outputs_" in state:
-        found["cv_score"] = decode(state["optimization_outputs_"]["dict"]["score"])
+    manifest = read_manifest(where)
+    contents, old = manifest["contents"], manifest["format"] == 1
+    found = {"model": where.url, "estimator": contents["model"]["object"]["class"]}
+    found |= format_1.summary(contents) if old else Decoder({}, {})(contents["summary"])
     return found | {"format": manifest["format"], "versions": manifest["versions"]}
 
 

@@ -1,6 +1,5 @@
 """``kfc-dask predict``: from a saved model and a table to a file of predictions."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,14 +8,13 @@ import pandas as pd
 import typer
 from sklearn.base import is_classifier
 
-from kfc_dask.blocked.inputs import aligned, from_zarr
-from kfc_dask.blocked.job import Job
-from kfc_dask.blocked.plan import using_chunks
-from kfc_dask.blocked.rows import Rows
+from kfc_dask.arrays.inputs import aligned, from_zarr
+from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.projection import warn_if_long
-from kfc_dask.cluster.tuner import read_chunks
+from kfc_dask.cluster.tuner import read_chunks, workload_of
+from kfc_dask.estimators.streaming import identity_of
 from kfc_dask.loading import load
 from kfc_dask.store.fingerprints import rows_fingerprint
 from kfc_dask.store.locations import Location
@@ -85,7 +83,8 @@ def _keep_beside(table: Table, name: str, out: Location, origin: dict[str, Any])
     dtype = rows.like.dtypes.iloc[0]
     like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
     origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(rows)}
-    write_output(Job.of(rows.map(_identifiers, like.dtype, like=like)), where, origin, False, True)
+    column = rows.recut(max(rows.sizes)).map(_identifiers, like.dtype, like=like)
+    write_output(column.to_dask(), where, origin, False, True)
     return where.url
 
 
@@ -122,17 +121,19 @@ def predict(
     missing: options.Missing = None,
 ) -> None:
     """Predict every row of a table, in its order."""
-    where, sizes = Location.of(out), using_chunks(read_chunks(chunks)) if chunks else nullcontext()
+    where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
     array, ensemble = _working_array(where, data, resume, overwrite), load(model, trust or ())
+    if ensemble.smooths():
+        getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
     method, arguments, names = _request(ensemble, proba, interval, support, neighbors)
 
     setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
-    with setting.opened(data, wanted_names(ensemble)) as (table, _), sizes:
+    with setting.opened(data, wanted_names(ensemble)) as (table, _):
         kept = find_columns(table, keep or [])
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
         X = model_input(table, ensemble, kept)
-        work = ensemble._job(method, X, **arguments).work
+        work = workload_of(ensemble, X, method, arguments)
         if work and work.tree_cost is None and not is_classifier(ensemble):
             warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
         stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
@@ -142,6 +143,6 @@ def predict(
             _export(from_zarr(stored), names, table.raw(kept) if kept else None, where)
             array.remove()
         elif kept:
-            origin = {"model": ensemble._identity, "arguments": ""}
+            origin = {"model": identity_of(ensemble), "arguments": ""}
             result["kept"] = [_keep_beside(table, name, where, origin) for name in kept]
     show(result, as_json)

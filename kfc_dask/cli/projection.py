@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.blocked.plan import Workers
+from kfc_dask.arrays.plan import Workers
 from kfc_dask.cli.console import duration, err
 from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel

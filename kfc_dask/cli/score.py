@@ -64,7 +64,7 @@ def score(
         (target,) = find_columns(table, [target or usual])
         whole, classes = model_input(table, ensemble, [target]), is_classifier(ensemble)
         kind = "text" if classes and ensemble.classes_.dtype.kind in "OU" else "number"
-        X, y = labelled(table, whole, target, kind, classes)
+        X, y, _ = labelled(table, whole, target, kind, classes)
         scores = compare_with_base_models(ensemble, X, y)
         if plot:
             _draw(ensemble, X, y, scores, plot)

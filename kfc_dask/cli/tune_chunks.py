@@ -1,4 +1,4 @@
-"""``kfc-dask tune-chunks``: the fastest chunk sizes for a model, a table and a cluster."""
+"""``kfc-dask tune-chunks``: good chunk sizes for a model, a table and a cluster."""
 
 from importlib.util import find_spec
 from pathlib import Path

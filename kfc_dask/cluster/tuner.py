@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kfc_dask.blocked.execute import compute, keep
-from kfc_dask.blocked.graph import call
-from kfc_dask.blocked.inputs import as_table
-from kfc_dask.blocked.job import Job
-from kfc_dask.blocked.plan import Chunks, Workers, Workload, auto_chunks, even_chunk, using_chunks
-from kfc_dask.blocked.progress import listener, reporting_to
-from kfc_dask.blocked.rows import Rows
-from kfc_dask.cobra.settings import check_chunk
+from kfc_dask.arrays.execute import compute, with_data_sent
+from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.plan import Chunks, Workers, Workload, auto_chunks, check_chunk, even_chunk
+from kfc_dask.arrays.progress import listener, reporting_to
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.components.registry import positive
 from kfc_dask.displays.base import pyplot
+from kfc_dask.model.model import Model
 
 _FACTORS = (1 / 16, 1 / 4, 1, 4)
 _PROBE_WAVES, _MOST_ROUNDS = 2, 5
@@ -39,7 +38,7 @@ class ChunkTuning:
         For each ``query_chunk`` and ``calibration_chunk``: a worker's projected peak
         ``memory_mb``, the full job's projected ``seconds``, and a ``status``.
     best : dict
-        The fastest sizes, for ``set_params(**best)``.
+        The sizes whose probes were fastest, for ``set_params(**best)``.
     seconds : float
         The full job's projected time with them.
     """
@@ -71,33 +70,28 @@ class ChunkTuning:
         return ax
 
 
-def read_chunks(path: str | os.PathLike[str]) -> Chunks:
+def read_chunks(path: str | os.PathLike[str]) -> dict[str, int]:
     try:
         found = json.loads(Path(path).read_text("utf-8-sig"))
-        return Chunks(*(check_chunk(f"{n}_chunk", found[f"{n}_chunk"]) for n in Chunks._fields))
+        return {n: check_chunk(n, found[n]) for n in ("query_chunk", "calibration_chunk")}
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(
             f"{path} is not JSON with a query_chunk and a calibration_chunk."
         ) from None
 
 
-def _head(rows: Rows, count: int) -> Rows:
-    return replace(rows, sizes=(min(count, len(rows)),))
-
-
-def _run(job: Job) -> float:
-    keep(job.shipped)  # a job pays for this once, however long it is
-    compute([call(id, shared) for shared in job.shipped], "shipping")
-    started = time.perf_counter()
-    compute([call(len, block) for block in job.blocks()], "timing")
-    return time.perf_counter() - started
+def workload_of(estimator: Any, X: Any, method: str, arguments: dict[str, Any]) -> Workload | None:
+    """The shape of the pairwise sum that a method runs, if it runs one."""
+    model = estimator.fitted_model().with_chunks(query="auto", calibration="auto")
+    result = model.result_named(method)(model, estimator.model_input(X).scheduled(), **arguments)
+    return getattr(result, "work", None)
 
 
 @dataclass
 class _Prober:
     """Times the start of a job, and scales that to the whole."""
 
-    model: Any
+    model: Model
     X: Rows
     method: str
     arguments: dict[str, Any]
@@ -108,10 +102,22 @@ class _Prober:
     seconds_a_query: float = 0.0
 
     def time(self, chunks: Chunks, blocks: int, parts: int) -> float:
-        with using_chunks(chunks, most_rows=parts * chunks.calibration):
-            job = self.model._job(self.method, self.X, **self.arguments)
-        queries = _head(job.queries, blocks * chunks.query).recut(chunks.query)
-        return _run(replace(job, queries=queries))
+        smoother, count = self.model.smoother, min(blocks * chunks.query, len(self.X))
+        smoother = replace(
+            smoother, calibration=smoother.calibration.first(parts * chunks.calibration)
+        )
+        model = replace(self.model, combiner=smoother).with_chunks(**chunks._asdict())
+        given = dict(self.arguments)
+        if given.get("pred_X") is not None:
+            given["pred_X"] = as_table(given["pred_X"]).window(0, count)
+        answers: Any = model.result_named(self.method)(
+            model, self.X.window(0, count).scheduled(), **given
+        )
+        # A job sends its data once, however long it is.
+        probe = with_data_sent(answers.values.map(len, like=OPAQUE).array())
+        started = time.perf_counter()
+        compute([probe], "timing")
+        return time.perf_counter() - started
 
     def warm_up(self) -> None:
         """Load the compiled code everywhere, and tell a query's own cost from its pairs'."""
@@ -175,7 +181,7 @@ def tune_chunks(
     method: str = "predict",
     **kwargs: Any,
 ) -> ChunkTuning:
-    """Find the fastest chunk sizes for a job on the active cluster. The model is not changed.
+    """Find good chunk sizes for a job on the active cluster. The model is not changed.
 
     Sizes whose projected memory does not fit the workers are dropped. The others each run a few
     tasks of the job, several times over while the budget lasts.
@@ -200,8 +206,7 @@ def tune_chunks(
     """
     deadline = time.perf_counter() + positive("time_budget", time_budget)
     X, workers = as_table(X), Workers.current()
-    with using_chunks(Chunks(1024, 1024)):
-        work = model._job(method, X, **kwargs).work
+    work = workload_of(model, X, method, kwargs)
     if work is None or work.tree_cost is not None:
         raise ValueError(f"This model's {method} runs no exact sum, and has no chunks to tune.")
     usual = auto_chunks(work, "auto", "auto", workers)
@@ -214,7 +219,9 @@ def tune_chunks(
     if not fitting:
         raise MemoryError(work.refusal(min(memory, key=memory.__getitem__), workers))
 
-    prober = _Prober(model, X, method, kwargs, work, workers.cores)
+    prober = _Prober(
+        model.fitted_model(), model.model_input(X), method, kwargs, work, workers.cores
+    )
     times: dict[Chunks, float] = {}
     report = listener.get() or (lambda *_: None)
     with reporting_to(None):

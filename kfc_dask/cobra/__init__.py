@@ -1,7 +1,7 @@
 """The COBRA estimators."""
 
-from kfc_dask.cobra.classifier import CombinedClassifier
-from kfc_dask.cobra.gradient import GradientCOBRA
-from kfc_dask.cobra.mix import MixCOBRARegressor
+from kfc_dask.estimators.classifier import CombinedClassifier
+from kfc_dask.estimators.gradient import GradientCOBRA
+from kfc_dask.estimators.mix import MixCOBRARegressor
 
 __all__ = ["CombinedClassifier", "GradientCOBRA", "MixCOBRARegressor"]

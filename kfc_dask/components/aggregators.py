@@ -11,6 +11,7 @@ import numpy as np
 from kfc_dask.components.registry import build, positive
 from kfc_dask.components.stack import gram, ridge
 from kfc_dask.compute.sums import Sums
+from kfc_dask.state import stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,10 @@ class Aggregator(ABC):
     def anchored(self, point: np.ndarray, target: float, split: int) -> Self:
         """Given one calibration row, and the first column of its predictions."""
         return self
+
+    def for_classes(self, count: int) -> Self:
+        """Given the number of classes. An aggregator for labels has a field ``classes``."""
+        return replace(self, classes=count)  # type: ignore[call-arg]
 
     @abstractmethod
     def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
@@ -70,6 +75,7 @@ class Aggregator(ABC):
         return self.ratios(Sums(np.column_stack([sums.totals[:, 0], change]), sums.shift), 1)
 
 
+@stored("min_weight", "learned")
 @dataclass(frozen=True, eq=False)
 class WeightedMean(Aggregator):
     """The weighted mean of the targets, or their plain mean where no weight arrives."""
@@ -90,6 +96,7 @@ class WeightedMean(Aggregator):
         return self.learned[0] + self.ratios(sums, 1)
 
 
+@stored("min_weight", "learned", "prior", "origin")
 @dataclass(frozen=True, eq=False)
 class ResidualMean(Aggregator):
     """A ridge stack of the predictions, plus the weighted mean of its residuals.
@@ -136,6 +143,7 @@ def _residual_mean(prior: float = ResidualMean.prior) -> Aggregator:
     return ResidualMean(prior=positive("prior", prior, or_zero=True))
 
 
+@stored("min_weight", "learned", "classes")
 @dataclass(frozen=True, eq=False)
 class WeightedVote(Aggregator):
     """Each class's share of the weight, or the class frequencies where no weight arrives."""
@@ -181,9 +189,11 @@ CLASSIFICATION_AGGREGATORS: dict[str, Callable[..., Aggregator]] = {
 }
 
 
-def resolve_aggregator(
-    spec: Any, params: Mapping[str, Any] | None, known: Mapping[str, Callable[..., Aggregator]]
-) -> Aggregator:
-    if isinstance(spec, Aggregator) and not params:
-        return spec
-    return build("aggregator", known, spec, params)
+def resolve_aggregator(spec: Any, params: Mapping[str, Any] | None, classifier: bool) -> Aggregator:
+    if not isinstance(spec, Aggregator) or params:
+        known = CLASSIFICATION_AGGREGATORS if classifier else REGRESSION_AGGREGATORS
+        return build("aggregator", known, spec, params)
+    if classifier != hasattr(spec, "classes"):
+        wanted = "class shares, as WeightedVote does" if classifier else "numbers"
+        raise ValueError(f"The aggregator must give {wanted}, and {type(spec).__name__} does not.")
+    return spec

@@ -11,6 +11,7 @@ import numpy as np
 from kfc_dask.components.registry import build, positive
 from kfc_dask.compute import distances as codes
 from kfc_dask.compute.distances import Metric, distance_matrix
+from kfc_dask.state import stored
 
 _CODES = {
     "euclidean": codes.EUCLIDEAN,
@@ -24,6 +25,7 @@ _CODES = {
 }
 
 
+@stored("name", "p", "function")
 @dataclass(frozen=True)
 class Distance:
     """A compiled distance, or ``"own"`` with a ``function(A, B)`` of shape (len A, len B).

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import kl_div, rel_entr
 
 from kfc_dask.components.registry import look_up
+from kfc_dask.state import stored
 
 _TINY, _EPSILON = 1e-300, float(np.finfo(np.float64).eps)
 _DOMAINS = {
@@ -19,6 +20,7 @@ _DOMAINS = {
 _MARGIN = 0.05
 
 
+@stored("name", "low", "high")
 @dataclass(frozen=True, eq=False)
 class Divergence:
     """d(x, c). With ``low`` and ``high``, each column's range is first mapped into the domain."""

@@ -9,8 +9,10 @@ import numpy as np
 
 from kfc_dask.components.registry import build, positive
 from kfc_dask.compute.families import CODES, FAMILIES, Profile
+from kfc_dask.state import stored
 
 
+@stored("family", "p", "function")
 @dataclass(frozen=True)
 class Kernel:
     """A compiled family with its parameter, or ``"own"`` with the user's ``function(u)``."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.components.registry import build, positive
+from kfc_dask.state import stored
 
 _EPSILON = float(np.finfo(np.float64).eps)
 Formula = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
@@ -50,6 +51,7 @@ _SLOPES: dict[str, Formula] = {
 }
 
 
+@stored("name", "parameter", "function")
 @dataclass(frozen=True)
 class Loss:
     """A built-in loss, or the user's ``function(y_true, y_pred)``: row losses or their mean."""

@@ -13,6 +13,7 @@ from kfc_dask.compute.candidates import candidate_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
 from kfc_dask.compute.slopes import slope_sums
 from kfc_dask.compute.sums import Sums, kernel_sums
+from kfc_dask.state import stored
 
 T = TypeVar("T")
 # The most queries and rows that a user's own distance or kernel sees at once: 2 MB of pairs.
@@ -46,6 +47,7 @@ def suits_float32(distance: Distance, kernel: Kernel) -> bool:
     return smooth and distance.name not in ("cosine", "hamming", "own")
 
 
+@stored("distance", "kernel", "scales", "split", "dtype")
 @dataclass(frozen=True)
 class Weighting:
     """K(scales[0] x D on the columns before ``split`` + scales[1] x D on the rest).

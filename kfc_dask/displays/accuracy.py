@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from kfc_dask.blocked.inputs import as_labelled
-from kfc_dask.blocked.sampling import Subset, shuffled_ranks
+from kfc_dask.arrays.inputs import as_labelled
+from kfc_dask.arrays.sampling import sample_of
 from kfc_dask.displays.base import ACCENT, PLAIN, Display
 from kfc_dask.evaluation import compare_with_base_models
 
@@ -31,8 +31,7 @@ class PredictionDisplay(Display):
         if is_classifier(estimator):
             raise ValueError("This picture is for regressors: see ReliabilityDisplay.")
         X, y = as_labelled(X, y)
-        sample = Subset.ranked(shuffled_ranks(X, 0, "picture"), 0, subsample)
-        X, y = (sample.of(rows).gather("sampling") for rows in (X, y))
+        X, y = (sample_of(rows, subsample, 0, "picture").gather("sampling") for rows in (X, y))
         return cls(y, estimator.predict(X)).plot(ax)
 
     def _draw(self, ax: Any) -> None:

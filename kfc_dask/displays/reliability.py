@@ -5,9 +5,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import is_classifier
 
-from kfc_dask.blocked.inputs import aligned, as_labelled
-from kfc_dask.blocked.job import untallied
-from kfc_dask.blocked.labels import encode
+from kfc_dask.arrays.inputs import aligned, as_labelled
+from kfc_dask.arrays.labels import encode
 from kfc_dask.displays.base import ACCENT, PLAIN, Display
 
 
@@ -40,7 +39,7 @@ class ReliabilityDisplay(Display):
         if not is_classifier(estimator):
             raise ValueError("This picture is for classifiers: see PredictionDisplay.")
         X, y = as_labelled(X, y)
-        shares = estimator._job("predict_proba", X).rows().map(untallied)
+        shares = estimator.fitted_model().predict_proba(estimator.model_input(X)).values
         arguments = aligned(y, "y", shares, "X"), estimator.classes_, n_bins
         totals = np.sum(shares.survey(_binned, *arguments, stage="scoring"), axis=0)
         counts, stated, happened = totals[:, totals[0] > 0]

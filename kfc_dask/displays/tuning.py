@@ -36,7 +36,7 @@ class TuningDisplay(Display):
         if not cls.suits(estimator):
             raise ValueError("This model tuned nothing, so there are no scores to draw.")
         tuned = getattr(estimator, "cstep_", estimator)
-        return cls(tuned.optimization_outputs_["history"], tuned._scales).plot(ax)
+        return cls(tuned.optimization_outputs_["history"], tuned.adapter_.scales).plot(ax)
 
     def _draw(self, ax: Any) -> None:
         if len(self.chosen) == 1:

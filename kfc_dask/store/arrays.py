@@ -2,20 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from kfc_dask.blocked.execute import keep, stream
-from kfc_dask.blocked.graph import Lazy, call
-from kfc_dask.blocked.rows import Rows, uniform_sizes
 from kfc_dask.store.locations import Location
-
-TASKS_A_BATCH = 2048
-_CHUNK_BYTES = 2_000_000
 
 
 class DamagedError(ValueError):
@@ -73,68 +66,33 @@ def write_whole(array: np.ndarray, where: Location) -> None:
     write_chunk(array, where, (0,) * array.ndim)
 
 
-def read_whole(where: Location) -> np.ndarray:
-    array = open_array(where)
-    chunk = where / chunk_name((0,) * array.ndim)
-    if not chunk.is_file():
-        raise DamagedError(f"The chunk {chunk} is missing.")
+def read_rows(where: Location, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """Rows of an array that is chunked by rows alone. A missing or damaged chunk is an error."""
     try:
-        return array[...]
-    except (ValueError, RuntimeError) as error:
-        raise DamagedError(f"The chunk {chunk} is damaged: {error}") from None
+        array = open_array(where)
+    except FileNotFoundError:
+        raise DamagedError(f"The array {where} is missing.") from None
+    stop, chunk = array.shape[0] if stop is None else stop, array.chunks[0]
+    rows = np.empty((stop - start, *array.shape[1:]), array.dtype)
+    for index in range(start // chunk, -(-stop // chunk)):
+        low, high = max(index * chunk, start), min((index + 1) * chunk, stop)
+        file = where / chunk_name((index, *[0] * (array.ndim - 1)))
+        try:
+            part = rows[low - start : high - start] = array[low:high]
+        except (ValueError, RuntimeError) as error:
+            raise DamagedError(f"The chunk {file} is damaged: {error}") from None
+        # Zarr reads a missing chunk as the fill value, which true data rarely starts with.
+        if np.array_equal(part.flat[0], array.fill_value, equal_nan=True) and not file.is_file():
+            raise DamagedError(f"The chunk {file} is missing.")
+    return rows
+
+
+def check_present(where: Location, chunks: int, has_columns: bool) -> None:
+    present = present_chunks(where)
+    for index in range(chunks):
+        if (place := (index, *[0] * has_columns)) not in present:
+            raise DamagedError(f"The chunk {where / chunk_name(place)} is missing.")
 
 
 def write_chunk(block: np.ndarray, where: Location, place: tuple[int, ...]) -> None:
     open_array(where, "r+").set_block_selection(place, block)
-
-
-@dataclass(frozen=True)
-class StoredTable:
-    """A float64 table whose last column is never NaN, so that a missing chunk shows."""
-
-    where: Location
-    shape: tuple[int, int]
-    chunk: int
-
-    @classmethod
-    def write(
-        cls, rows: Rows, where: Location, stage: str, shipped: Sequence[Lazy] = ()
-    ) -> "StoredTable":
-        chunk = min(max(_CHUNK_BYTES // (8 * rows.width), 1), len(rows))
-        table = cls(where, (len(rows), rows.width), chunk)
-        create_array(where, table.shape, (chunk, rows.width), np.float64)
-        spans = list(rows.recut(max(max(rows.sizes) // chunk, 1) * chunk).spans())
-        keep(shipped)
-        writes = (call(table.write_rows, rows.read(*span), span[0]) for span in spans)
-        stream(writes, len(spans), TASKS_A_BATCH, stage)
-        return table
-
-    def write_rows(self, block: np.ndarray, start: int) -> None:
-        open_array(self.where, "r+")[start : start + len(block)] = block
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        try:
-            array = open_array(self.where)
-        except FileNotFoundError:
-            raise DamagedError(f"The array {self.where} is missing.") from None
-        block = np.empty((stop - start, self.shape[1]))
-        for index in range(start // self.chunk, -(-stop // self.chunk)):
-            low, high = max(index * self.chunk, start), min((index + 1) * self.chunk, stop)
-            name = self.where / chunk_name((index, 0))
-            try:
-                block[low - start : high - start] = array[low:high]
-            except (ValueError, RuntimeError) as error:
-                raise DamagedError(f"The chunk {name} is damaged: {error}") from None
-            if np.isnan(block[low - start, -1]):
-                raise DamagedError(f"The chunk {name} is missing.")
-        return block
-
-    def check_present(self) -> None:
-        present = present_chunks(self.where)
-        for index in range(-(-self.shape[0] // self.chunk)):
-            if (index, 0) not in present:
-                raise DamagedError(f"The chunk {self.where / chunk_name((index, 0))} is missing.")
-
-    def rows(self) -> Rows:
-        sizes = uniform_sizes(self.shape[0], 8 * self.chunk)
-        return Rows(lambda *span: call(self.read, *span), sizes, np.empty((0, self.shape[1])))

@@ -12,18 +12,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.state import is_stored
+
 _INLINE_ITEMS = 64
-
-
-def is_ours(value: Any) -> bool:
-    return type(value).__module__.startswith("kfc_dask.")
 
 
 @dataclass
 class Encoder:
     """Collects what is stored beside the JSON, which refers to each by its place in a list."""
 
-    tables: list[tuple[Any, str]] = field(default_factory=list)  # (owner, attribute)
+    tables: list[Rows] = field(default_factory=list)
     arrays: list[np.ndarray] = field(default_factory=list)
     foreign: list[Any] = field(default_factory=list)
 
@@ -46,8 +45,12 @@ class Encoder:
             return {"frame": self({name: value[name].to_numpy() for name in value})}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufUO":
             return self._array(value)
-        if is_ours(value):
-            return {"object": {"class": type(value).__name__, "state": self._state(value)}}
+        if isinstance(value, Rows):
+            self.tables.append(value)
+            return {"table": len(self.tables) - 1}
+        if is_stored(value):
+            state = {name: self(item) for name, item in value.to_state().items()}
+            return {"object": {"class": type(value).__name__, "state": state}}
         self.foreign.append(value)
         return {"skops": len(self.foreign) - 1}
 
@@ -58,22 +61,12 @@ class Encoder:
         self.arrays.append(array)
         return {"zarr": len(self.arrays) - 1}
 
-    def _state(self, owner: Any) -> dict[str, Any]:
-        state = {}
-        for name, value in getattr(owner, "_saved_state", lambda: vars(owner))().items():
-            if name.endswith("_table") and value is not None:
-                self.tables.append((owner, name))
-                state[name] = {"table": len(self.tables) - 1}
-            else:
-                state[name] = self(value)
-        return state
-
 
 @dataclass
 class Decoder:
-    """``stored`` reads what was set aside, by kind and place."""
+    """``classes`` make objects from their states, and ``stored`` reads what was set aside."""
 
-    classes: Mapping[str, type]
+    classes: Mapping[str, Callable[[dict[str, Any]], Any]]
     stored: Mapping[str, Callable[[int], Any]]
 
     def __call__(self, value: Any) -> Any:
@@ -96,7 +89,5 @@ class Decoder:
             case "array":
                 return np.array(self(body["items"]), body["dtype"]).reshape(body["shape"])
             case "object":
-                thing: Any = object.__new__(self.classes[body["class"]])
-                getattr(thing, "__setstate__", vars(thing).update)(self({"dict": body["state"]}))
-                return thing
+                return self.classes[body["class"]](self({"dict": body["state"]}))
         return self.stored[kind](body)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kfc_dask.blocked.execute import compute
-from kfc_dask.blocked.graph import call
-from kfc_dask.blocked.rows import Block, Rows
+from kfc_dask.arrays.blocks import Block
+from kfc_dask.arrays.rows import Rows, chain
 
 _WINDOWS, _WINDOW_ROWS = 8, 8192
 
@@ -27,8 +26,9 @@ def rows_fingerprint(rows: Rows) -> str:
     """The shape, and the values in evenly spaced windows that take in the first and last row."""
     size = len(rows)
     starts = np.unique(np.linspace(0, max(size - _WINDOW_ROWS, 0), _WINDOWS).astype(int)).tolist()
-    hashes = [call(_hash_block, rows.read(at, min(at + _WINDOW_ROWS, size))) for at in starts]
-    return _short_digest(str([size, rows.width, compute(hashes, "checking X", here=rows.local)]))
+    length = min(_WINDOW_ROWS, size)
+    windows = chain([rows.window(at, at + length) for at in starts]).recut(length)
+    return _short_digest(str([size, rows.width, windows.survey(_hash_block, stage="checking X")]))
 
 
 def _described(value: Any) -> Any:
@@ -51,15 +51,17 @@ def settings_fingerprint(settings: Mapping[str, Any]) -> str:
     return _short_digest(str(_described(settings)))
 
 
-def _moments(block: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def block_checksums(block: np.ndarray, positions: np.ndarray) -> np.ndarray:
     # The golden ratio gives each position its own weight, so that the order of rows counts.
     weights = 0.5 + (positions * 0.6180339887498949) % 1
     return np.concatenate([weights @ np.maximum(block, 0), weights @ np.maximum(-block, 0)])
 
 
-def table_moments(rows: Rows) -> list[float]:
+def table_checksums(rows: Rows) -> list[float]:
     """Sums that differ between tables, but only by rounding between chunkings of one table."""
-    return np.sum(rows.survey(_moments, rows.positions(), stage="fingerprinting"), axis=0).tolist()
+    return np.sum(
+        rows.survey(block_checksums, rows.positions(), stage="fingerprinting"), axis=0
+    ).tolist()
 
 
 def same_model(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:

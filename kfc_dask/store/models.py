@@ -8,17 +8,34 @@ import json
 import re
 import uuid
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from kfc_dask.blocked.calibration import rows_of
-from kfc_dask.store.arrays import DamagedError, StoredTable, read_whole, write_whole
-from kfc_dask.store.encoding import Decoder, Encoder, is_ours
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.state import STORED_CLASSES, is_stored
+from kfc_dask.store.arrays import DamagedError, read_rows, write_whole
+from kfc_dask.store.encoding import Decoder, Encoder
 from kfc_dask.store.foreign import dump_objects, load_objects
 from kfc_dask.store.locations import Location
+from kfc_dask.store.records import StoredRecords
 
-FORMAT = 1
+FORMAT = 2
+
+# The attributes that `kfc-dask inspect` shows without loading the model.
+SUMMARISED = (
+    "random_state",
+    "classes_",
+    "train_rows_",
+    "bandwidth_",
+    "alpha_",
+    "beta_",
+    "algorithm_",
+    "algorithm_reason_",
+    "approximation_error_",
+)
+
 _MANIFEST, _OBJECTS = "model.json", "objects.skops"
 _LEFTOVER = re.compile(r"parts-[0-9a-f]{32}|model\.json\.[0-9a-f]{32}\.partial")
 _LIBRARIES = ("kfc-dask", "scikit-learn", "skops", "numpy", "zarr", "dask")
@@ -62,8 +79,33 @@ def check_destination(where: Location) -> None:
             )
 
 
-def save_model(model: Any, where: Location) -> None:
-    if not is_ours(model):
+def _summary(estimator: Any) -> dict[str, Any]:
+    found = {}
+    if hasattr(estimator, "preprocessing_"):
+        found = {
+            "target": estimator.preprocessing_.target,
+            "features": estimator.preprocessing_.columns,
+        }
+    if estimator.smooths():
+        found["calibration_rows"] = len(estimator.model_.smoother.calibration)
+    values = {name.rstrip("_"): getattr(estimator, name, None) for name in SUMMARISED}
+    values["classes"] = None if values["classes"] is None else values["classes"].tolist()
+    values["cv_score"] = getattr(estimator, "optimization_outputs_", {}).get("score")
+    plain = {k: v for k, v in values.items() if isinstance(v, str | int | float | list | dict)}
+    return Encoder()(found | plain)
+
+
+def _current_classes() -> dict[str, Any]:
+    return {name: kind.from_state for name, kind in STORED_CLASSES.items()}
+
+
+def _is_stored_in(rows: Rows, where: Location) -> bool:
+    return getattr(rows.source, "where", where).url.startswith(f"{where}/")
+
+
+def save_model(model: Any, where: Location) -> Any:
+    """Save, and if the model's rows were in the directory that is replaced, give it anew."""
+    if not is_stored(model):
         raise ValueError(
             f"Cannot save the subclass {type(model).__name__}: load would not know it."
         )
@@ -76,8 +118,8 @@ def save_model(model: Any, where: Location) -> None:
     parts = where / folder
     try:
         tables = [
-            StoredTable.write(rows_of(getattr(*place)), parts / f"table-{i}.zarr", "saving")
-            for i, place in enumerate(encoder.tables)
+            StoredRecords.write(rows, parts / f"table-{i}.zarr", "saving")
+            for i, rows in enumerate(encoder.tables)
         ]
         for i, array in enumerate(encoder.arrays):
             write_whole(array, parts / f"array-{i}.zarr")
@@ -87,7 +129,8 @@ def save_model(model: Any, where: Location) -> None:
         contents = {
             "folder": folder,
             "files": {name: _digest((parts / name).read_bytes()) for name in unchecked},
-            "tables": [{"shape": table.shape, "chunk": table.chunk} for table in tables],
+            "tables": [asdict(table) | {"where": table.where.name} for table in tables],
+            "summary": _summary(model),
             "model": state,
         }
     except Exception:
@@ -103,13 +146,16 @@ def save_model(model: Any, where: Location) -> None:
     (where / _MANIFEST).write_bytes(json.dumps(manifest, indent=1, allow_nan=False).encode())
 
     old = {name.split("/")[0] for name in where.files()} - {folder}
-    removed = [where / name for name in old if _LEFTOVER.fullmatch(name)]
-    for (owner, name), table in zip(encoder.tables, tables, strict=True):
-        source = getattr(owner, name)
-        if isinstance(source, StoredTable) and source.where.parent.name in old:
-            setattr(owner, name, table)  # it was loaded from here, and its rows have moved
-    for leftover in removed:
-        leftover.remove()
+    for name in filter(_LEFTOVER.fullmatch, old):
+        (where / name).remove()
+    if not any(_is_stored_in(rows, where) for rows in encoder.tables):
+        return None
+    lists: dict[str, list[Any]] = {
+        "table": [t.rows() for t in tables],
+        "zarr": encoder.arrays,
+        "skops": encoder.foreign,
+    }
+    return Decoder(_current_classes(), {k: items.__getitem__ for k, items in lists.items()})(state)
 
 
 def _is_another_scikit_learn(recorded: str) -> bool:
@@ -134,22 +180,28 @@ def _checked_bytes(file: Location, digest: str) -> bytes:
     return data
 
 
-def load_model(where: Location, classes: Mapping[str, type], trusted: Iterable[Any]) -> Any:
-    manifest = read_manifest(where)
+def _open_table(parts: Location, index: int, layout: dict[str, Any]) -> Rows:
+    table = StoredRecords(**layout | {"where": parts / layout["where"]})
+    table.check_present()
+    return table.rows()
+
+
+def load_model(
+    where: Location,
+    manifest: dict[str, Any],
+    trusted: Iterable[Any],
+    classes: dict[str, Any] | None = None,
+    open_table: Callable[[Location, int, dict[str, Any]], Any] = _open_table,
+) -> Any:
+    """An older format brings its own ``classes`` and ``open_table``."""
     another = _is_another_scikit_learn(manifest["versions"]["scikit-learn"])
     contents = manifest["contents"]
     parts = where / contents["folder"]
     files = {name: _checked_bytes(parts / name, sha) for name, sha in contents["files"].items()}
     objects = load_objects(files[_OBJECTS], trusted, another) if _OBJECTS in files else []
-
-    def table(i: int) -> StoredTable:
-        layout = contents["tables"][i]
-        stored = StoredTable(parts / f"table-{i}.zarr", tuple(layout["shape"]), layout["chunk"])
-        stored.check_present()
-        return stored
-
-    def array(i: int) -> Any:
-        return read_whole(parts / f"array-{i}.zarr")
-
-    stored: dict[str, Any] = {"table": table, "zarr": array, "skops": objects.__getitem__}
-    return Decoder(classes, stored)(contents["model"])
+    stored: dict[str, Any] = {
+        "table": lambda i: open_table(parts, i, contents["tables"][i]),
+        "zarr": lambda i: read_rows(parts / f"array-{i}.zarr"),
+        "skops": objects.__getitem__,
+    }
+    return Decoder(classes or _current_classes(), stored)(contents["model"])

@@ -1,17 +1,18 @@
 """Results streamed into a Zarr array, which a later run can finish."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+import uuid
+from functools import partial
 from typing import Any
 
+import dask
+import dask.array as da
 import numpy as np
+from dask.layers import ArrayBlockIdDep
 
-from kfc_dask.blocked.execute import compute, keep, stream
-from kfc_dask.blocked.graph import Lazy, call
-from kfc_dask.blocked.job import Job, untallied
+from kfc_dask.arrays.execute import compute, keys_of, stream
+from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.arrays import (
-    TASKS_A_BATCH,
     create_array,
     intact_chunks,
     open_array,
@@ -21,7 +22,7 @@ from kfc_dask.store.arrays import (
 from kfc_dask.store.fingerprints import same_model
 from kfc_dask.store.locations import Location
 
-FORMAT = 1
+FORMAT = 2
 # Zarr writes a file under a temporary name first, which a killed process leaves behind.
 _OUR_FILE = re.compile(r"(zarr(\.json)?|c(/\d+)+)(\.[0-9a-f]+\.partial)?")
 _CHECKED_A_TASK = 32
@@ -104,55 +105,62 @@ def _check_same_origin(where: Location, record: dict[str, Any], origin: dict[str
 def _finished_chunks(where: Location) -> set[tuple[int, ...]]:
     present = sorted(present_chunks(where))
     groups = [present[i : i + _CHECKED_A_TASK] for i in range(0, len(present), _CHECKED_A_TASK)]
-    checks = (call(intact_chunks, where, group) for group in groups)
-    return set().union(*stream(checks, len(groups), TASKS_A_BATCH, "checking finished chunks"))
+    checks = [dask.delayed(intact_chunks)(where, group) for group in groups]
+    return set().union(*compute(checks, "checking finished chunks") if checks else ())
 
 
-def _write(block: Any, where: Location, place: tuple[int, ...]) -> tuple[int, int]:
+def _write(block: np.ndarray, place: tuple[int, ...], fell_back: int, where: Location) -> Any:
     """How many rows were written, and how many of them the fallback answered."""
-    write_chunk(untallied(block), where, place)
-    return len(untallied(block)), getattr(block, "fell_back", 0)
+    write_chunk(block, where, place)
+    return len(block), fell_back
+
+
+def resumed_chunk(
+    where: Location, origin: dict[str, Any], resume: bool, overwrite: bool
+) -> int | None:
+    """The rows a chunk of the output that this job goes on with, if it does."""
+    record = existing_output(where, resume, overwrite)
+    if record is None or not resume:
+        return None
+    _check_same_origin(where, record, origin)
+    return open_array(where).chunks[0]
 
 
 def write_output(
-    job: Job, where: Location, origin: dict[str, Any], resume: bool, overwrite: bool
+    result: da.Array,
+    where: Location,
+    origin: dict[str, Any],
+    resume: bool,
+    overwrite: bool,
+    fallbacks: Rows | None = None,
 ) -> None:
-    """``origin`` has the method, and fingerprints of the model, the input and the arguments."""
+    """Write each block as a chunk. ``origin`` has the method, and fingerprints of what it got."""
     record, finished = existing_output(where, resume, overwrite), set()
     if record is not None and resume:
-        _check_same_origin(where, record, origin)
-        rows, *columns = open_array(where).chunks
-        if tuple(columns) != job.columns[:1]:
-            raise ValueError(f"Cannot resume {where} with other chunks than {(rows, *columns)}.")
-        job, finished = replace(job, chunk=rows), _finished_chunks(where)
+        if (chunks := open_array(where).chunks)[1:] != result.chunksize[1:]:
+            raise ValueError(f"Cannot resume {where} with other chunks than {chunks}.")
+        finished = _finished_chunks(where)
     else:
         if record is not None:
             # Input that fails from the start should not cost the old output.
-            compute([call(len, job.queries.read(0, job.queries.sizes[0]))], "checking X")
+            compute([result.blocks[(0,) * result.ndim].map_blocks(len, meta=result)], "checking X")
             _clear(where)
         record = {"kind": "output", "format": FORMAT, "complete": False} | origin
-        names = ["row", "column"][: len(job.shape)]
+        names = ["row", "column"][: result.ndim]
         options = {"attributes": {"kfc_dask": record}, "dimension_names": names}
-        create_array(where, job.shape, (job.chunk, *job.columns[:1]), job.dtype, **options)
+        create_array(where, result.shape, result.chunksize, result.dtype, **options)
 
-    spans, across = list(job.queries.recut(job.chunk).spans()), max(len(job.columns), 1)
-
-    def writes() -> Iterator[Lazy]:
-        for i, span in enumerate(spans):
-            places = [(i, *j) for j in np.ndindex(*[across] * bool(job.columns))]
-            if not finished.issuperset(places):
-                for place, block in zip(places, job.run(job.queries.read(*span)), strict=True):
-                    if place not in finished:
-                        yield call(_write, block, where, place)
-
-    if len(finished) < len(spans) * across:
+    axes, counts = "ij"[: result.ndim], (fallbacks.array(), "i") if fallbacks else (0, None)
+    operands = result, axes, ArrayBlockIdDep(result.chunks), axes, *counts
+    name = f"write-{uuid.uuid4().hex}"
+    writes = da.blockwise(
+        partial(_write, where=where), axes, *operands, name=name, meta=result, align_arrays=False
+    )
+    if missing := [key for key in keys_of(writes) if key[1:] not in finished]:
         if record["complete"]:
             _mark(where, complete=False)
-        keep(job.shipped)
-        batch = max(TASKS_A_BATCH // job.tasks_a_block, 8) * across
-        counts = stream(writes(), len(spans) * across, batch, "predicting", len(finished))
-        if job.tallied:  # an interrupted run's counts are lost with it
-            rows, fell_back = np.sum(counts, axis=0).tolist()
+        rows, fell_back = np.sum(stream(writes, "predicting", missing), axis=0).tolist()
+        if fallbacks:  # an interrupted run's counts are lost with it
             _mark(where, fell_back=fell_back, fell_back_of=rows)
     for name in where.files():
         if name.endswith(".partial"):

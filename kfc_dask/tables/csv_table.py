@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
+import dask
 import pandas as pd
 import pyarrow as pa
 
-from kfc_dask.blocked.execute import compute
-from kfc_dask.blocked.graph import call
-from kfc_dask.blocked.rows import Rows
+from kfc_dask.arrays.execute import compute
+from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions, stage
 from kfc_dask.tables.names import find_column, folded
@@ -39,7 +39,10 @@ class CsvTable:
     ) -> None:
         copies = [scratch / f"{i}.parquet" for i in range(len(files))]
         pairs = list(zip(files, copies, strict=True))
-        staged = compute([call(stage, *pair, wanted, options) for pair in pairs], "reading CSV")
+        staged = compute(
+            [dask.delayed(partial(stage, *pair, wanted, options))() for pair in pairs],
+            "reading CSV",
+        )
         self.files = [ParquetFile.at(copy, file.url) for file, copy in pairs]
         self.options, self.separators = options, {separator for separator, _ in staged}
         self.evidence: dict[str, Evidence] = {}

@@ -1,15 +1,13 @@
 """Results into one Parquet or CSV file, in order, a few blocks at a time."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kfc_dask.blocked.execute import compute
-from kfc_dask.blocked.progress import listener, reporting_to
-from kfc_dask.blocked.rows import Rows
+from kfc_dask.arrays.progress import listener, reporting_to
+from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.locations import Location
 
 _BLOCK_ROWS, _BLOCKS_AT_ONCE = 250_000, 8
@@ -30,12 +28,13 @@ def _csv_bytes(block: pd.DataFrame, header: bool = False) -> bytes:
 
 def _in_order(rows: Rows) -> Iterator[bytes | pd.DataFrame]:
     rows, report = rows.recut(_BLOCK_ROWS), listener.get() or (lambda *_: None)
-    spans = rows.spans()
     for done in range(0, len(rows.sizes), _BLOCKS_AT_ONCE):
         report("writing", done, len(rows.sizes))
-        blocks = [rows.read(*span) for span in islice(spans, _BLOCKS_AT_ONCE)]
+        start = done * _BLOCK_ROWS
         with reporting_to(None):
-            results = compute(blocks, "writing")
+            results = rows.window(
+                start, min(start + _BLOCKS_AT_ONCE * _BLOCK_ROWS, len(rows))
+            ).blocks("writing")
         yield from results
     report("writing", len(rows.sizes), len(rows.sizes))
 
@@ -45,7 +44,7 @@ def write_table(rows: Rows, where: Location) -> None:
     with where.replacing() as stream:
         if where.name.lower().endswith(".csv"):
             stream.write(_csv_bytes(rows.like, header=True))
-            stream.writelines(_in_order(rows.map(_csv_bytes)))
+            stream.writelines(_in_order(rows.recut(_BLOCK_ROWS).map(_csv_bytes)))
             return
         tables = (pa.Table.from_pandas(block, preserve_index=False) for block in _in_order(rows))
         first = next(tables)

@@ -1,10 +1,9 @@
 """Parquet files as rows that are read inside the tasks that use them."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import partial
 from urllib.parse import unquote
 
 import pandas as pd
@@ -12,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from kfc_dask.blocked.graph import Lazy, call
-from kfc_dask.blocked.inputs import block_rows
-from kfc_dask.blocked.rows import Rows, concatenate
+from kfc_dask.arrays.inputs import block_rows, from_memory
+from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.names import find_column
 
@@ -72,10 +70,10 @@ def _frame(table: pa.Table, names: list[str]) -> pd.DataFrame:
 def _read(
     where: Location,
     group: int,
-    start: int,
-    stop: int,
     names: dict[str, str],
     constants: dict[str, pa.Scalar],
+    start: int,
+    stop: int,
 ) -> pd.DataFrame:
     # In batches, since one row group can be larger than a worker's memory.
     batches, row, stored = [], 0, [name for name in names if name not in constants]
@@ -95,30 +93,12 @@ def _read(
 def parquet_rows(files: Sequence[ParquetFile], columns: list[str]) -> Rows:
     """The columns, matched by name in every file, as DataFrame blocks."""
     names = [{find_column(c, f.schema.names, f.label): c for c in columns} for f in files]
+    like = _frame(files[0].schema.empty_table().select(list(names[0])), columns)
     groups = [
-        (file, index, size, found)
+        Rows(partial(partial, _read, file.where, index, found, file.constants), (size,), like)
         for file, found in zip(files, names, strict=True)
         for index, size in enumerate(file.groups)
         if size
     ]
-    starts = [0, *accumulate(size for _, _, size, _ in groups)]
-
-    def read(start: int, stop: int) -> Lazy:
-        pieces = []
-        for i in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
-            file, index, _, found = groups[i]
-            pieces.append(
-                call(
-                    _read,
-                    file.where,
-                    index,
-                    start - starts[i],
-                    stop - starts[i],
-                    found,
-                    file.constants,
-                )
-            )
-        return call(concatenate, *pieces)
-
-    like = _frame(files[0].schema.empty_table().select(list(names[0])), columns)
-    return Rows(read, (starts[-1],) * bool(groups), like).limit(block_rows(len(files[0].schema)))
+    rows = chain(groups) if groups else from_memory(like)
+    return rows.with_sizes([len(rows)]).limit(block_rows(len(files[0].schema)))

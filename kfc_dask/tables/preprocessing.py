@@ -10,10 +10,11 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from kfc_dask.blocked.inputs import block_rows
-from kfc_dask.blocked.numbers import as_numbers
-from kfc_dask.blocked.rows import Rows
-from kfc_dask.blocked.sampling import Subset, shuffled_ranks
+from kfc_dask.arrays.inputs import block_rows
+from kfc_dask.arrays.numbers import as_numbers
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import sample_of
+from kfc_dask.state import stored
 from kfc_dask.tables.names import find_column
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 4_000_000, 100_000
@@ -41,6 +42,7 @@ def _date_parts(column: pd.Series) -> list[pd.Series]:
     return [days, moments.dt.month, moments.dt.dayofweek, moments.dt.hour]
 
 
+@stored("columns", "target", "transformer")
 @dataclass(frozen=True)
 class Preprocessing:
     """What ``kfc-dask fit`` puts before a model.
@@ -61,8 +63,8 @@ class Preprocessing:
     def fitted(self, rows: Rows, seed: int) -> "Preprocessing":
         """With a transformer fitted on a uniform sample of the rows."""
         size = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 1000))
-        chosen = Subset.ranked(shuffled_ranks(rows, seed, "preprocessing"), 0, size)
-        sample = chosen.of(rows.map(self._expanded, rows.positions())).gather("sampling")
+        expanded = rows.map(self._expanded, rows.positions())
+        sample = sample_of(expanded, size, seed, "preprocessing").gather("sampling")
         imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
         encoder = OneHotEncoder(
             max_categories=_MOST_CATEGORIES,
@@ -91,6 +93,7 @@ class Preprocessing:
             return rows.map(self._plain, like=self._plain(pd.DataFrame(columns=list(self.columns))))
         width = max(part.stop for part in self.transformer.output_indices_.values())
         rows = rows.limit(block_rows(width))
+        rows = rows.scheduled() if len(rows.sizes) > 1 else rows  # so that blocks do not pile up
         return rows.map(self._transformed, rows.positions(), like=np.empty((0, width)))
 
     def _plain(self, block: pd.DataFrame) -> pd.DataFrame:

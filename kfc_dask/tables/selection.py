@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kfc_dask.blocked.inputs import aligned
-from kfc_dask.blocked.numbers import as_numbers
-from kfc_dask.blocked.rows import Rows
-from kfc_dask.blocked.sampling import Subset
+from kfc_dask.arrays.inputs import aligned
+from kfc_dask.arrays.numbers import as_numbers
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset
 from kfc_dask.tables.names import find_column
 from kfc_dask.tables.preprocessing import as_text
 from kfc_dask.tables.sources import Table, ZarrTable, positional_names
@@ -98,8 +97,10 @@ def _targets(block: pd.DataFrame, kind: str, classes: bool) -> np.ndarray:
     return numbers.astype(np.int64) if classes else numbers
 
 
-def labelled(table: Table, X: Rows, target: str, kind: str, classes: bool) -> tuple[Rows, Rows]:
-    """X and y, without the rows that have no target."""
+def labelled(
+    table: Table, X: Rows, target: str, kind: str, classes: bool
+) -> tuple[Rows, Rows, Rows]:
+    """X, y and the rows' numbers, without the rows that have no target."""
     column = aligned(table.typed({target: kind}), target, X, "X")
     known = Subset.where(column.map(_has_value))
     if not sum(known.counts):
@@ -108,4 +109,4 @@ def labelled(table: Table, X: Rows, target: str, kind: str, classes: bool) -> tu
         logger.info("Dropped %s rows without a target", f"{dropped:,}")
     like = _targets(column.like, kind, classes)
     y = known.of(column).map(_targets, kind, classes, like=like)
-    return known.of(X), replace(y, numbers=known.of(X.positions()))
+    return known.of(X), y, known.of(X.positions())

@@ -10,8 +10,8 @@ import pyarrow as pa
 import zarr
 from fsspec.utils import infer_compression
 
-from kfc_dask.blocked.inputs import aligned, as_column, as_table
-from kfc_dask.blocked.rows import Rows
+from kfc_dask.arrays.inputs import aligned, as_column, as_table
+from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions
 from kfc_dask.tables.csv_table import CsvTable

@@ -1,0 +1,195 @@
+"""What every estimator shares: fitting as a whole, the check of queries, pickling and storage."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeAlias
+
+import zarr
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.plan import ChunkSettings
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.estimators.columns import matched_columns, record_columns
+from kfc_dask.estimators.peer_names import refuse_peer_names
+from kfc_dask.estimators.streaming import predict_to_zarr
+from kfc_dask.fitting.data import FitData, Tables
+from kfc_dask.model.model import Model
+from kfc_dask.model.queries import Answers
+from kfc_dask.state import upgraded_pickle
+from kfc_dask.store.fingerprints import settings_fingerprint
+from kfc_dask.store.locations import Location
+from kfc_dask.store.models import save_model
+
+# From the data to the fitted attributes that are stored, and any views of the data.
+Fitter: TypeAlias = Callable[[Tables], dict[str, Any]]
+
+_WITHOUT_EFFECT_ON_RESULTS = {"query_chunk", "calibration_chunk", "store", "n_jobs", "verbose"}
+_COMMON_PARTS = ("n_features_in_", "feature_names_in_", "preprocessing_", "fingerprint_")
+_VIEWS_OF_THE_DATA = ("X_k_", "y_k_", "X_l_")
+
+
+def set_attributes(estimator: Any, attributes: dict[str, Any]) -> None:
+    vars(estimator).update(attributes)
+
+
+def keep_arguments(estimator: Any, arguments: dict[str, Any]) -> None:
+    """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
+    vars(estimator).update({name: value for name, value in arguments.items() if name != "self"})
+
+
+class Estimator(BaseEstimator):
+    """A subclass says how to fit a ``Model``, and which attributes to show of it."""
+
+    stored_parts: ClassVar[tuple[str, ...]] = ("model_",)
+    model_: Model
+    fingerprint_: str
+
+    def fitter(self) -> Fitter:
+        """Check the arguments, and give the function that fits ``stored_parts``."""
+        raise NotImplementedError
+
+    def smooths(self) -> bool:
+        """Whether the answers are sums over calibration rows."""
+        return False
+
+    def shown_attributes(self) -> dict[str, Any]:
+        """The fitted attributes that follow from ``stored_parts``."""
+        return {}
+
+    def fit_data(self, data: FitData, preprocessing: Any = None) -> Self:
+        """Fit as a whole: a failure changes nothing. ``preprocessing`` made X from a table."""
+        fitter, tables = self.fitter(), data.opened()
+        params = self.get_params(deep=False)
+        fresh = type(self)(**params)
+        record_columns(fresh, tables.whole.X)
+        if part := tables.calibration:
+            tables = replace(tables, calibration=replace(part, X=matched_columns(fresh, part.X)))
+        set_attributes(fresh, fitter(tables))
+        if preprocessing:
+            fresh.preprocessing_ = preprocessing
+        set_attributes(fresh, fresh.shown_attributes())
+        settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
+        settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
+        fresh.fingerprint_ = settings_fingerprint(settings)
+        return self.take_over(fresh)
+
+    def take_over(self, other: "Estimator") -> Self:
+        """Replace the fitted attributes by another estimator's."""
+        fitted = {name: value for name, value in vars(other).items() if name.endswith("_")}
+        kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+        self.__dict__ = kept | fitted
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "model_" in vars(self)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set arguments, as for any scikit-learn estimator."""
+        refuse_peer_names(params, self.get_params(deep=False), ValueError)
+        return super().set_params(**params)
+
+    # Queries.
+
+    def fitted_model(self) -> Model:
+        """``model_``, with the chunk sizes that the estimator has now."""
+        check_is_fitted(self)
+        chunks = ChunkSettings.of(self)
+        return self.model_ if chunks == self.model_.chunks else replace(self.model_, chunks=chunks)
+
+    def model_input(self, X: Any) -> Rows:
+        """Queries in the form that the model was fitted on."""
+        rows = as_table(X)
+        if hasattr(self, "preprocessing_"):
+            rows = self.preprocessing_.apply(rows)
+        return matched_columns(self, rows)
+
+    def answer(self, method: Callable[..., Any], X: Any, **arguments: Any) -> Any:
+        """A method of ``Model`` on the user's X: NumPy for data in memory, else a Dask array."""
+        model, table = self.fitted_model(), as_table(X)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        result = method(model, self.model_input(table), **given)
+        if not isinstance(result, Answers):
+            return result
+        lazy = not table.eager or not as_table(given.get("pred_X", table), "pred_X").eager
+        return result.delivered(lazy)
+
+    def predict_to_zarr(
+        self,
+        X: Any,
+        path: str | os.PathLike[str],
+        method: str = "predict",
+        resume: bool = False,
+        overwrite: bool = False,
+        **kwargs: Any,
+    ) -> zarr.Array:
+        """Stream a method's result into a Zarr array, one whole chunk a task.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array
+            The queries.
+        path : str or path-like
+            A directory or an fsspec URL that every worker can reach.
+        method : str, default="predict"
+            The method whose result is written.
+        resume : bool, default=False
+            Compute only the chunks that an earlier call with the same model, method and input
+            left missing. With nothing at ``path``, start afresh.
+        overwrite : bool, default=False
+            Replace an earlier output. Anything else at ``path`` is never replaced.
+        **kwargs
+            Passed to the method.
+
+        Returns
+        -------
+        zarr.Array
+            The finished output, open for reading.
+        """
+        return predict_to_zarr(self, X, Location.of(path), method, resume, overwrite, kwargs)
+
+    # Storage.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model as one directory, which ``kfc_dask.load`` opens.
+
+        A model that is already there stays whole until the new one is. The training table is not
+        saved.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A directory or an fsspec URL that every worker can reach.
+        """
+        check_is_fitted(self)
+        if moved := save_model(self, Location.of(path)):
+            self.take_over(moved)
+
+    def to_state(self) -> dict[str, Any]:
+        """What ``save`` stores: the arguments, and the fitted parts."""
+        names = (*_COMMON_PARTS, *self.stored_parts)
+        parts = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return {"params": self.get_params(deep=False), "parts": parts}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """The estimator that ``to_state`` described."""
+        estimator = cls(**state["params"])
+        set_attributes(estimator, state["parts"])
+        if state["parts"]:
+            set_attributes(estimator, estimator.shown_attributes())
+        return estimator
+
+    def __getstate__(self) -> dict[str, Any]:
+        fitted = self.__sklearn_is_fitted__()
+        if fitted and self.smooths() and self.model_.smoother.calibration.is_on_workers:
+            raise TypeError(
+                "This model's calibration space is over 256 MB and lives in the workers' memory, "
+                "so it cannot be pickled. Fit with store=, or call save(path)."
+            )
+        return {k: v for k, v in super().__getstate__().items() if k not in _VIEWS_OF_THE_DATA}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_pickle(self, state))

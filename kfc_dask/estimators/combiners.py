@@ -1,0 +1,110 @@
+"""KFC's combiners that are not COBRA estimators. Each is a function of one row of P."""
+
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.utils.metaestimators import available_if
+
+from kfc_dask.arrays.labels import find_classes
+from kfc_dask.arrays.numbers import column_labels
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import draw_seed
+from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
+from kfc_dask.fitting.data import FitData, Tables
+from kfc_dask.model.embedding import Space
+from kfc_dask.model.model import Combiner, Model
+from kfc_dask.model.rules import MetaLearner, WeightedSum, features_of, triangle
+from kfc_dask.pool.members import Pool
+from kfc_dask.pool.specs import resolve_estimators
+from kfc_dask.pool.training import fit_pool
+from kfc_dask.state import stored
+from kfc_dask.store.fingerprints import table_checksums
+
+
+class RuleEstimator(Estimator):
+    """An estimator whose model is the rule that ``learn`` gives."""
+
+    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+        """By default every model has the same weight."""
+        models = features.width // (1 if classes is None else len(classes))
+        return WeightedSum(np.full(models, 1 / models), classes)
+
+    def fitter(self) -> Fitter:
+        def fit(tables: Tables) -> dict[str, Any]:
+            P, y = tables.whole.X, tables.whole.y
+            classes = find_classes([y]) if is_classifier(self) else None
+            features, space = features_of(P, classes), Space(column_labels(P, "P"))
+            rule = self.learn(features, y, classes)
+            return {"model_": Model(None, space, rule, table_checksums(features), classes)}
+
+        return fit
+
+    def shown_attributes(self) -> dict[str, Any]:
+        rule, classes = self.model_.combiner, self.model_.classes
+        shown = {"meta_model_": rule.estimator} if isinstance(rule, MetaLearner) else {}
+        shown |= {"coef_": rule.weights} if isinstance(rule, WeightedSum) else {}
+        return shown if classes is None else shown | {"classes_": classes}
+
+    def fit(self, P: Any, y: Any) -> Self:
+        """Fit on the calibration part's predictions and targets."""
+        return self.fit_data(FitData(P, y))
+
+    def predict(self, P: Any) -> np.ndarray | da.Array:
+        """Combine each row of P; lazy for Dask and Zarr input."""
+        return self.answer(Model.predict, P)
+
+    @available_if(is_classifier)
+    def predict_proba(self, P: Any) -> np.ndarray | da.Array:
+        """Class shares in ``classes_`` order; lazy for Dask and Zarr input."""
+        return self.answer(Model.predict_proba, P)
+
+
+@stored()
+class Mean(RegressorMixin, RuleEstimator):
+    """The mean of the columns."""
+
+
+@stored()
+class MajorityVote(ClassifierMixin, RuleEstimator):
+    """The most frequent label; among ties, the first in ``classes_``."""
+
+
+@stored()
+class LeastSquares(RegressorMixin, RuleEstimator):
+    """The columns weighted by ``coef_``: least squares without an intercept."""
+
+    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+        # Columns that are equal but for rounding share a weight.
+        R = triangle(features, y)
+        return WeightedSum(np.linalg.lstsq(R[:, :-1], R[:, -1], rcond=1e-10)[0])
+
+
+class Stacking(RuleEstimator):
+    def __init__(
+        self, meta_model: Any = None, max_train_rows: Any = "auto", random_state: Any = None
+    ) -> None:
+        keep_arguments(self, locals())
+
+    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+        usual, kind = "linear_regression", "regressor"
+        if classes is not None:
+            usual, kind = "logistic_regression", "classifier"
+        seed, spec = (
+            draw_seed(self.random_state),
+            usual if self.meta_model is None else self.meta_model,
+        )
+        learner = resolve_estimators([spec], None, kind, seed)
+        fitted = fit_pool(learner, self.max_train_rows, features, y, seed)
+        return MetaLearner(Pool(fitted.members, fitted.train_rows, classes))
+
+
+@stored()
+class StackedRegression(RegressorMixin, Stacking):
+    """``meta_model``, by default linear regression, on the columns."""
+
+
+@stored()
+class StackedClassification(ClassifierMixin, Stacking):
+    """``meta_model``, by default logistic regression, on the one-hot labels."""

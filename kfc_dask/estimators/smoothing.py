@@ -1,0 +1,213 @@
+"""What the estimators that average calibration rows share: their methods and attributes."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+
+from kfc_dask.arrays.labels import decode
+from kfc_dask.arrays.pairwise import pairwise_matrix
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.engines.tree import TreeEngine
+from kfc_dask.estimators.base import Estimator
+from kfc_dask.estimators.methods import KernelMethods
+from kfc_dask.estimators.peer_names import explains_peer_names
+from kfc_dask.fitting.data import FitData
+from kfc_dask.model.model import Model, Tuning
+from kfc_dask.tuning.folds import Fold, list_folds
+from kfc_dask.tuning.search import tied
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The fitted scaling of distances: h D, or alpha D_X + beta D_P."""
+
+    scales: tuple[float, ...]
+
+    def transform(self, *distances: Any) -> Any:
+        """The scaled distance that the kernel is applied to."""
+        return sum(scale * matrix for scale, matrix in zip(self.scales, distances, strict=True))
+
+
+def _tuning_attributes(tuning: Tuning) -> dict[str, Any]:
+    search = tuning.search
+    history = dict(zip(tuning.names, search.candidates.T, strict=True))
+    scores, chosen = tied(search.scores), {}
+    if len(tuning.names) == 1:
+        chosen = {"bandwidth": float(search.candidates[search.best, 0])}
+    outputs = {
+        "method": search.method,
+        "score": float(scores[search.best]),
+        "evaluations": 0 if search.method == "fixed" else len(scores),
+        "history": pd.DataFrame(history | {"score": scores}),
+    }
+    shown = {"n_iter_": search.steps, "loss_": tuning.loss, "algorithm_reason_": tuning.why_exact}
+    shown |= {f"{name}_": value for name, value in chosen.items()}
+    return shown | {"optimization_outputs_": outputs | chosen}
+
+
+class SmoothingEstimator(KernelMethods, Estimator):
+    """Predictions, then distance, kernel and aggregation."""
+
+    def smooths(self) -> bool:
+        return True
+
+    @explains_peer_names
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        X_l: Any = None,
+        y_l: Any = None,
+        split_ratio: float = 0.5,
+        overlap: float = 0.0,
+        *,
+        as_predictions: bool = False,
+    ) -> Self:
+        """Fit the base estimators, build the calibration space and tune the kernel.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (rows, features)
+            The inputs, or with ``as_predictions`` the base models' predictions.
+        y : array-like, Dask collection or Zarr array of shape (rows,)
+            The targets.
+        X_l, y_l : optional
+            The calibration rows. All of ``X`` and ``y`` then train the base estimators.
+        split_ratio : float, default=0.5
+            The share of a seeded shuffle that trains the base estimators; the rest calibrates.
+        overlap : float, default=0.0
+            The share of rows that does both.
+        as_predictions : bool, default=False
+            ``X`` is the prediction matrix, here and in ``predict``; nothing is trained.
+
+        Returns
+        -------
+        self
+        """
+        data = FitData(X, y, X_l, y_l, split_ratio, overlap, as_predictions=as_predictions)
+        return self.fit_data(data)
+
+    def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
+        """Aggregate the targets of the calibration rows that the models predicted alike.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+            The queries; their predictions if the model was fitted with ``as_predictions``.
+        bandwidth : float, optional
+            Used instead of ``bandwidth_`` for this call.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (queries,)
+            Lazy for Dask and Zarr input.
+        """
+        return self.answer(Model.predict, X, bandwidth=bandwidth)
+
+    def prediction_space(self, X: Any) -> np.ndarray | da.Array:
+        """The base estimators' predictions, unscaled, with columns in ``estimators_`` order.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (queries, estimators)
+        """
+        return self.answer(Model.prediction_space, X)
+
+    _load_predictions = prediction_space
+
+    def distances(self, X: Any, *, chunks: Any = "auto") -> da.Array:
+        """The distance from each query to each calibration row, before the bandwidth.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        chunks : "auto", int or pair, default="auto"
+            The shape of a block; ``"auto"`` keeps each under 64 MB.
+
+        Returns
+        -------
+        dask.array.Array of shape (queries, calibration rows)
+        """
+        return self.answer(Model.distances, X, chunks=chunks)
+
+    def kernel_weights(self, X: Any, *, chunks: Any = "auto", **overrides: Any) -> da.Array:
+        """The weight of each calibration row for each query, not normalised.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        chunks : "auto", int or pair, default="auto"
+            The shape of a block; ``"auto"`` keeps each under 64 MB.
+        **overrides
+            The other arguments of ``predict``.
+
+        Returns
+        -------
+        dask.array.Array of shape (queries, calibration rows)
+        """
+        return self.answer(Model.kernel_weights, X, chunks=chunks, **overrides)
+
+    # The fitted attributes are views of `model_`. The big ones are made on demand.
+
+    def shown_attributes(self) -> dict[str, Any]:
+        model, smoother = self.model_, self.model_.smoother
+        tree = smoother.engine if isinstance(smoother.engine, TreeEngine) else None
+        learned = smoother.aggregator.learned
+        assert model.tuning is not None
+        shown = _tuning_attributes(model.tuning) | {
+            "as_predictions_": not (model.pool or model.needs_P),
+            "distance_": smoother.weighting.distance,
+            "kernel_": smoother.weighting.kernel,
+            "dtype_": smoother.weighting.dtype,
+            "aggregator_": smoother.aggregator,
+            "algorithm_": "tree" if tree else "exact",
+            "approximation_error_": tree.rms_error if tree else 0.0,
+            "approximation_max_error_": tree.worst_error if tree else 0.0,
+            "store_path_": model.store_path,
+        }
+        if model.pool:
+            shown["estimators_"] = list(model.pool.members.values())
+            shown["train_rows_"] = model.pool.train_rows
+        if model.classes is None:
+            return shown | {"global_mean_": float(learned[0])}
+        majority = model.classes[learned.argmax()]
+        return shown | {"classes_": model.classes, "global_majority_class_": majority}
+
+    def calibration_view(self, rows: Rows) -> np.ndarray | da.Array:
+        """Part of the calibration set as an attribute: lazy unless ``fit`` got data in memory."""
+        return rows.to_dask() if self.model_.lazy_views else np.array(rows.gather())
+
+    def calibration_points(self, columns: slice = slice(None)) -> Rows:
+        """Columns of the calibration rows' points."""
+        return self.fitted_model().smoother.calibration.points(columns)
+
+    def calibration_distances(self, columns: slice = slice(None)) -> da.Array:
+        """The lazy distances among the calibration rows, over some of their columns."""
+        points, plain = self.calibration_points(columns), Weighting(self.distance_, self.kernel_)
+        return pairwise_matrix(plain.matrix, points, points, "auto", "distance")
+
+    @property
+    def y_l_(self) -> np.ndarray | da.Array:
+        """The calibration targets."""
+        y, classes = self.fitted_model().smoother.calibration.column("target"), self.model_.classes
+        return self.calibration_view(
+            y if classes is None else y.map(decode, classes, like=classes[:0])
+        )
+
+    @property
+    def cv_folds_(self) -> list[Fold]:
+        """``(train_idx, eval_idx, fold_id)`` for each fold, indexing the calibration rows."""
+        return list_folds(self.fitted_model().smoother.calibration.column("fold").gather())
+
+    @property
+    def adapter_(self) -> Adapter:
+        """``adapter_.transform(D)`` scales distances by the fitted parameters."""
+        return Adapter(self.fitted_model().smoother.weighting.scales)

@@ -1,0 +1,56 @@
+"""Fitting the pool, and getting its predictions for rows that it has not seen."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.plan import ChunkSetting
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset
+from kfc_dask.fitting.data import Part, Tables
+from kfc_dask.fitting.recipe import PoolRecipe
+from kfc_dask.fitting.split import Split
+from kfc_dask.pool.cross_fitting import out_of_fold
+from kfc_dask.pool.members import Pool
+from kfc_dask.pool.training import fit_pool
+from kfc_dask.store.scratch import Scratch
+
+
+def computed_once(tables: Tables, scratch: Scratch) -> Tables:
+    """The same data, with a costly X kept for a fit that makes many passes over it."""
+    if not tables.costly:
+        return tables
+    X, y = (scratch.keep(rows, "reading the data") for rows in (tables.whole.X, tables.whole.y))
+    return replace(tables, whole=replace(tables.whole, X=X, y=y))
+
+
+def pool_and_predictions(
+    recipe: PoolRecipe,
+    estimators: dict[str, Any],
+    split: Split,
+    classes: np.ndarray | None,
+    seed: int,
+    scratch: Scratch,
+    cross_fit: int | None = None,
+    chunk: ChunkSetting = "auto",
+) -> tuple[Pool | None, Rows]:
+    """The pool, and P for the calibration part: as given, out of fold, or else still lazy."""
+    training, calibration = split
+    if training is None:
+        assert calibration.P is not None
+        return None, calibration.P
+
+    def fitted(part: Part) -> Pool:
+        pool = fit_pool(estimators, recipe.max_train_rows, part.X, part.y, seed, recipe.n_jobs)
+        return replace(pool, classes=classes if recipe.soft else None)
+
+    def fitted_without(fold: int) -> Pool:
+        assert training.folds is not None
+        return fitted(training.subset(Subset.where(training.folds.map(np.not_equal, fold))))
+
+    if cross_fit is None or calibration.folds is None:
+        pool = fitted(training)
+        return pool, pool.predict(calibration.X, chunk)
+    P = out_of_fold(calibration.X, calibration.folds, cross_fit, fitted_without, scratch)
+    return fitted(training), P

@@ -1,0 +1,99 @@
+"""Which rows train the base estimators and which calibrate, for each way of calling ``fit``."""
+
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_scalar
+
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset, lowest_ranks, shuffled_ranks
+from kfc_dask.fitting.data import Part, Tables, one_way
+from kfc_dask.tuning.folds import fold_ranks
+
+_NO_RANKS = np.empty(0, np.int64)
+
+
+class Split(NamedTuple):
+    training: Part | None
+    calibration: Part
+
+    def views(self, tables: Tables) -> list[Any]:
+        """X_k, y_k and X_l, in the form that the data came in."""
+        training = [self.training.X, self.training.y] if self.training else [None, None]
+        return [tables.view(rows) for rows in (*training, self.calibration.X)]
+
+
+def _split_points(rows: int, split_ratio: float, overlap: float) -> tuple[int, int]:
+    """Where in the shuffle the training part ends, and where the calibration part starts."""
+    check_scalar(
+        split_ratio, "split_ratio", Real, min_val=0, max_val=1, include_boundaries="neither"
+    )
+    widest = 2 * min(split_ratio, 1 - split_ratio)
+    check_scalar(overlap, "overlap", Real, min_val=0, max_val=widest + 1e-12)
+    end, start = int(rows * (split_ratio + overlap / 2)), int(rows * (split_ratio - overlap / 2))
+    if not end or start >= rows:
+        raise ValueError(
+            f"Too few rows to split: n_samples={rows} with split_ratio={split_ratio} leaves "
+            "a part empty."
+        )
+    return end, start
+
+
+def _ends(labels: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    both = np.concatenate([lowest_ranks(labels, ranks), lowest_ranks(labels, -ranks)])
+    return labels[both], ranks[both]
+
+
+def _class_ends(y: Rows, ranks: Rows) -> list[np.ndarray]:
+    """The rank of each class's first row in the shuffle, and of its last."""
+    found = y.survey(_ends, ranks, stage="sampling")
+    labels, places = (np.concatenate(part) for part in zip(*found, strict=True))
+    return [places[lowest_ranks(labels, sign * places)] for sign in (1, -1)]
+
+
+def _chosen(
+    ranks: np.ndarray, low: int, high: int, always: np.ndarray, never: np.ndarray
+) -> np.ndarray:
+    inside = (ranks >= low) & (ranks < high)
+    return inside & ~np.isin(ranks, never) | np.isin(ranks, always) if len(always) else inside
+
+
+def split_rows(
+    tables: Tables,
+    seed: int,
+    *,
+    most: int | None = None,
+    cross_fit: int | None = None,
+    every_class: bool = False,
+) -> Split:
+    """Apply the fit mode, and sample the calibration part down to ``most`` rows.
+
+    With ``every_class``, a class's first row in the shuffle trains and its last calibrates; a
+    lone row does both.
+    """
+    whole, given = tables.whole, "as_predictions" if tables.as_predictions else "pred_features"
+    one_way(**{given: bool(whole.P)}, X_l=bool(tables.calibration), cross_fit=bool(cross_fit))
+    if cross_fit is not None:
+        if len(whole.X) < cross_fit:
+            raise ValueError(f"Too few rows: n_samples={len(whole.X)} and cross_fit={cross_fit}.")
+        # The shuffle of the tuning folds: a validation row and its neighbours then come from
+        # different base models, as a query and its neighbours will.
+        whole = replace(whole, folds=fold_ranks(whole.X, seed).map(np.remainder, cross_fit))
+    training, calibration = None if whole.P else whole, tables.calibration or whole
+    size, start, firsts, lasts = len(calibration.X), 0, _NO_RANKS, _NO_RANKS
+    is_split = not (whole.P or tables.calibration or cross_fit)
+    if not is_split and size <= (most or size):
+        return Split(training, calibration)
+
+    ranks = shuffled_ranks(calibration.X, seed, "split")
+    if is_split:
+        end, start = _split_points(size, tables.split_ratio, tables.overlap)
+        if every_class:
+            firsts, lasts = _class_ends(whole.y, ranks)
+        training = whole.subset(Subset.where(ranks.map(_chosen, 0, end, firsts, lasts)))
+    start = max(start, size - (most or size))
+    return Split(
+        training, calibration.subset(Subset.where(ranks.map(_chosen, start, size, lasts, firsts)))
+    )

@@ -1,0 +1,37 @@
+"""The targets of a fit, checked: numbers, or labels with their classes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kfc_dask.arrays.labels import encode, find_classes
+from kfc_dask.arrays.numbers import as_numbers, largest_magnitude
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.fitting.data import Tables
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """A classifier's ``classes``, or else max |y|; and max |X| where X is part of the space."""
+
+    classes: np.ndarray | None = None
+    largest: float = 0.0
+    largest_input: float = 0.0
+
+    @classmethod
+    def of(cls, tables: Tables, classifier: bool, numeric: bool = False) -> "Targets":
+        """With ``numeric``, X is checked too: before a base estimator meets it."""
+        parts = tables.parts.items()
+        if classifier:
+            found = cls(classes=find_classes([part.y for _, part in parts]))
+        else:
+            largest, *_ = [largest_magnitude(part.y, f"y{end}") for end, part in parts]
+            found = cls(largest=largest)
+        inputs = [largest_magnitude(part.X, f"X{end}") for end, part in parts if numeric]
+        return replace(found, largest_input=inputs[0]) if inputs else found
+
+    def coded(self, y: Rows) -> Rows:
+        """As float64: the numbers, or each label's place among the classes."""
+        if self.classes is None:
+            return y.map(as_numbers, ["y"], like=np.empty(0))
+        return y.map(encode, self.classes, like=np.empty(0))

@@ -1,0 +1,64 @@
+"""Calibration rows in storage: a Zarr group of named arrays that are chunked alike."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+
+from kfc_dask.arrays.blocks import Records, uniform_sizes
+from kfc_dask.arrays.execute import stream
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.store.arrays import check_present, create_array, open_array, read_rows
+from kfc_dask.store.locations import Location
+
+_CHUNK_BYTES = 4_000_000
+_CHUNKS_A_BLOCK = 4
+
+
+@dataclass(frozen=True)
+class StoredRecords:
+    """A reader of stored ``Records``. ``dtypes`` names the arrays, and ``widths`` the 2-D ones."""
+
+    where: Location
+    length: int
+    chunk: int
+    dtypes: dict[str, str]
+    widths: dict[str, int]
+
+    @classmethod
+    def write(cls, rows: Rows, where: Location, stage: str) -> "StoredRecords":
+        """Each task writes whole chunks, so that no chunk has two writers."""
+        arrays = rows.like.arrays
+        chunk = min(max(_CHUNK_BYTES // (8 * (rows.width + 3)), 1), len(rows))
+        zarr.create_group(where.url)
+        for name, like in arrays.items():
+            columns = like.shape[1:]
+            create_array(where / name, (len(rows), *columns), (chunk, *columns), like.dtype)
+        dtypes = {name: like.dtype.str for name, like in arrays.items()}
+        widths = {name: like.shape[1] for name, like in arrays.items() if like.ndim == 2}
+        table = cls(where, len(rows), chunk, dtypes, widths)
+        rows = rows.recut(max(max(rows.sizes) // chunk, 1) * chunk).scheduled()
+        stream(rows.map(table._write, rows.positions(), like=OPAQUE).array(), stage)
+        return table
+
+    def _write(self, block: Records, positions: np.ndarray) -> None:
+        for name, array in block.arrays.items():
+            open_array(self.where / name, "r+")[positions[0] : positions[-1] + 1] = array
+
+    def read(self, start: int, stop: int) -> Records:
+        return Records(**{name: read_rows(self.where / name, start, stop) for name in self.dtypes})
+
+    def __call__(self, start: int, stop: int) -> Any:
+        return partial(self.read, start, stop)
+
+    def check_present(self) -> None:
+        for name in self.dtypes:
+            check_present(self.where / name, -(-self.length // self.chunk), name in self.widths)
+
+    def rows(self) -> Rows:
+        shapes = {name: (0, width) for name, width in self.widths.items()}
+        like = Records(**{n: np.empty(shapes.get(n, 0), kind) for n, kind in self.dtypes.items()})
+        return Rows(self, uniform_sizes(self.length, _CHUNKS_A_BLOCK * self.chunk), like)
