@@ -2,13 +2,14 @@
 
 from kfc_dask.cluster.connect import connect
 from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
-from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
+from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.displays import (
     BaseModelsDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
     TuningDisplay,
 )
+from kfc_dask.estimators.kernel_smoother import KernelSmoother
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.format_1 import register_old_modules
 from kfc_dask.helpers import (
@@ -35,9 +36,11 @@ __all__ = [
     "KFCClassifier",
     "KFCProcedure",
     "KFCRegressor",
+    "KernelSmoother",
     "MixCOBRARegressor",
     "PredictionDisplay",
     "ReliabilityDisplay",
+    "SuperLearner",
     "TrainingContext",
     "TuningDisplay",
     "compare_with_base_models",

@@ -8,7 +8,7 @@ import pandas as pd
 from kfc_dask.arrays.inputs import aligned, as_column
 from kfc_dask.arrays.labels import encode
 from kfc_dask.arrays.numbers import as_finite
-from kfc_dask.model.embedding import LabelSpace
+from kfc_dask.model.embedding import InputSpace, LabelSpace
 
 
 def _errors(guess: np.ndarray, P: np.ndarray, y: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -62,5 +62,6 @@ def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
         names if len(names) == len(first) - 1 else [f"column {i}" for i in range(len(first) - 1)]
     )
     table = pd.DataFrame(scores, index=pd.Index([*names, type(model).__name__], name="model"))
+    table = table[-1:] if isinstance(fitted.space, InputSpace) else table  # X holds no models
     table.attrs["fell_back"] = sum(count for _, count in found)
     return table

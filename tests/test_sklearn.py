@@ -15,10 +15,12 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from kfc_dask import (
     CombinedClassifier,
     GradientCOBRA,
+    KernelSmoother,
     KFCClassifier,
     KFCProcedure,
     KFCRegressor,
     MixCOBRARegressor,
+    SuperLearner,
 )
 from kfc_dask.store import scratch
 
@@ -30,6 +32,8 @@ FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
         GradientCOBRA(estimators_params=FEW_TREES),
         MixCOBRARegressor(estimators_params=FEW_TREES),
         CombinedClassifier(),
+        KernelSmoother(),
+        SuperLearner(base_params=FEW_TREES, n_fold=3),
         KFCRegressor(n_init=2),
         KFCClassifier(n_init=2),
         KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),

@@ -58,10 +58,11 @@ def raise_first(faults: Sequence[str | None]) -> None:
             raise ValueError(fault)
 
 
-def finite_rows(rows: Rows, name: str) -> Rows:
-    """The rows in float64, which fail when they are used unless every value is finite."""
+def finite_rows(rows: Rows, name: str | list[str]) -> Rows:
+    """The rows in float64, which fail when used unless finite. Messages use a name, or labels."""
+    labels = column_labels(rows, name) if isinstance(name, str) else name
     like = np.empty((0, *rows.like.shape[1:]))
-    return rows.map(as_finite, rows.positions(), column_labels(rows, name), like=like)
+    return rows.map(as_finite, rows.positions(), labels, like=like)
 
 
 def _passed(block: Block, positions: np.ndarray, labels: list[str]) -> Block:

@@ -15,8 +15,9 @@ from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
 from kfc_dask.cli.projection import warn_if_long
-from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
+from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.components.registry import look_up
+from kfc_dask.estimators.kernel_smoother import KernelSmoother
 from kfc_dask.fitting.data import FitData
 from kfc_dask.kfc import KFCClassifier, KFCRegressor
 from kfc_dask.store.locations import Location
@@ -31,7 +32,10 @@ _ESTIMATORS = {
     "classifier": CombinedClassifier,
     "kfc-regressor": KFCRegressor,
     "kfc-classifier": KFCClassifier,
+    "kernel-smoother": KernelSmoother,
+    "super-learner": SuperLearner,
 }
+_LISTS = ("estimators", "divergences", "base_learners", "meta_learners")
 # Beyond this many rows the calibration space streams through storage instead of memory.
 _ROWS_HELD = 1_000_000
 # What tuning a bandwidth costs, in plain sums over its pairs.
@@ -72,13 +76,13 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
             value = _value(text)
         except yaml.YAMLError:
             raise ValueError(f"Cannot read the value in --set {setting}.") from None
-        listed = name in ("estimators", "divergences") and isinstance(value, str)
+        listed = name in _LISTS and isinstance(value, str)
         model.set_params(**{name.lower(): [value] if listed else value})
     return model
 
 
 def _set_algorithm(model: Any, algorithm: str) -> None:
-    if isinstance(model, GradientCOBRA):
+    if hasattr(model, "algorithm"):
         model.algorithm = algorithm
     elif isinstance(model, KFCRegressor) and model.combiner in (None, "gradientcobra"):
         model.combiner_params = (model.combiner_params or {}) | {"algorithm": algorithm}
@@ -90,7 +94,7 @@ def _set_algorithm(model: Any, algorithm: str) -> None:
 
 def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
     listed = getattr(model, "bandwidth_list", getattr(model, "alpha_list", None))
-    tuned = listed is None or np.size(listed) > 1
+    tuned = model.smooths() and (listed is None or np.size(listed) > 1)
     if tuned and getattr(model, "algorithm", "exact") == "exact" and not is_classifier(model):
         rows = min(rows, model.max_calibration_rows or rows)
         pairs = rows * min(rows, model.max_validation_rows or rows)
@@ -104,7 +108,8 @@ def _fit(
     if isinstance(model, KFCRegressor | KFCClassifier):
         model.set_params(**split).fit_data(data, preprocessing)
         return
-    data, given = replace(data, **split), data.as_predictions
+    given = data.as_predictions or isinstance(model, KernelSmoother)
+    data = replace(data, as_predictions=given, **split)
     rows = len(data.X) if given else int(len(data.X) * (1 - data.split_ratio))
     _warn_of_long_tuning(model, rows, data.X.width if given else 6)
     store = model.store

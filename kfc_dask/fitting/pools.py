@@ -1,7 +1,6 @@
 """Fitting the pool, and getting its predictions for rows that it has not seen."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,6 @@ def computed_once(tables: Tables, scratch: Scratch) -> Tables:
 
 def pool_and_predictions(
     recipe: PoolRecipe,
-    estimators: dict[str, Any],
     split: Split,
     classes: np.ndarray | None,
     seed: int,
@@ -40,6 +38,7 @@ def pool_and_predictions(
     if training is None:
         assert calibration.P is not None
         return None, calibration.P
+    estimators = recipe.estimators(seed)
 
     def fitted(part: Part) -> Pool:
         pool = fit_pool(estimators, recipe.max_train_rows, part.X, part.y, seed, recipe.n_jobs)

@@ -32,7 +32,8 @@ def _split(tables: Tables, recipe: Recipe) -> Split:
 def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
     """The fitted attributes: ``model_``, and the views of the data."""
     seed, pooled = recipe.seed, tables.whole.P is None
-    estimators = recipe.pool.estimators(seed) if pooled else {}
+    if pooled:
+        recipe.pool.estimators(seed)  # checks them before the data is read
     with Scratch(recipe.store) as scratch:
         used = computed_once(tables, scratch) if recipe.cross_fit and pooled else tables
         split = _split(used, recipe)
@@ -49,7 +50,7 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
         folds = assign_folds(y, recipe.cv, recipe.n_cv, seed, recipe.classifier)
 
         how = scratch, recipe.cross_fit, recipe.chunks.query
-        pool, P = pool_and_predictions(recipe.pool, estimators, split, classes, seed, *how)
+        pool, P = pool_and_predictions(recipe.pool, split, classes, seed, *how)
         given = "X" if tables.as_predictions else "pred_features"
         labels = pool.labels if pool else column_labels(P, given)
         embedding = recipe.fit_embedding(Material(used, targets, P, labels))

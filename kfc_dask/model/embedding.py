@@ -41,6 +41,11 @@ class Space:
         return as_finite(block, positions, self.labels)
 
 
+@stored("labels", "scale")
+class InputSpace(Space):
+    """The columns of X, where they stand in for predictions."""
+
+
 @stored("labels", "dtype", "known")
 @dataclass(frozen=True, eq=False)
 class LabelSpace(Space):

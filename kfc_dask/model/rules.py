@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.labels import encode
@@ -32,6 +33,20 @@ def _block_triangle(P: np.ndarray, y: np.ndarray) -> Any:
 def triangle(features: Rows, y: Rows) -> np.ndarray:
     """A few rows of [P, y] with the same least squares. By QR, as the columns are nearly equal."""
     return np.concatenate(features.survey(_block_triangle, y, stage="fitting the combiner"))
+
+
+def convex_weights(P: Rows, y: Rows) -> np.ndarray:
+    """The weights of least squared error that are zero or more and sum to one."""
+    errors = triangle(P.map(_errors, y), y)[:, :-1]
+    errors /= np.linalg.norm(errors, axis=0).min() or 1.0
+    # Least squares with one more row, which asks for a sum of one, gives them up to a factor.
+    wanted = np.append(np.zeros(len(errors)), 1.0)
+    weights = nnls(np.vstack([errors, np.ones(P.width)]), wanted)[0]
+    return weights / weights.sum()
+
+
+def _errors(P: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return P - y[:, None]
 
 
 def _weighted(features: np.ndarray, weights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -22,7 +22,7 @@ from kfc_dask.engines import neighbors
 from kfc_dask.engines.base import Engine, Summation, Terms
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
-from kfc_dask.model.embedding import Embedding
+from kfc_dask.model.embedding import Embedding, InputSpace
 from kfc_dask.model.intervals import Conformal, Deferred, Spread, best_factor, conformalise
 from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.state import stored
@@ -171,7 +171,8 @@ class Smoother:
                 summation, chunk
             )
 
-        unit = None if embedding.projection else 1 / embedding.predictions.scale
+        space = embedding.predictions
+        unit = None if isinstance(space, InputSpace) else 1 / space.scale
         spread = Spread((1.0,), embedding.split, unit)
         if isinstance(self.aggregator, ResidualMean):
             # Where the stack leaves nothing local, the bandwidth says nothing of the errors' size.

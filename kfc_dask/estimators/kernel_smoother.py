@@ -1,0 +1,99 @@
+"""The kernel smoother: the COBRA sum on the inputs themselves, with no base models."""
+
+from functools import partial
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+
+from kfc_dask.arrays.numbers import means_and_spreads
+from kfc_dask.estimators.base import Fitter, keep_arguments
+from kfc_dask.estimators.peer_names import explains_peer_names
+from kfc_dask.estimators.smoothing import SmoothingEstimator
+from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.recipe import Material, recipe_of
+from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.model.embedding import Embedding, InputSpace, Projection
+from kfc_dask.state import stored
+
+
+def _standardised(material: Material) -> Embedding:
+    means, spreads = means_and_spreads(material.P, "X")
+    return Embedding(InputSpace(material.labels), projection=Projection(means, 1 / spreads))
+
+
+@stored()
+class KernelSmoother(RegressorMixin, SmoothingEstimator):
+    """Average the targets of the rows whose inputs are near the query's.
+
+    A row's weight is ``K(h * D)``, with D the distance between the standardised columns of X.
+    Every row calibrates.
+
+    Parameters
+    ----------
+    **all
+        Those of ``GradientCOBRA``, without the base estimators and ``norm_constant``. With
+        ``aggregator="residual_mean"`` the kernel smooths the residuals of a ridge regression on X.
+
+    Attributes
+    ----------
+    bandwidth_, optimization_outputs_, algorithm_, global_mean_, y_l_, ...
+        As for ``GradientCOBRA``.
+
+    Examples
+    --------
+    >>> X = [[x / 100] for x in range(100)]
+    >>> model = KernelSmoother(random_state=0).fit(X, [x * x for (x,) in X])
+    >>> model.predict([[0.5]]).round(2).tolist()
+    [0.25]
+    """
+
+    @explains_peer_names
+    def __init__(
+        self,
+        *,
+        distance: Any = "euclidean",
+        distance_params: dict[str, Any] | None = None,
+        kernel: Any = "rbf",
+        kernel_params: dict[str, Any] | None = None,
+        aggregator: Any = "weighted_mean",
+        aggregator_params: dict[str, Any] | None = None,
+        loss: Any = "mse",
+        loss_params: dict[str, Any] | None = None,
+        opt_method: str = "grid",
+        optimizer: str = "auto",
+        optimizer_params: dict[str, Any] | None = None,
+        bandwidth_list: Any = None,
+        learning_rate: float = 0.1,
+        max_iter: int = 300,
+        n_cv: int = 5,
+        cv: Any = None,
+        min_weight: float = 1e-300,
+        algorithm: str = "exact",
+        approx_tol: float = 0.01,
+        dtype: Any = "float64",
+        max_calibration_rows: int | None = None,
+        max_validation_rows: int | None = 10_000,
+        query_chunk: int | str = "auto",
+        calibration_chunk: int | str = "auto",
+        store: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        keep_arguments(self, locals())
+
+    def fit(self, X: Any, y: Any) -> Self:  # type: ignore[override]
+        """Standardise the columns and tune the kernel.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (rows, features)
+            Finite numbers.
+        y : array-like, Dask collection or Zarr array of shape (rows,)
+
+        Returns
+        -------
+        self
+        """
+        return self.fit_data(FitData(X, y, as_predictions=True))
+
+    def fitter(self) -> Fitter:
+        return partial(fit_smoothing, recipe_of(self, _standardised))
