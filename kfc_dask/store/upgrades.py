@@ -7,13 +7,13 @@ import inspect
 import io
 import json
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.tree import BaseDecisionTree
-from sklearn.tree._tree import NODE_DTYPE
+from sklearn.tree import BaseDecisionTree, DecisionTreeRegressor
 
 _NUMERIC_FEATURE, _LEAF, _NUMERIC_SPLIT = -1, -1, 0
 
@@ -38,8 +38,14 @@ def _npy(array: np.ndarray) -> bytes:
     return stream.getvalue()
 
 
+@cache
+def _node_dtype() -> np.dtype:
+    """A tree node's layout in the running version, as its pickles have it."""
+    return DecisionTreeRegressor().fit([[0]], [0]).tree_.__getstate__()["nodes"].dtype
+
+
 def _with_split_kinds(old: np.ndarray) -> np.ndarray:
-    nodes = np.zeros(len(old), NODE_DTYPE)
+    nodes = np.zeros(len(old), _node_dtype())
     for name in old.dtype.names or ():
         nodes[name] = old[name]
     nodes["split_kind"] = np.where(old["left_child"] < 0, _LEAF, _NUMERIC_SPLIT)
@@ -48,7 +54,7 @@ def _with_split_kinds(old: np.ndarray) -> np.ndarray:
 
 def upgrade_archive(data: bytes) -> bytes:
     """The skops archive, with its trees in the running version's layout."""
-    if "split_kind" not in NODE_DTYPE.names:
+    if "split_kind" not in (_node_dtype().names or ()):
         return data
     with ZipFile(io.BytesIO(data)) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
