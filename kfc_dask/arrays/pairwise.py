@@ -37,7 +37,7 @@ def pairwise_reduce(
         at_once = partial(_over_blocks, function, calibration.blocks("summing"), merge)
         return queries.map(at_once, *others, like=OPAQUE)
     first, *rest = operands_of([queries, *others])
-    arguments = [first, Operand(calibration.operand(), "j"), *rest]
+    arguments = [first, Operand(calibration.operand, "j"), *rest]
     if len(calibration.sizes) == 1:
         sums = blockwise(function, arguments, "i", OPAQUE, "pairs")
     else:
@@ -67,5 +67,5 @@ def pairwise_matrix(
 ) -> da.Array:
     """The lazy matrix of ``function(block i, block j)``. Unlike a sum's, its blocks take memory."""
     down, across = _block_shape(chunks, len(queries), len(rows))
-    operands = [Operand(queries.recut(down).operand()), Operand(rows.recut(across).operand(), "j")]
+    operands = [Operand(queries.recut(down).operand), Operand(rows.recut(across).operand, "j")]
     return blockwise(function, operands, "ij", np.empty((0, 0)), label)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import dask.array as da
@@ -40,7 +40,8 @@ class Rows:
 
     def with_sizes(self, sizes: Sequence[int]) -> "Rows":
         """Blocks of these sizes; with a smaller total, the first rows."""
-        return Rows(self.source, tuple(int(size) for size in sizes if size), self.like, self.eager)
+        sizes = tuple(int(size) for size in sizes if size)
+        return self if sizes == self.sizes else Rows(self.source, sizes, self.like, self.eager)
 
     def recut(self, chunk: int) -> "Rows":
         """Blocks of exactly ``chunk`` rows, but for the last."""
@@ -72,8 +73,12 @@ class Rows:
         """Computed once, and held by the workers."""
         return self if self.eager else replace(self, source=persist(self.array()))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "operand"}
+
     # As Dask sees them.
 
+    @cached_property
     def operand(self) -> Any:
         spans = list(spans_of(self.sizes))
         if isinstance(self.source, InMemory):
@@ -84,7 +89,7 @@ class Rows:
         return self.source if same else regrouped([self.source], spans, self.like)
 
     def array(self) -> da.Array:
-        operand = self.operand()
+        operand = self.operand
         return self.map(_same, label="read").source if isinstance(operand, Reads) else operand
 
     def to_dask(self) -> da.Array:
@@ -154,7 +159,7 @@ def blocks_at(span: tuple[int, int], arguments: Sequence[Any]) -> list[Any]:
 
 def operands_of(arguments: Sequence[Any]) -> list[Any]:
     """The arguments of a blockwise layer."""
-    return [Operand(a.operand()) if isinstance(a, Rows | Shared) else a for a in arguments]
+    return [Operand(a.operand) if isinstance(a, Rows | Shared) else a for a in arguments]
 
 
 def _same(block: Block) -> Block:

@@ -134,6 +134,7 @@ class Shared:
         """The memory that the value takes; Dask's ``sizeof`` sees only the outer object."""
         return self._name_and_size[1]
 
+    @property
     def operand(self) -> da.Array:
         key = (self._name_and_size[0],)
         return da.Array({key: DataNode(key, self.value)}, key[0], (), meta=np.empty((), object))

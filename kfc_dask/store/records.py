@@ -18,6 +18,14 @@ _CHUNK_BYTES = 4_000_000
 _CHUNKS_A_BLOCK = 4
 
 
+def _chunk_for(rows: Rows) -> int:
+    """Rows a chunk. Where it divides the blocks, tasks write them without being cut again."""
+    most, block = min(max(_CHUNK_BYTES // (8 * (rows.width + 3)), 1), len(rows)), rows.sizes[0]
+    fewest = -(-block // most)
+    chunk = next((block // n for n in range(fewest, 2 * fewest + 1) if block % n == 0), 0)
+    return chunk if 4 * chunk >= most and rows.sizes == uniform_sizes(len(rows), block) else most
+
+
 @dataclass(frozen=True)
 class StoredRecords:
     """A reader of stored ``Records``. ``dtypes`` names the arrays, and ``widths`` the 2-D ones."""
@@ -32,7 +40,7 @@ class StoredRecords:
     def write(cls, rows: Rows, where: Location, stage: str) -> "StoredRecords":
         """Each task writes whole chunks, so that no chunk has two writers."""
         arrays = rows.like.arrays
-        chunk = min(max(_CHUNK_BYTES // (8 * (rows.width + 3)), 1), len(rows))
+        chunk = _chunk_for(rows)
         zarr.create_group(where.url)
         for name, like in arrays.items():
             columns = like.shape[1:]
