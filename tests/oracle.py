@@ -35,7 +35,7 @@ def distances(A, B, name="euclidean", p=3, alpha=0):
     gaps = np.abs(A[:, None, :] - B[None, :, :])
     if name == "cosine":
         norms = np.outer(np.linalg.norm(A, axis=1), np.linalg.norm(B, axis=1))
-        return np.maximum(1 - A @ B.T / (norms + 1e-12), 0)
+        return np.maximum(1 - A @ B.T / np.where(norms > 0, norms, 1), 0)
     return {
         "euclidean": lambda: np.sqrt((gaps**2).sum(axis=2)),
         "sqeuclidean": lambda: (gaps**2).sum(axis=2),

@@ -68,13 +68,22 @@ class Distance:
         code = codes.CHEBYSHEV if largest_gap else self.code
         return Metric(code, float(self.p), widths[0], *scales)
 
+    def prepared(self, rows: np.ndarray) -> np.ndarray:
+        """Rows as the compiled distance takes them: for the cosine, of length 1 unless zero."""
+        if self.name != "cosine":
+            return rows
+        # Scaled by the largest entry first, so that the squares neither overflow nor vanish.
+        largest = np.abs(rows).max(axis=1, keepdims=True)
+        rows = rows / np.where(largest > 0, largest, 1.0)
+        return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1.0)
+
     def matrix(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
         """The distance from every row of ``A`` to every row of ``B``."""
         A, B = np.asarray(A, np.float64), np.asarray(B, np.float64)
         if A.ndim != 2 or B.shape[1:] != A.shape[1:] or not A.shape[1]:
             raise ValueError(f"Need two tables of equal width, got shapes {A.shape} and {B.shape}.")
         if self.function is None:
-            return distance_matrix(self.metric([A.shape[1]]), A, B)
+            return distance_matrix(self.metric([A.shape[1]]), self.prepared(A), self.prepared(B))
         distances = np.asarray(self.function(A, B), np.float64)
         if distances.shape != (len(A), len(B)):
             raise ValueError(

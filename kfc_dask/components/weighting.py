@@ -128,6 +128,7 @@ class Weighting:
     def matrix(self, queries: np.ndarray, rows: np.ndarray, weights: bool = False) -> np.ndarray:
         """All scaled distances, or all weights."""
         matrix = np.empty((len(queries), len(rows)))
+        queries, rows = self._prepared(queries), self._prepared(rows)
         for some in spans(len(queries), _TILE_QUERIES):
             for others in spans(len(rows), _TILE_ROWS):
                 if self.distance.function is None:
@@ -156,7 +157,8 @@ class Weighting:
             alone = self.scaled(sum(self.scales))
             return alone.run(routine, queries[:, used], rows[:, used], values, combine)
         if self.distance.function is None:
-            return [routine(slice(None), self.metric(rows.shape[1]), queries, rows, values)]
+            points = self._prepared(queries), self._prepared(rows)
+            return [routine(slice(None), self.metric(rows.shape[1]), *points, values)]
 
         def on_tile(some: slice, others: slice) -> T:
             table = np.hstack(self._distances(queries[some], rows[others]))
@@ -170,7 +172,16 @@ class Weighting:
             for some in spans(len(queries), _TILE_QUERIES)
         ]
 
+    @property
+    def _spaces(self) -> list[slice]:
+        return (
+            [slice(self.split), slice(self.split, None)] if len(self.scales) == 2 else [slice(None)]
+        )
+
+    def _prepared(self, rows: np.ndarray) -> np.ndarray:
+        if self.distance.name != "cosine":
+            return rows
+        return np.hstack([self.distance.prepared(rows[:, space]) for space in self._spaces])
+
     def _distances(self, queries: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        two = [slice(self.split), slice(self.split, None)]
-        spaces = two if len(self.scales) == 2 else [slice(None)]
-        return [self.distance.matrix(queries[:, space], rows[:, space]) for space in spaces]
+        return [self.distance.matrix(queries[:, space], rows[:, space]) for space in self._spaces]

@@ -89,14 +89,10 @@ def column_distance(
         for m in range(start, stop):
             total = total + power(absolute(load(tile, m) - rows[j, m]), metric.p)
         total = power(total, 1.0 / metric.p)
-    elif code == COSINE:
-        query_norm, row_norm = total, 0.0
+    elif code == COSINE:  # the rows come with length 1, or 0
         for m in range(start, stop):
-            query = load(tile, m)
-            total = multiply_add(query, rows[j, m], total)
-            query_norm = multiply_add(query, query, query_norm)
-            row_norm += rows[j, m] * rows[j, m]
-        total = maximum(1.0 - total / (sqrt(query_norm * row_norm) + 1e-12), 0.0)
+            total = multiply_add(load(tile, m), rows[j, m], total)
+        total = maximum(1.0 - total, 0.0)
     elif code == HAMMING:
         for m in range(start, stop):
             total = where_equal(load(tile, m), rows[j, m], total, total + 1.0)
