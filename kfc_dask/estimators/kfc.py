@@ -42,7 +42,7 @@ logger = logging.getLogger("kfc_dask")
 
 
 def _fit_combiner(combiner: Any, pool: Pool, part: Part, dtype: Any) -> Any:
-    P = pool.predict(part.X, dtype=dtype)
+    P = pool.predict(part.X, dtype=dtype, numbers=part.numbers)
     P = from_memory(P.gather("predictions")) if part.X.eager else P
     if isinstance(combiner, MixCOBRARegressor):
         return combiner.fit_data(FitData(part.X, part.y, pred_features=P, numbers=part.numbers))

@@ -50,6 +50,8 @@ def pool_and_predictions(
 
     if cross_fit is None or calibration.folds is None:
         pool = fitted(training)
-        return pool, pool.predict(calibration.X, chunk)
-    P = out_of_fold(calibration.X, calibration.folds, cross_fit, fitted_without, scratch)
+        return pool, pool.predict(calibration.X, chunk, numbers=calibration.numbers)
+    P = out_of_fold(
+        calibration.X, calibration.numbers, calibration.folds, cross_fit, fitted_without, scratch
+    )
     return fitted(training), P

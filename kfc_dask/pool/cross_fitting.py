@@ -1,7 +1,6 @@
 """Out-of-fold predictions for every row."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -21,11 +20,11 @@ def _in_input_order(by_fold: np.ndarray, folds: np.ndarray) -> np.ndarray:
 
 def out_of_fold(
     X: Rows,
+    numbers: Rows,
     folds: Rows,
     count: int,
     fit_without: Callable[[int], Pool],
     scratch: Scratch,
-    dtype: Any = np.float64,
 ) -> Rows:
     """P for X, each fold's rows predicted by the pool that was fitted without it.
 
@@ -37,7 +36,8 @@ def out_of_fold(
         inside = Subset.where(folds.map(np.equal, fold))
         if not sum(inside.counts):
             continue
-        P, stage = fit_without(fold).predict(inside.of(X), dtype=dtype), "predicting out of fold"
+        P = fit_without(fold).predict(inside.of(X), numbers=inside.of(numbers))
+        stage = "predicting out of fold"
         P = from_memory(P.gather(stage)) if X.eager else scratch.keep(P, stage)
         for block, (start, stop) in zip(pieces, spans_of(inside.counts), strict=True):
             block += [P.window(start, stop)] if stop > start else []

@@ -1,7 +1,8 @@
 """Fitted base estimators, and their predictions P."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -48,10 +49,40 @@ def class_shares(name: str, estimator: Any, X: Block, classes: np.ndarray) -> np
     return apply_estimator(name, estimator, X, "predict_proba") @ places.astype(np.float64)
 
 
-def _predictions(X: Block, members: dict[str, Any], classes: np.ndarray | None) -> np.ndarray:
+def _member_columns(name: str, estimator: Any, X: Block, classes: np.ndarray | None) -> np.ndarray:
     if classes is None:
-        return np.column_stack([apply_estimator(*member, X) for member in members.items()])
-    return np.hstack([class_shares(*member, X, classes) for member in members.items()])
+        return apply_estimator(name, estimator, X)[:, None]
+    return class_shares(name, estimator, X, classes)
+
+
+def _failing_rows(attempt: Callable[[Block], Any], X: Block, numbers: np.ndarray) -> str:
+    """Narrow a failure down by halving the rows."""
+    low, high = 0, len(X)
+    while high - low > 1:
+        middle = (low + high) // 2
+        for half in ((low, middle), (middle, high)):
+            try:
+                attempt(take(X, slice(*half)))
+            except Exception:
+                low, high = half
+                break
+        else:
+            return f"It fails on the rows from {numbers[low]} to {numbers[high - 1]}."
+    return f"The first row that it fails on is row {numbers[low]}."
+
+
+def _predictions(
+    X: Block, numbers: np.ndarray, members: dict[str, Any], classes: np.ndarray | None
+) -> np.ndarray:
+    columns = []
+    for member in members.items():
+        attempt = partial(_member_columns, *member, classes=classes)
+        try:
+            columns.append(attempt(X))
+        except Exception as error:
+            error.add_note(_failing_rows(attempt, X, numbers))
+            raise
+    return np.hstack(columns)
 
 
 @stored("members", "train_rows", "classes")
@@ -73,10 +104,16 @@ class Pool:
         each = 1 if self.classes is None else len(self.classes)
         return [f"the predictions of {name!r}" for name in self.members for _ in range(each)]
 
-    def predict(self, X: Rows, chunk: ChunkSetting = "auto", dtype: Any = np.float64) -> Rows:
-        """P, in blocks that spread the work over the cores."""
+    def predict(
+        self,
+        X: Rows,
+        chunk: ChunkSetting = "auto",
+        dtype: Any = np.float64,
+        numbers: Rows | None = None,
+    ) -> Rows:
+        """P, in blocks that spread the work over the cores. Errors name rows by ``numbers``."""
         work = Workload(len(X), 1, 1, 0, X.width, len(self.members), self.shared.nbytes)
         rows = choose_chunks(work, chunk, "auto").query
         X = X.limit(rows) if chunk == "auto" else X.recut(rows)
         X, like = X if work.is_small else X.scheduled(), np.empty((0, len(self.labels)), dtype)
-        return X.map(_predictions, self.shared, self.classes, like=like)
+        return X.map(_predictions, numbers or X.positions(), self.shared, self.classes, like=like)
