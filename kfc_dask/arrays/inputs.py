@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 import uuid
 from dataclasses import dataclass
 from functools import partial
@@ -114,12 +115,38 @@ def _enter(data: Any, name: str, ndim: int) -> Rows:
     return rows
 
 
+def _is_from(data: Any, package: str, kind: str) -> bool:
+    """An instance check that imports nothing: a package that is not loaded has no instances."""
+    return isinstance(data, getattr(sys.modules.get(package), kind, ()))
+
+
 def _in_memory(data: Any) -> bool:
     return not (isinstance(data, Rows | zarr.Array) or dask.is_dask_collection(data))
 
 
+def _named(block: np.ndarray, names: list[str]) -> pd.DataFrame:
+    return pd.DataFrame(block, columns=names)
+
+
+def _from_xarray(data: Any, name: str) -> Rows:
+    """Text labels along the second dimension name the columns, so that their order is checked."""
+    rows, labels = as_table(data.data, name), data.indexes.get(data.dims[-1], [0])
+    if not all(isinstance(label, str) for label in labels):
+        return rows
+    return rows.map(_named, list(labels), like=_named(rows.like, list(labels)))
+
+
 def as_table(data: Any, name: str = "X") -> Rows:
     """Rows of a two-dimensional input. DataFrames stay DataFrames, and values are not checked."""
+    if _is_from(data, "xarray", "DataArray"):
+        return _from_xarray(data, name)
+    if _is_from(data, "polars", "DataFrame") or _is_from(data, "pyarrow", "Table"):
+        data = data.to_pandas()
+    elif _is_from(data, "polars", "LazyFrame") or _is_from(data, "xarray", "Dataset"):
+        remedy = (
+            "collect()" if hasattr(data, "collect") else "to_dataarray() or to_dask_dataframe()"
+        )
+        raise TypeError(f"{name} is a {type(data).__name__}: call its {remedy} first.")
     ready = type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.kind in "fiub"
     if _in_memory(data) and not ready and not isinstance(data, pd.DataFrame):
         data = check_array(data, dtype=None, ensure_all_finite=False, input_name=name)
@@ -133,6 +160,7 @@ def _flatten(block: Block) -> np.ndarray:
 
 def as_column(data: Any, name: str = "y") -> Rows:
     """Rows of a one-dimensional input, as NumPy blocks."""
+    data = data.data if _is_from(data, "xarray", "DataArray") else data
     if _in_memory(data):
         column = np.asarray(data)
         if column.ndim != 1 or column.dtype.kind == "c":

@@ -101,8 +101,8 @@ def regrouped(arrays: Sequence[da.Array], spans: list[tuple[int, int]], like: Bl
             if part:
                 tasks[pieces[-1]] = Task(pieces[-1], take, TaskRef(keys[i]), part)
         key = block_key(name, index, like)
-        joined = Task(key, concatenate, *map(TaskRef, pieces))
-        tasks[key] = joined if len(pieces) > 1 else Alias(key, pieces[0])
+        joined = Task(key, concatenate, *map(TaskRef, pieces)) if pieces else DataNode(key, like)
+        tasks[key] = Alias(key, pieces[0]) if len(pieces) == 1 else joined
     return array_of(name, tasks, [stop - start for start, stop in spans], like, *arrays)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
 
+import dask.array as da
 import zarr
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
@@ -114,6 +115,9 @@ class Estimator(BaseEstimator):
         if not isinstance(result, Answers):
             return result
         lazy = not table.eager or not as_table(given.get("pred_X", table), "pred_X").eager
+        # A result can be assigned to a Dask DataFrame only if it has the same partitions.
+        if isinstance(table.source, da.Array) and hasattr(X, "divisions"):
+            return result.delivered(lazy, table.source.chunks[0])
         return result.delivered(lazy)
 
     def predict_to_zarr(

@@ -6,8 +6,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from kfc_dask.arrays.blocks import spans_of
 from kfc_dask.arrays.plan import ChunkSettings, Workload
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import regrouped
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.compute.sums import Sums
 from kfc_dask.pool.members import Pool
@@ -49,9 +51,17 @@ class Answers:
         """For each block, how many of its queries no weight reached."""
         return self.sums and self.sums.map(_unreached, self.aggregator)
 
-    def delivered(self, lazy: bool) -> Any:
-        """The values as users get them: a Dask array, or else a NumPy array of their own."""
-        return self.values.to_dask() if lazy else np.array(self.values.gather("predicting"))
+    def delivered(self, lazy: bool, partitions: tuple[int, ...] | None = None) -> Any:
+        """The values as users get them: a NumPy array of their own, or else a Dask array.
+
+        That has a block for each of the ``partitions``, even for an empty one.
+        """
+        if not lazy:
+            return np.array(self.values.gather("predicting"))
+        array = self.values.to_dask()
+        if partitions in (None, array.chunks[0]):
+            return array
+        return regrouped([array], list(spans_of(partitions or ())), self.values.like)
 
 
 Result = Answers | da.Array  # a matrix over the calibration rows has blocks on both axes
