@@ -31,7 +31,7 @@ class Aggregator(ABC):
         return 2
 
     def anchored(self, point: np.ndarray, target: float, split: int) -> Self:
-        """Given one calibration row, and the first column of its predictions."""
+        """Given a typical calibration row, and the first column of its predictions."""
         return self
 
     def for_classes(self, count: int) -> Self:

@@ -10,7 +10,9 @@ import numpy as np
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.numbers import first_fault, raise_first
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.components.aggregators import Aggregator, ResidualMean
+from kfc_dask.fitting.diagnosis import Tails, diagnose, trimmed_rows
+from kfc_dask.model.embedding import Embedding
 from kfc_dask.store.fingerprints import block_checksums
 from kfc_dask.store.locations import Location
 from kfc_dask.store.records import StoredRecords
@@ -42,17 +44,19 @@ def kept(rows: Rows, store: Any, stage: str) -> Rows:
 
 
 def _summary(
-    block: Records, positions: np.ndarray, aggregator: Aggregator, labels: list[str]
-) -> tuple[str | None, Any, Any]:
-    if fault := first_fault(block.points, block.number, labels):
-        return fault, None, None
+    block: Records, positions: np.ndarray, aggregator: Aggregator, embedding: Embedding, tail: int
+) -> tuple[Any, ...]:
+    if fault := first_fault(block.points, block.number, embedding.labels):
+        return fault, None, None, None
     order = np.argsort(block.fold, kind="stable")
     folds = (
         block[rows] for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1)
     )
     statistics = {int(f.fold[0]): aggregator.statistics(f.points, f.target) for f in folds}
     table = np.column_stack([block.points, block.target, block.fold, block.number])
-    return None, statistics, block_checksums(table, positions)
+    predictions = block.points[:, embedding.split :] / embedding.predictions.scale
+    tails = Tails.of(block, predictions, tail) if tail else None
+    return None, statistics, block_checksums(table, positions), tails
 
 
 def _add_by_key(a: dict[int, Any], b: dict[int, Any]) -> dict[int, Any]:
@@ -60,13 +64,23 @@ def _add_by_key(a: dict[int, Any], b: dict[int, Any]) -> dict[int, Any]:
 
 
 def summarise(
-    rows: Rows, aggregator: Aggregator, labels: list[str]
+    rows: Rows, aggregator: Aggregator, embedding: Embedding, regression: bool
 ) -> tuple[np.ndarray, list[float]]:
-    """The aggregator's statistics by fold, and checksums, from a pass that checks the points."""
+    """The aggregator's statistics by fold, and checksums, from a pass that checks the rows."""
+    tail = trimmed_rows(len(rows)) if regression else 0
     found = rows.survey(
-        _summary, rows.positions(), aggregator, labels, stage="checking predictions"
+        _summary, rows.positions(), aggregator, embedding, tail, stage="checking predictions"
     )
-    faults, statistics, checksums = zip(*found, strict=True)
+    faults, statistics, checksums, tails = zip(*found, strict=True)
     raise_first(faults)
+    if regression:
+        stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
+        diagnose(
+            Tails.merged(list(tails), tail),
+            len(rows),
+            embedding.predictions.labels,
+            stacked,
+            rescaled,
+        )
     by_fold = reduce(_add_by_key, statistics)
     return np.array([by_fold[fold] for fold in sorted(by_fold)]), np.sum(checksums, axis=0).tolist()

@@ -10,6 +10,7 @@ from kfc_dask.arrays.plan import ChunkSetting, tree_chunk
 from kfc_dask.components.losses import Loss
 from kfc_dask.engines.tree import TreeEngine, TreeSums, ordered_for_trees, why_no_tree
 from kfc_dask.fitting.calibrating import kept
+from kfc_dask.fitting.precision import with_safe_precision
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.model.model import Tuning
 from kfc_dask.model.smoother import Smoother
@@ -78,7 +79,7 @@ def tune(smoother: Smoother, recipe: Recipe) -> tuple[Smoother, Tuning]:
 
     search = _choose_scales(smoother, recipe, tree)
     scales = search.candidates[search.best]
-    smoother = replace(smoother, weighting=smoother.weighting.scaled(*scales))
+    smoother = with_safe_precision(replace(smoother, weighting=smoother.weighting.scaled(*scales)))
 
     if tree and tolerance:
         squared = tied(search.scores)[search.best]

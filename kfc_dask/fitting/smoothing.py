@@ -23,6 +23,9 @@ from kfc_dask.store.scratch import Scratch
 from kfc_dask.tuning.folds import assign_folds
 from kfc_dask.tuning.validation import HoldOut
 
+# Their median is a point amid the data, even if one of them is wild.
+_ANCHOR_ROWS = 101
+
 
 def _split(tables: Tables, recipe: Recipe) -> Split:
     most, folds = recipe.max_calibration_rows, recipe.cross_fit
@@ -60,10 +63,11 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
         rows = kept(calibration_rows(points, y, folds, part.numbers), recipe.store, "calibrating")
         scratch.last_as_long_as(rows)
 
-    first = rows.window(0, 1).gather("calibrating")
-    aggregator = recipe.aggregator.anchored(first.points[0], first.target[0], embedding.split)
+    first = rows.window(0, min(len(rows), _ANCHOR_ROWS)).gather("calibrating")
+    anchor = np.median(first.points, axis=0), float(np.median(first.target))
+    aggregator = recipe.aggregator.anchored(*anchor, embedding.split)
     aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
-    statistics, checksums = summarise(rows, aggregator, embedding.labels)
+    statistics, checksums = summarise(rows, aggregator, embedding, classes is None)
     smoother = Smoother(
         embedding,
         CalibrationSet((rows,)),

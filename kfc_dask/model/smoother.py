@@ -74,8 +74,11 @@ class Smoother:
             scales = (positive("bandwidth", given),)
         if scales == self.weighting.scales:
             return self
-        # A tree's error was measured at the fitted scales alone.
-        return replace(self, weighting=self.weighting.scaled(*scales), engine=self.engine.exact())
+        # A tree's error was measured at the fitted scales alone, and float32's up to them.
+        weighting = self.weighting.scaled(*scales)
+        if np.greater(scales, self.weighting.scales).any():
+            weighting = replace(weighting, dtype="float64")
+        return replace(self, weighting=weighting, engine=self.engine.exact())
 
     # Results.
 

@@ -35,7 +35,8 @@ class FoldTerms:
 
     def __call__(self, held: Records) -> Terms:
         fold = int(held.fold[0])
-        others = self.statistics.sum(axis=0) - self.statistics[fold]
+        # Added up, not taken from the total, where one fold's huge value would leave only noise.
+        others = np.delete(self.statistics, fold, axis=0).sum(axis=0)
         return Terms(self.aggregator.learn(others), fold)
 
 
