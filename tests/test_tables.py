@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.store.locations import Location
 from kfc_dask.tables import csv_staging
 from kfc_dask.tables.csv_staging import ReadOptions
+from kfc_dask.tables.preprocessing import Preprocessing
 from kfc_dask.tables.sources import open_table
 
 CLEAN = "size,town,day,price\n1234.5,Oslo,2024-01-02,3\n-0.25,Bø,2024-03-25,\n,NA,2024-12-01,5\n"
@@ -19,6 +21,8 @@ EXPECTED = {
     "price": [3, np.nan, 5],
 }
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SPACED = 'size "town" day price\n1234.5 Oslo 2024-01-02 3\n-0.25 "Bø" 2024-03-25 NA\n'
+SPACED += '"" NA 2024-12-01 5\n'
 
 
 def with_days(*days):
@@ -51,6 +55,18 @@ def read(tmp_path):
         (EUROPEAN.replace("1234", "1.234"), {}),
         (CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "\u221225%"), {}),
         (CLEAN.replace(",", "\t"), {}),
+        (SPACED, {}),
+        ("The price list\n" + SPACED.replace(" ", "   ").replace("\n", " \n  "), {}),
+        (CLEAN.replace(",", ":"), {"sep": ":"}),
+        ("price,1,2,3\n\n" + CLEAN, {"header_row": 3}),
+        ("A note\n" * 150 + CLEAN, {"header_row": 151}),
+        (with_days("20240102T000000", "20240325T0000", "20241201T010000+0100"), {}),
+        (
+            with_days(
+                "2024-01-02 02:00 GMT+2", "2024-03-24 18:30 UTC-05:30", "2024-12-01 01:00 GMT+0100"
+            ),
+            {},
+        ),
         (CLEAN.replace(",", " | "), {}),
         ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
         ("Prices, by town\n\nprice,,,\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"), {}),
@@ -87,6 +103,10 @@ def test_spellings_of_one_table(read, contents, options):
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.replace("town", "size"), "2 columns called 'size'"),
         ("1,2\n3,4\n", "no row of column names"),
+        ("1,2\n1e-05,2e-05\n3,4\n", "--header-row 0"),
+        ("1,2,3\n4,5,price\n6,7,8\n", "--header-row"),
+        (SPACED + "1 Oslo\n", "Expected 4 columns, got 2"),
+        (CLEAN.replace("price\n", "price\nm2,,,EUR\n"), "'m2' in data row 1"),
         ("", "no row of column names"),
     ],
 )
@@ -124,3 +144,47 @@ def test_partitioned_parquet(read, tmp_path):
     )
     frame.to_parquet(tmp_path / "sales", partition_cols=["year", "town"])
     pd.testing.assert_frame_equal(read(None, "sales"), frame, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "names"),
+    [
+        ("0,1,2\n", {}, ["0", "1", "2"]),
+        ("a,2023,2024\n", {"header_row": 1}, ["a", "2023", "2024"]),
+        ("Results,,\na,b,c\n", {}, ["a", "b", "c"]),
+        ("", {"header_row": 0}, ["x0", "x1", "x2"]),
+    ],
+)
+def test_no_data_row_is_taken_for_the_header(read, header, options, names):
+    found = read(header + "1,2,3\n1e-05,2e-05,4\n5,6,7\n", **options)
+    assert list(found) == names
+    assert found.to_numpy().tolist() == [[1, 2, 3], [1e-05, 2e-05, 4], [5, 6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "warning"),
+    [
+        ("", "Total,3\n", "row 5 of table.csv looks like a row of totals"),
+        ("", ",15\n", "row 5 of table.csv looks like a row of totals"),
+        ("", "Subtotal,2\ne,1\n", "row 5 of table.csv looks like a row of totals"),
+        ("(name),-\n", "", "row 1 of table.csv looks like a row of units"),
+        ("", "Totnes,14\n", None),
+    ],
+)
+def test_totals_and_units_are_reported(read, caplog, first, last, warning):
+    read(f"town,price\n{first}a,1\nb,2\nc,4\nd,8\n{last}")
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_a_very_long_field(read, separator):
+    found = read(f"price,note\n1,{'x' * 200_000}\n2,y\n".replace(",", separator))
+    assert found["note"].str.len().tolist() == [200_000, 1]
+
+
+def test_dates_far_from_now(read):
+    found = read("day,price\n9999-12-31,1\n1970-01-02 00:00:00.000000000,2\n1500-01-01,3\n")
+    days = np.array(["9999-12-31", "1970-01-02", "1500-01-01"], "datetime64[D]").astype(float)
+    rows = from_memory(found)
+    prepared = Preprocessing({"day": "date"}, "price").fitted(rows, 0).apply(rows).gather()
+    np.testing.assert_allclose(prepared[:, 0], (days - days.mean()) / days.std())

@@ -1,5 +1,6 @@
 """CSV files as a table: settling how their numbers and dates are spelled, or asking."""
 
+import logging
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
@@ -9,18 +10,21 @@ import pandas as pd
 import pyarrow as pa
 
 from kfc_dask.arrays.execute import compute
+from kfc_dask.arrays.inputs import block_rows
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions, stage
-from kfc_dask.tables.names import find_column, folded
-from kfc_dask.tables.parquet import ParquetFile, parquet_rows
+from kfc_dask.tables.names import folded, match_columns
+from kfc_dask.tables.parquet import ParquetFile, ToFrame, as_frame, parquet_rows
 from kfc_dask.tables.spelling import MISSING, Evidence, parse_dates, parse_numbers, without
 
+logger = logging.getLogger("kfc_dask")
 
-def _parse(block: pd.DataFrame, spellings: Mapping[str, str], missing: list[str]) -> pd.DataFrame:
+
+def _parse(spellings: Mapping[str, str], missing: pa.Array, block: pa.Table) -> pd.DataFrame:
     parsed = {}
     for name, spelling in spellings.items():
-        values = without(pa.array(block[name], pa.string()), pa.array(missing))
+        values = without(block[name].combine_chunks(), missing)
         try:
             if spelling in (".", ","):
                 parsed[name] = parse_numbers(values, spelling)
@@ -37,35 +41,48 @@ class CsvTable:
     def __init__(
         self, files: list[Location], scratch: Location, wanted: Sequence[str], options: ReadOptions
     ) -> None:
-        copies = [scratch / f"{i}.parquet" for i in range(len(files))]
+        # The underscore hides a copy that a killed run leaves in a folder of tables.
+        copies = [scratch / f"_{i}.parquet" for i in range(len(files))]
         pairs = list(zip(files, copies, strict=True))
         staged = compute(
             [dask.delayed(partial(stage, *pair, wanted, options))() for pair in pairs],
             "reading CSV",
         )
-        self.files = [ParquetFile.at(copy, file.url) for file, copy in pairs]
-        self.options, self.separators = options, {separator for separator, _ in staged}
+        for note in (note for copy in staged for note in copy.notes):
+            logger.warning("%s", note)
+        self.parts, self.scratch = list(zip(files, copies, staged, strict=True)), scratch
+        self.options, self.separators = options, {copy.separator for copy in staged}
+        by_folded = [{folded(n): e for n, e in copy.evidence.items()} for copy in staged]
         self.evidence: dict[str, Evidence] = {}
-        for name in staged[0][1]:
+        for name in staged[0].evidence:
             alike = [
-                found.get(name) or {folded(n): e for n, e in found.items()}.get(folded(name))
-                for _, found in staged
+                copy.evidence.get(name) or others.get(folded(name))
+                for copy, others in zip(staged, by_folded, strict=True)
             ]
             self.evidence[name] = reduce(operator.add, filter(None, alike))
         self.kinds = {name: evidence.kind for name, evidence in self.evidence.items()}
+        self.findings = {f for e in self.evidence.values() if e.kind != "text" for f in e.examples}
+
+    def _rows(self, columns: list[str], frame: ToFrame) -> Rows:
+        files = []
+        for source, copy, staged in self.parts:
+            names = zip(columns, match_columns(columns, staged.evidence, source), strict=True)
+            files.append(ParquetFile(copy, staged.groups, dict(names)))
+        schema = pa.schema(dict.fromkeys(columns, pa.string()))
+        return parquet_rows(files, schema, block_rows(len(self.kinds)), self.scratch, frame)
 
     def raw(self, columns: list[str]) -> Rows:
-        return parquet_rows(self.files, columns)
+        return self._rows(columns, as_frame)
 
     def typed(self, kinds: Mapping[str, str]) -> Rows:
         spellings = {name: self._spelling(name, kind) for name, kind in kinds.items()}
-        rows, missing = self.raw(list(kinds)), [*MISSING, *self.options.missing]
-        return rows.map(_parse, spellings, missing, like=_parse(rows.like, spellings, missing))
+        missing = pa.array([*MISSING, *self.options.missing])
+        return self._rows(list(kinds), partial(_parse, spellings, missing))
 
     def _spelling(self, name: str, kind: str) -> str:
         if kind == "text":
             return kind
-        evidence = self.evidence[find_column(name, self.evidence, self.files[0].label)]
+        evidence = self.evidence[name]
         if (evidence.numbers if kind == "number" else evidence.dates) < evidence.values:
             found = evidence.examples.get(f"no {kind}", "plain numbers")
             raise ValueError(
@@ -93,8 +110,7 @@ class CsvTable:
             raise ValueError(f"--{option} {given} does not fit {name!r}, with {own[shown[0]]}.")
         if given or shown:
             return given or shown[0]
-        typed = [e for column, e in self.evidence.items() if self.kinds[column] != "text"]
-        elsewhere = [way for way in ways if any(way in evidence.examples for evidence in typed)]
+        elsewhere = [way for way in ways if way in self.findings]
         if len(elsewhere) == 1:
             return elsewhere[0]
         if unsure:

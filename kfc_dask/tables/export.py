@@ -16,7 +16,7 @@ _FORMULA = r"^(?![+-][\d.,]+(?:[eE][+-]?\d+)?$)([=+\-@\t\r])"
 
 
 def _inert(text: pd.Series) -> pd.Series:
-    return text.astype("string[python]").str.replace(_FORMULA, r"'\1", regex=True)
+    return text.astype(object).astype("string[python]").str.replace(_FORMULA, r"'\1", regex=True)
 
 
 def _csv_bytes(block: pd.DataFrame, header: bool = False) -> bytes:

@@ -15,7 +15,7 @@ from kfc_dask.arrays.numbers import as_numbers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import sample_of
 from kfc_dask.state import stored
-from kfc_dask.tables.names import find_column
+from kfc_dask.tables.names import match_columns
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 4_000_000, 100_000
 # Rarer categories share one column, so that identifiers cannot swamp the table.
@@ -28,17 +28,36 @@ def as_text(column: pd.Series) -> pd.Series:
     return text.str.removesuffix(".0") if column.dtype.kind == "f" else text
 
 
-def _numbers(column: pd.Series, positions: np.ndarray) -> np.ndarray:
-    numbers = as_numbers(column.to_frame(), [f"the column {column.name!r}"])[:, 0]
+def _categories(column: pd.Series) -> pd.Series:
+    return as_text(column).str.strip().str.lower().fillna("")
+
+
+def _numbers(block: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
+    # All floats at once: a wide table has many blocks, so work for each column would be quadratic.
+    numbers = np.empty(block.shape, order="F")
+    floats = np.array([dtype.kind == "f" for dtype in block.dtypes], bool)
+    numbers[:, floats] = block.loc[:, floats].to_numpy(np.float64, na_value=np.nan)
+    for at in np.flatnonzero(~floats).tolist():
+        column = block.iloc[:, at]
+        column = column.dt.total_seconds() if column.dtype.kind == "m" else column
+        numbers[:, at] = as_numbers(column.to_frame(), [f"the column {column.name!r}"])[:, 0]
     if np.isinf(numbers).any():
-        row = positions[np.isinf(numbers).argmax()] + 1
-        raise ValueError(f"Found infinity in the column {column.name!r}, at data row {row:,}.")
+        row, at = np.argwhere(np.isinf(numbers))[0]
+        raise ValueError(
+            f"Found infinity in the column {block.columns[at]!r}, "
+            f"at data row {positions[row] + 1:,}."
+        )
     return numbers
+
+
+def _count_unseen(block: pd.DataFrame, known: list[np.ndarray]) -> list[int]:
+    columns = (_categories(column) for _, column in block.items())
+    return [(~c.isin([*seen, ""])).sum() for c, seen in zip(columns, known, strict=True)]
 
 
 def _date_parts(column: pd.Series) -> list[pd.Series]:
     moments = pd.to_datetime(column, utc=True, format="ISO8601")
-    days = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds() / 86_400
+    days = (moments - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds() / 86_400
     return [days, moments.dt.month, moments.dt.dayofweek, moments.dt.hour]
 
 
@@ -72,9 +91,9 @@ class Preprocessing:
             handle_unknown="infrequent_if_exist",
             sparse_output=False,
         )
-        numeric = list(sample.select_dtypes("number").columns)
+        numeric = sample.select_dtypes("number").columns
         transformer = make_column_transformer(
-            (make_pipeline(imputer, StandardScaler()), numeric),
+            (make_pipeline(imputer, StandardScaler()), list(numeric)),
             (encoder, [name for name in sample.columns if name not in numeric]),
         )
         return replace(self, transformer=transformer.fit(sample))
@@ -87,7 +106,7 @@ class Preprocessing:
                 )
             rows = rows.map(pd.DataFrame, None, list(self.columns))
         else:
-            names = [find_column(name, rows.like.columns, "X") for name in self.columns]
+            names = match_columns(self.columns, rows.like.columns, "X")
             rows = rows.map(_renamed, names, list(self.columns))
         if self.transformer is None:
             return rows.map(self._plain, like=self._plain(pd.DataFrame(columns=list(self.columns))))
@@ -96,6 +115,11 @@ class Preprocessing:
         rows = rows.scheduled() if len(rows.sizes) > 1 else rows  # so that blocks do not pile up
         return rows.map(self._transformed, rows.positions(), like=np.empty((0, width)))
 
+    def unseen(self, text: Rows) -> list[int]:
+        """For each text column, given in order, its values that the fit's sample did not hold."""
+        known = self.transformer.named_transformers_["onehotencoder"].categories_
+        return np.sum(text.survey(_count_unseen, known, stage="checking categories"), 0).tolist()
+
     def _plain(self, block: pd.DataFrame) -> pd.DataFrame:
         if "text" in self.columns.values():
             return pd.DataFrame({name: as_text(block[name]) for name in self.columns})
@@ -103,15 +127,23 @@ class Preprocessing:
         return pd.DataFrame(as_numbers(block, labels), columns=list(self.columns))
 
     def _expanded(self, block: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-        parts: list[Any] = []
+        places: list[str] = []
+        others: dict[str, Any] = {}
         for name, kind in self.columns.items():
+            at = len(places) + len(others)
             if kind == "number":
-                parts.append(_numbers(block[name], positions))
+                places.append(str(at))
             elif kind == "date":
-                parts += [part.to_numpy(np.float64) for part in _date_parts(block[name])]
+                for i, part in enumerate(_date_parts(block[name])):
+                    others[str(at + i)] = part.to_numpy(np.float64)
             else:
-                parts.append(as_text(block[name]).str.strip().str.lower().fillna("").array)
-        return pd.DataFrame({str(i): part for i, part in enumerate(parts)}, copy=False)
+                others[str(at)] = _categories(block[name]).array
+        numbers = block[[name for name, kind in self.columns.items() if kind == "number"]]
+        frame = pd.DataFrame(_numbers(numbers, positions), columns=places, copy=False)
+        if not others:
+            return frame
+        frame = pd.concat([frame, pd.DataFrame(others, copy=False)], axis=1)
+        return frame[list(map(str, range(frame.shape[1])))]
 
     def _transformed(self, block: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
         return self.transformer.transform(self._expanded(block, positions))

@@ -11,9 +11,9 @@ from kfc_dask.arrays.inputs import aligned
 from kfc_dask.arrays.numbers import as_numbers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
-from kfc_dask.tables.names import find_column
+from kfc_dask.tables.names import match_columns, positional_names
 from kfc_dask.tables.preprocessing import as_text
-from kfc_dask.tables.sources import Table, ZarrTable, positional_names
+from kfc_dask.tables.sources import Table, ZarrTable
 
 logger = logging.getLogger("kfc_dask")
 
@@ -21,7 +21,7 @@ logger = logging.getLogger("kfc_dask")
 def find_columns(table: Table, names: Sequence[str]) -> list[str]:
     """The named columns; a name that is no column may list several, with commas."""
     listed = [part for n in names for part in ([n] if n in table.kinds else n.split(","))]
-    return list(dict.fromkeys(find_column(name, table.kinds, "The table") for name in listed))
+    return list(dict.fromkeys(match_columns(listed, table.kinds, "The table")))
 
 
 def choose_features(
@@ -56,7 +56,7 @@ def model_input(table: Table, model: Any, unused: Sequence[str] = ()) -> Rows:
     if names and not (
         nameless and found == positional_names(len(names)) and set(names) - set(found)
     ):
-        found = [find_column(name, table.kinds, "The table") for name in names]
+        found = match_columns(names, table.kinds, "The table")
     elif not names and len(found) != model.n_features_in_:
         raise ValueError(
             f"The model was fitted on {model.n_features_in_} columns without names, and the table "
@@ -69,6 +69,23 @@ def model_input(table: Table, model: Any, unused: Sequence[str] = ()) -> Rows:
     if not names:
         return rows.map(np.asarray, like=np.asarray(rows.like))
     return rows.map(_named, names, like=_named(rows.like, names))
+
+
+def unseen_categories(table: Table, model: Any) -> dict[str, dict[str, int]]:
+    """For a command's result: by column, how many values are categories that the fit never saw."""
+    preprocessing = getattr(model, "preprocessing_", None)
+    if preprocessing is None or preprocessing.transformer is None:
+        return {}
+    names = [name for name, kind in preprocessing.columns.items() if kind == "text"]
+    if not names:
+        return {}
+    if isinstance(table, ZarrTable):  # whose columns may match by position
+        X = model_input(table, model)
+        text = X.map(pd.DataFrame.filter, names, like=X.like[names])
+    else:
+        text = table.typed(dict.fromkeys(match_columns(names, table.kinds, "The table"), "text"))
+    counts = {name: n for name, n in zip(names, preprocessing.unseen(text), strict=True) if n}
+    return {"unseen_categories": counts} if counts else {}
 
 
 def with_rows(rows: Rows) -> Rows:

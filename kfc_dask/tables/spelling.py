@@ -28,7 +28,8 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _DAY, _PAST_12, _YEAR = r"\d{1,2}", r"(1[3-9]|[23]\d)", r"(\d{4}|\d\d)"
 _NAMED = rf"({_DAY}\.?[ -]{_MONTH}[ ,-]+{_YEAR}|{_MONTH} {_DAY}(st|nd|rd|th)?,? \d{{4}})"
 _YEAR_LAST = rf"^{_DAY}[./-]{_DAY}[./-]{_YEAR}{_TIME}"
-_DATE = rf"^(\d{{4}}[./-]{_DAY}[./-]{_DAY}|{_NAMED}){_TIME}|{_YEAR_LAST}"
+_COMPACT = r"^\d{8}T\d{4}(\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?$"
+_DATE = rf"^(\d{{4}}[./-]{_DAY}[./-]{_DAY}|{_NAMED}){_TIME}|{_YEAR_LAST}|{_COMPACT}"
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _DATE_SIGNS = {
     "year last": _YEAR_LAST,
@@ -41,17 +42,25 @@ def without(values: pa.Array, missing: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(values, missing), None, values)
 
 
+def count_values(cells: list[str]) -> int:
+    """How many cells are numbers or dates."""
+    pattern = "|".join([*_NUMBER.values(), _DATE])
+    return pc.match_substring_regex(pa.array(cells, pa.string()), pattern).true_count
+
+
 @dataclass
 class Evidence:
     """How many of a column's values are numbers or dates, and examples of what decides how.
 
-    ``examples`` maps a finding to the first value that shows it and where that stands.
+    ``examples`` maps a finding to the first value that shows it and where that stands. ``total``
+    is the sum of one file's values, if they are plain numbers.
     """
 
     values: int = 0
     numbers: int = 0
     dates: int = 0
     examples: dict[str, str] = field(default_factory=dict)
+    total: float = 0.0
 
     def __add__(self, later: "Evidence") -> "Evidence":
         counts = self.values + later.values, self.numbers + later.numbers, self.dates + later.dates
@@ -71,7 +80,9 @@ class Evidence:
 
         present = len(values) - values.null_count
         self.values += present
-        if _plain_numbers(values) is not None and (
+        plain = _plain_numbers(values)
+        self.total += np.nan if plain is None else pc.sum(plain, min_count=0).as_py()
+        if plain is not None and (
             "." in self.examples or not pc.any(pc.match_substring(values, ".")).as_py()
         ):  # nothing to learn, so spare the patterns
             self.numbers += present
@@ -122,4 +133,8 @@ def parse_dates(values: pa.Array, day_first: bool) -> pd.Series:
     values = without(values, _PLACEHOLDERS)
     if day_first:  # pandas would also swap day and month after a leading year
         values = pc.replace_substring_regex(values, rf"^({_DAY})[./-]({_DAY})[./-]", r"\2/\1/")
-    return pd.to_datetime(values.to_pandas(), format="mixed", utc=True)
+    # pandas reads GMT+2 as POSIX does, as two hours behind.
+    values = pc.replace_substring_regex(values, r"(?i) ?(?:GMT|UTC) ?([+-]\d)", r" \1")
+    # Nanoseconds reach only to the year 2262.
+    values = pc.replace_substring_regex(values, r"(:\d\d\.\d{6})\d+", r"\1")
+    return pd.to_datetime(values.to_pandas(), format="mixed", utc=True).dt.as_unit("us")
