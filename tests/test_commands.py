@@ -4,16 +4,21 @@ import json
 import signal
 import sys
 import warnings
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zarr
 from conftest import noisy_labels, snapshot
 
 import kfc_dask
 from kfc_dask.cli import main, predict, projection
+from kfc_dask.tables import export
 
 KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
 POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
@@ -216,3 +221,61 @@ def test_a_classifier_on_given_predictions(response, houses, run):
     model = kfc_dask.CombinedClassifier(response=response, random_state=0)
     expected = model.fit(P, names[y], as_predictions=True).predict(P)
     assert pd.read_csv("out.csv")["prediction"].tolist() == expected.tolist()
+
+
+def test_no_command_writes_into_its_input(houses, run):
+    fit_prices(run)
+    Path("in").mkdir()
+    houses.to_parquet("in/part.parquet")
+    houses.to_parquet("out.id.zarr")
+    Path("link.png").hardlink_to("houses.csv")
+    before = snapshot(".")
+    for arguments in (
+        ["predict", "m", "in", "in/part.parquet", "--overwrite"],
+        ["predict", "m", "in", "in/new.zarr"],
+        ["predict", "m", "h*.csv", "h2.csv"],
+        ["predict", "m", "in", "m/out.csv"],
+        ["predict", "m", "out.id.zarr", "out.zarr", "--keep", "ID", "--overwrite"],
+        ["fit", "in", "--model", "in/m"],
+        ["score", "m", "houses.csv", "--plot", "link.png"],
+        ["tune-chunks", "m", "in", "--output", "in/chunks.json"],
+        ["tune-chunks", "m", "houses.csv", "--plot", "link.png"],
+    ):
+        assert "among the input" in run(*arguments, fails=True)
+    assert snapshot(".") == before
+
+
+def test_kept_columns_keep_their_types(houses, run, monkeypatch):
+    fit_prices(run)
+    kept = {
+        "cents": pa.array([Decimal(10 ** (i // 50)) for i in range(400)], pa.decimal128(12, 2)),
+        "code": pa.array([f"c{i}" for i in range(400)]).dictionary_encode(),
+        "day": pa.array([None] * 399 + [date(9999, 12, 31)]),
+        "flag": pa.array([None] * 399 + [True]),
+        "tags": pa.array([[]] * 399 + [["a"]]),
+    }
+    table = pa.table({name: houses[name] for name in ("size", "town", "sold")} | kept)
+    pq.write_table(table.append_column("gaps", [[None] + [1] * 399]), "in.parquet", 100)
+    monkeypatch.setattr(export, "_BLOCK_ROWS", 100)
+    for out in ("out.parquet", "out.csv", "out.zarr"):
+        run("predict", "m", "in.parquet", out, "--keep", ",".join(kept))
+    written = pq.read_table("out.parquet", columns=list(kept))
+    assert written.to_pydict() == pa.table(kept).to_pydict()
+    assert written["cents"].type == pa.decimal128(12, 2)
+    last = ["10000000.00", "c399", "9999-12-31", "True", "['a']"]
+    assert pd.read_csv("out.csv", dtype=str).iloc[-1, :5].tolist() == last
+    assert [zarr.open_array(f"out.{name}.zarr")[:][-1] for name in kept] == last
+    assert "gaps in" in run("predict", "m", "in.parquet", "no.zarr", "--keep", "gaps", fails=True)
+    assert not Path("no.zarr").exists()
+
+
+def test_layout_flags_and_unseen_categories(houses, run):
+    layout = ["--sep", "~", "--header-row", 2]
+    Path("odd.txt").write_text("price~size\n" + houses.to_csv(sep="~", index=False))
+    assert fit_prices(run, "odd.txt", *layout)["rows"] == 392
+    assert "unseen_categories" not in run("predict", "m", "odd.txt", "seen.csv", *layout)
+    houses.loc[:3, "town"] = ["Molde", "Molde", " OSLO", "Alta"]
+    Path("odd.txt").write_text("price~size\n" + houses.to_csv(sep="~", index=False))
+    for command in (["predict", "m", "odd.txt", "new.csv"], ["score", "m", "odd.txt"]):
+        assert run(*command, *layout)["unseen_categories"] == {"town": 3}
+    assert "--sep takes" in run("tune-chunks", "m", "odd.txt", "--sep", "ab", fails=True)

@@ -14,6 +14,7 @@ from sklearn.base import is_classifier
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
+from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.components.registry import look_up
@@ -147,6 +148,8 @@ def fit(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     missing: options.Missing = None,
+    sep: options.Sep = None,
+    header_row: options.HeaderRow = None,
 ) -> None:
     """Fit a model on a table and save it."""
     seed = secrets.randbelow(2**31) if seed is None else seed
@@ -156,7 +159,10 @@ def fit(
     if algorithm:
         _set_algorithm(ensemble, algorithm)
     check_destination(where)
-    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    refuse_overlap([model], data)
+    setting = options.Setting(
+        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
+    )
     with setting.opened(data, [target]) as (table, working):
         if holds_model(where):
             logger.info("The model in %s will be replaced once the new one is whole", where)

@@ -33,6 +33,8 @@ Encoding = Annotated[str, _in("CSV", "The text encoding.")]
 Decimal = Annotated[Literal[".", ","] | None, _in("CSV", "The decimal mark, where it is unclear.")]
 Dates = Annotated[Literal["dmy", "mdy"] | None, _in("CSV", "The order in dates like 01/02/2024.")]
 Missing = Annotated[list[str] | None, _in("CSV", "A further spelling of 'no value'.")]
+Sep = Annotated[str | None, _in("CSV", "The separator: a character, 'tab' or 'space'.")]
+HeaderRow = Annotated[int | None, _in("CSV", "The line with the names, from 1; 0 for none.")]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Setting:
     decimal: str | None
     dates: str | None
     missing: list[str] | None
+    sep: str | None = None
+    header_row: int | None = None
 
     @contextmanager
     def opened(self, data: str, wanted: Sequence[str]) -> Iterator[tuple[Table, Location]]:
@@ -54,7 +58,14 @@ class Setting:
             codecs.lookup(self.encoding)
         except LookupError:
             raise ValueError(f"Unknown encoding {self.encoding!r}.") from None
-        options = ReadOptions(self.encoding, self.decimal, self.dates, self.missing or ())
+        sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(self.sep or "", self.sep)
+        if sep is not None and (len(sep) != 1 or not sep.isascii() or sep in '"\r\n'):
+            raise ValueError(f"--sep takes one ASCII character, 'tab' or 'space', got {sep!r}.")
+        if (self.header_row or 0) < 0:
+            raise ValueError("--header-row takes a line number from 1, or 0 for no header.")
+        options = ReadOptions(
+            self.encoding, self.decimal, self.dates, self.missing or (), sep, self.header_row
+        )
         # Other machines see the working directory more often than this one's temporary folder.
         usual = "." if self.cluster or self.scheduler else tempfile.gettempdir()
         scratch = Location.of(self.scratch or usual) / f"kfc-dask-scratch-{uuid.uuid4().hex}"

@@ -12,6 +12,7 @@ from kfc_dask.arrays.inputs import aligned, from_zarr
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
+from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cluster.tuner import read_chunks, workload_of
 from kfc_dask.estimators.streaming import identity_of
@@ -21,18 +22,16 @@ from kfc_dask.store.locations import Location
 from kfc_dask.store.outputs import existing_output, fallback_counts, write_output
 from kfc_dask.tables.export import write_table
 from kfc_dask.tables.preprocessing import as_text
-from kfc_dask.tables.selection import find_columns, model_input, wanted_names
-from kfc_dask.tables.sources import Table
+from kfc_dask.tables.selection import find_columns, model_input, unseen_categories, wanted_names
 
 
-def _working_array(out: Location, data: str, resume: bool, overwrite: bool) -> Location:
+def _working_array(out: Location, inputs: list[Any], resume: bool, overwrite: bool) -> Location:
     """Where the results stream to: a table is written from a Zarr array, which can be resumed."""
     suffix = Path(out.name).suffix.lower()
     if suffix not in (".zarr", ".parquet", ".csv"):
         raise ValueError(f"The output must end in .zarr, .parquet or .csv, got {out.name!r}.")
-    if out == Location.of(data) or out in Location.of(data).matches():
-        raise ValueError(f"{out} is among the input: choose another path for the output.")
     array = out if suffix == ".zarr" else Location(f"{out}.unfinished.zarr")
+    refuse_overlap([out.url, array.url], *inputs)
     unfinished = existing_output(array, resume, overwrite) is not None
     if array != out and out.files():
         if not out.is_file():
@@ -70,20 +69,38 @@ def _frame(values: np.ndarray, names: list[str], kept: pd.DataFrame | None) -> p
     return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
 
 
-def _identifiers(block: pd.DataFrame, dtype: np.dtype) -> np.ndarray:
-    column = block.iloc[:, 0]
-    if dtype.kind in "iu" and column.isna().any():
-        raise ValueError(f"Zarr cannot hold the gaps in {column.name!r}: write .parquet or .csv.")
+def _beside(out: Location, name: str) -> Location:
+    return Location(f"{out.url[:-5]}.{name.replace('/', '_')}.zarr")
+
+
+def _gaps(block: pd.DataFrame) -> list[str]:
+    return [str(name) for name, c in block.items() if c.dtype.kind in "iu" and c.hasnans]
+
+
+def _check_beside(kept: Rows, out: Location, inputs: list[Any]) -> None:
+    """Whatever would stop a kept column from becoming an array, before the predictions are made."""
+    arrays = [_beside(out, name) for name in kept.like.columns]
+    if len(set(arrays)) < len(arrays):
+        raise ValueError("Two kept columns would share one array: write .parquet or .csv.")
+    refuse_overlap([array.url for array in arrays], *inputs)
+    for array in arrays:
+        existing_output(array, False, True)
+    if any(dtype.kind in "iu" for dtype in kept.like.dtypes):
+        for names in filter(None, kept.survey(_gaps, stage="checking --keep")):
+            raise ValueError(f"Zarr cannot hold the gaps in {names[0]!r}: write .parquet or .csv.")
+
+
+def _identifiers(block: pd.DataFrame, name: str, dtype: np.dtype) -> np.ndarray:
+    column = block[name]
     return (as_text(column).fillna("") if dtype.kind == "O" else column).to_numpy(dtype)
 
 
-def _keep_beside(table: Table, name: str, out: Location, origin: dict[str, Any]) -> str:
+def _keep_beside(rows: Rows, name: str, out: Location, origin: dict[str, Any]) -> str:
     """A Zarr array has one type, so a kept column gets its own."""
-    rows, where = table.raw([name]), Location(f"{out.url[:-5]}.{name.replace('/', '_')}.zarr")
-    dtype = rows.like.dtypes.iloc[0]
+    where, dtype = _beside(out, name), rows.like[name].dtype
     like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
-    origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(rows)}
-    column = rows.recut(max(rows.sizes)).map(_identifiers, like.dtype, like=like)
+    column = rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
+    origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(column)}
     write_output(column.to_dask(), where, origin, False, True)
     return where.url
 
@@ -119,30 +136,39 @@ def predict(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     missing: options.Missing = None,
+    sep: options.Sep = None,
+    header_row: options.HeaderRow = None,
 ) -> None:
     """Predict every row of a table, in its order."""
     where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
-    array, ensemble = _working_array(where, data, resume, overwrite), load(model, trust or ())
+    inputs = [data, model, chunks, cluster]
+    array, ensemble = _working_array(where, inputs, resume, overwrite), load(model, trust or ())
     if ensemble.smooths():
         getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
     method, arguments, names = _request(ensemble, proba, interval, support, neighbors)
 
-    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    setting = options.Setting(
+        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
+    )
     with setting.opened(data, wanted_names(ensemble)) as (table, _):
         kept = find_columns(table, keep or [])
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
         X = model_input(table, ensemble, kept)
+        copied = table.raw(kept) if kept else None
+        if copied is not None and array == where:
+            _check_beside(copied, where, inputs)
+        unseen = unseen_categories(table, ensemble)
         work = workload_of(ensemble, X, method, arguments)
         if work and work.tree_cost is None and not is_classifier(ensemble):
             warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
         stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
         result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
-        result |= fallback_counts(stored.attrs["kfc_dask"])
+        result |= fallback_counts(stored.attrs["kfc_dask"]) | unseen
         if array != where:
-            _export(from_zarr(stored), names, table.raw(kept) if kept else None, where)
+            _export(from_zarr(stored), names, copied, where)
             array.remove()
-        elif kept:
+        elif copied is not None:
             origin = {"model": identity_of(ensemble), "arguments": ""}
-            result["kept"] = [_keep_beside(table, name, where, origin) for name in kept]
+            result["kept"] = [_keep_beside(copied, name, where, origin) for name in kept]
     show(result, as_json)

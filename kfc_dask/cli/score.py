@@ -8,6 +8,7 @@ from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
+from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.displays import (
     BaseModelsDisplay,
     PredictionDisplay,
@@ -17,7 +18,13 @@ from kfc_dask.displays import (
 from kfc_dask.displays.base import pyplot
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.loading import load
-from kfc_dask.tables.selection import find_columns, labelled, model_input, wanted_names
+from kfc_dask.tables.selection import (
+    find_columns,
+    labelled,
+    model_input,
+    unseen_categories,
+    wanted_names,
+)
 
 
 def _check_picture(file: Path) -> None:
@@ -53,20 +60,26 @@ def score(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     missing: options.Missing = None,
+    sep: options.Sep = None,
+    header_row: options.HeaderRow = None,
 ) -> None:
     """Score a model and its base models on a table with targets."""
     if plot:
         _check_picture(plot)
+        refuse_overlap([plot], data, model, cluster)
     ensemble = load(model, trust or ())
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
-    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    setting = options.Setting(
+        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
+    )
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
         whole, classes = model_input(table, ensemble, [target]), is_classifier(ensemble)
         kind = "text" if classes and ensemble.classes_.dtype.kind in "OU" else "number"
         X, y, _ = labelled(table, whole, target, kind, classes)
         scores = compare_with_base_models(ensemble, X, y)
+        unseen = unseen_categories(table, ensemble)
         if plot:
             _draw(ensemble, X, y, scores, plot)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs
-    show(counts | {"scores": scores.reset_index()}, as_json)
+    show(counts | unseen | {"scores": scores.reset_index()}, as_json)

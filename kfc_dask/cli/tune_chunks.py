@@ -8,6 +8,7 @@ import typer
 
 from kfc_dask.cli import options
 from kfc_dask.cli.console import err, show
+from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster import tuner
 from kfc_dask.loading import load
 from kfc_dask.tables.selection import model_input, wanted_names
@@ -28,19 +29,27 @@ def tune_chunks(
     decimal: options.Decimal = None,
     dates: options.Dates = None,
     missing: options.Missing = None,
+    sep: options.Sep = None,
+    header_row: options.HeaderRow = None,
 ) -> None:
     """Time chunk sizes on the cluster, and project the time of predicting the whole table."""
+    picture = plot or output.with_suffix(".png")
+    refuse_overlap([output, picture], data, model, cluster)
+    if output.resolve() == picture.resolve():
+        raise ValueError(f"The heat map would replace {output}: give --plot another path.")
     if output.exists():
         tuner.read_chunks(output)  # only an earlier result is replaced
     ensemble = load(model, trust or ())
-    setting = options.Setting(cluster, scheduler, scratch, encoding, decimal, dates, missing)
+    setting = options.Setting(
+        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
+    )
     with setting.opened(data, wanted_names(ensemble)) as (table, _):
         tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
     tuning.save(output)
     result = {"sizes": tuning.table, **tuning.best, "projected_seconds": tuning.seconds}
     result["output"] = str(output)
     if find_spec("matplotlib"):
-        result["plot"] = str(plot or output.with_suffix(".png"))
+        result["plot"] = str(picture)
         tuning.plot().figure.savefig(result["plot"])
     else:
         err.print("No heat map: it needs matplotlib, from the plot extra.")
