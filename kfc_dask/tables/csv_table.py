@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import dask
 import pandas as pd
@@ -16,14 +17,29 @@ from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions, stage
 from kfc_dask.tables.names import folded, match_columns
 from kfc_dask.tables.parquet import ParquetFile, ToFrame, as_frame, parquet_rows
-from kfc_dask.tables.spelling import MISSING, Evidence, parse_dates, parse_numbers, without
+from kfc_dask.tables.spelling import (
+    MISSING,
+    Evidence,
+    parse_dates,
+    parse_numbers,
+    plain_numbers,
+    without,
+)
 
 logger = logging.getLogger("kfc_dask")
 
 
 def _parse(spellings: Mapping[str, str], missing: pa.Array, block: pa.Table) -> pd.DataFrame:
-    parsed = {}
+    # Plain numbers all at once: a wide table has many blocks, each with many columns.
+    names = [name for name, spelling in spellings.items() if spelling == "."]
+    cells = pa.chunked_array([part for n in names for part in block[n].chunks], pa.string())
+    numbers = plain_numbers(without(cells, missing))
+    parsed: dict[str, Any] = {}
+    if numbers is not None:
+        parsed = dict(zip(names, numbers.to_numpy().reshape(len(names), len(block)), strict=True))
     for name, spelling in spellings.items():
+        if name in parsed:
+            continue
         values = without(block[name].combine_chunks(), missing)
         try:
             if spelling in (".", ","):
@@ -34,7 +50,7 @@ def _parse(spellings: Mapping[str, str], missing: pa.Array, block: pa.Table) -> 
                 parsed[name] = values.to_pandas()
         except ValueError as error:
             raise ValueError(f"Cannot read the column {name!r}: {error}") from None
-    return pd.DataFrame(parsed)
+    return pd.DataFrame({name: parsed[name] for name in spellings})
 
 
 class CsvTable:

@@ -80,7 +80,7 @@ class Evidence:
 
         present = len(values) - values.null_count
         self.values += present
-        plain = _plain_numbers(values)
+        plain = plain_numbers(values)
         self.total += np.nan if plain is None else pc.sum(plain, min_count=0).as_py()
         if plain is not None and (
             "." in self.examples or not pc.any(pc.match_substring(values, ".")).as_py()
@@ -109,7 +109,7 @@ class Evidence:
         return "number" if self.values and 2 * self.numbers >= self.values else "text"
 
 
-def _plain_numbers(values: pa.Array) -> pa.Array | None:
+def plain_numbers(values: pa.Array) -> pa.Array | None:
     try:
         return pc.cast(values, pa.float64())
     except pa.ArrowInvalid:
@@ -118,7 +118,7 @@ def _plain_numbers(values: pa.Array) -> pa.Array | None:
 
 def parse_numbers(values: pa.Array, decimal: str) -> np.ndarray:
     values = without(values, _PLACEHOLDERS)
-    numbers = _plain_numbers(values) if decimal == "." else None
+    numbers = plain_numbers(values) if decimal == "." else None
     if numbers is None:
         grouping = "," if decimal == "." else "."
         bare = pc.replace_substring_regex(values, f"[{grouping}{_SPACES}{_CURRENCY}%]", "")
