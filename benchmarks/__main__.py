@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "accuracy"]
+NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "accuracy"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:
