@@ -62,7 +62,9 @@ def concatenate(*blocks: Block) -> Block:
         return np.concatenate(blocks)
     # Partitions may each know only their own categories, and pandas then drops the type.
     categorical = first.select_dtypes("category").columns
-    return pd.concat(blocks).astype(dict.fromkeys(categorical, "category"))
+    joined = pd.concat(blocks)
+    # Even with nothing to convert, astype takes a wide frame apart column by column.
+    return joined.astype(dict.fromkeys(categorical, "category")) if len(categorical) else joined
 
 
 def uniform_sizes(total: int, chunk: int) -> tuple[int, ...]:
