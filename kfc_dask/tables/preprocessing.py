@@ -58,7 +58,7 @@ def _count_unseen(block: pd.DataFrame, known: list[np.ndarray]) -> list[int]:
 def _date_parts(column: pd.Series) -> list[pd.Series]:
     moments = pd.to_datetime(column, utc=True, format="ISO8601")
     days = (moments - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds() / 86_400
-    return [days, moments.dt.month, moments.dt.dayofweek, moments.dt.hour]
+    return [days, moments.dt.month, moments.dt.day_of_week, moments.dt.hour]
 
 
 @stored("columns", "target", "transformer")
