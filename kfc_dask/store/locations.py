@@ -1,14 +1,19 @@
 """Paths and URLs."""
 
+import errno
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+
+_REMOVALS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,29 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.url.rpartition("/")[0] or "/")
 
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    def _canonical(self) -> "Location":
+        if self.is_local:
+            return Location(os.path.realpath(self.url))
+        filesystem, path = self._resolve()
+        return Location.of(filesystem.unstrip_protocol(path))
+
+    def ancestors(self) -> Iterator["Location"]:
+        """The folders above, nearest first, with links followed."""
+        here = self._canonical()
+        while "/" in here.url.rpartition("://")[2].strip("/"):
+            yield (here := here.parent)
+
+    def is_within(self, other: "Location") -> bool:
+        """Whether this is ``other`` or lies below it, under whatever names."""
+        line, other = [self._canonical(), *self.ancestors()], other._canonical()
+        if line[0].is_local and os.path.exists(other.url):
+            return any(os.path.exists(a.url) and os.path.samefile(a.url, other.url) for a in line)
+        return other in line
+
     def _resolve(self) -> tuple[Any, str]:
         filesystem, path = fsspec.url_to_fs(self.url)
         filesystem.invalidate_cache()  # other processes write here too
@@ -49,9 +77,25 @@ class Location:
     def files(self) -> list[str]:
         """All files below, relative to here; a file that stands here itself is listed as ''."""
         filesystem, path = self._resolve()
+        if self.is_local:
+            # Unlike fsspec's, this walk is not upset by a file that goes while it is listed.
+            below = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
+            return [""] if os.path.isfile(path) else sorted(n[len(path) + 1 :] for n in below)
         if not filesystem.exists(path):
             return []
-        return [name[len(path) :].lstrip("/") for name in filesystem.find(path)]
+        # An object store marks a folder with an empty object whose name ends in a slash.
+        found = filesystem.find(path, detail=True)
+        names = (n for n in found if found[n]["type"] != "directory" and not n.endswith("/"))
+        return [name[len(path) :].lstrip("/") for name in names]
+
+    def names(self) -> list[str]:
+        """The files and folders directly in this folder."""
+        filesystem, path = self._resolve()
+        try:
+            found = os.listdir(path) if self.is_local else filesystem.ls(path, detail=False)
+        except FileNotFoundError:
+            return []
+        return [name.rstrip("/").rpartition("/")[2] for name in found if name.rstrip("/") != path]
 
     def read_bytes(self) -> bytes:
         filesystem, path = self._resolve()
@@ -74,7 +118,7 @@ class Location:
     def open(self, mode: str = "rb", **options: Any) -> Any:
         """A context manager for the file. Writing makes the folders above it."""
         filesystem, path = self._resolve()
-        if "w" in mode and "://" not in self.url:
+        if "w" in mode and self.is_local:
             filesystem.makedirs(self.parent.url, exist_ok=True)
         return fsspec.core.OpenFile(filesystem, path, mode, **options)
 
@@ -85,19 +129,54 @@ class Location:
         try:
             with partial.open("wb") as stream:
                 yield stream
-                if "://" not in self.url:
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            filesystem, path = self._resolve()
-            filesystem.mv(partial._resolve()[1], path)
+            partial.sync()
+            partial.move_to(self)
         finally:
-            partial.remove()
+            partial.remove_file()
+
+    def move_to(self, target: "Location") -> None:
+        """Replace a file in one step. fsspec's ``mv`` would take the paths for globs."""
+        if self.is_local:
+            os.makedirs(target.parent.url, exist_ok=True)
+            os.replace(self.url, target.url)
+        else:
+            filesystem, path = self._resolve()
+            filesystem.cp_file(path, target._resolve()[1])
+            self.remove_file()
+
+    def sync(self, below: bool = False) -> None:
+        """Wait until this file or folder is on the disk, and with ``below`` all that it holds."""
+        if not self.is_local:
+            return
+        for name in self.names() if below and os.path.isdir(self.url) else ():
+            (self / name).sync(below)
+        if os.name == "posix" or os.path.isfile(self.url):  # Windows opens no folder
+            descriptor = os.open(self.url, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+                    raise
+            finally:
+                os.close(descriptor)
 
     def write_bytes(self, data: bytes) -> None:
         with self.replacing() as stream:
             stream.write(data)
 
-    def remove(self) -> None:
+    def remove_file(self) -> None:
         filesystem, path = self._resolve()
-        if filesystem.exists(path):
-            filesystem.rm(path, recursive=True)
+        with suppress(FileNotFoundError):
+            filesystem.rm_file(path)
+
+    def remove(self) -> None:
+        """Remove a file or a folder. A link goes, and what it points to stays."""
+        filesystem, path = self._resolve()
+        if not self.is_local:
+            # One by one, because fsspec's `rm` takes [, * and ? in a name for a glob.
+            with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+                list(pool.map(filesystem.rm_file, filesystem.find(path)))
+        elif os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            self.remove_file()
