@@ -34,6 +34,7 @@ from kfc_dask.store.arrays import check_present, read_rows
 from kfc_dask.store.encoding import Decoder
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import SUMMARISED
+from kfc_dask.store.records import held_if_small
 from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import HoldOut
 
@@ -69,11 +70,11 @@ def open_table(parts: Location, index: int, layout: State) -> State:
 def _rows(table: Any, last: str) -> Rows:
     if isinstance(table, np.ndarray):  # from a pickle
         return from_memory(_records(table, last), "calibration")
-    table = table if isinstance(table, dict) else vars(table)
-    (length, width), reader = table["shape"], MatrixReader(table["where"], last)
-    return Rows(
-        reader, uniform_sizes(length, 8 * table["chunk"]), _records(np.empty((0, width)), last)
-    )
+    layout = table if isinstance(table, dict) else vars(table)
+    (length, width), reader = layout["shape"], MatrixReader(layout["where"], last)
+    like = _records(np.empty((0, width)), last)
+    rows = Rows(reader, uniform_sizes(length, 8 * layout["chunk"]), like)
+    return held_if_small(rows) if layout is table else rows  # a pickle only names its store
 
 
 def _engine(old: State) -> Engine:

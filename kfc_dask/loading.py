@@ -9,14 +9,14 @@ import dask.array as da
 from kfc_dask import format_1
 from kfc_dask.arrays.inputs import from_zarr
 from kfc_dask.state import FORMAT_1_CLASSES
-from kfc_dask.store.arrays import open_array
+from kfc_dask.store.arrays import DamagedError, open_array
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import load_model, read_manifest
 from kfc_dask.store.outputs import describe_output
 
 
 def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
-    """Open a model that ``save`` wrote. Its calibration rows stay in storage until they are used.
+    """Open a model that ``save`` wrote. Calibration rows of over 64 MB stay in storage.
 
     Load only models whose source you trust: a crafted file can misuse even the known types.
 
@@ -33,10 +33,17 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
     estimator
     """
     where = Location.of(path)
-    manifest = read_manifest(where)
-    if manifest["format"] == 1:
-        return load_model(where, manifest, trusted or (), FORMAT_1_CLASSES, format_1.open_table)
-    return load_model(where, manifest, trusted or ())
+    manifest, trusted = read_manifest(where), list(trusted or ())
+    while True:
+        try:
+            if manifest["format"] == 1:
+                return load_model(where, manifest, trusted, FORMAT_1_CLASSES, format_1.open_table)
+            return load_model(where, manifest, trusted)
+        except (DamagedError, FileNotFoundError):
+            # A save may have replaced the model while it was being read.
+            tried, manifest = manifest, read_manifest(where)
+            if manifest == tried:
+                raise
 
 
 def open_predictions(path: str | os.PathLike[str]) -> da.Array:

@@ -68,13 +68,16 @@ def test_a_space_on_the_workers_is_saved_from_there(client, tmp_path, monkeypatc
     np.testing.assert_array_equal(kfc_dask.load(tmp_path).pred_l_, P)
 
 
-def test_saving_over_its_own_directory(saved):
+@pytest.mark.parametrize(("loaded_bytes", "generations"), [(10**6, 1), (100, 2)])
+def test_saving_over_its_own_directory(saved, loaded_bytes, generations, monkeypatch):
+    monkeypatch.setattr(records, "LOADED_BYTES", loaded_bytes)
     path, Q, expected = saved
     model = kfc_dask.load(path)
     (path / "notes.txt").write_text("mine")
-    for _ in range(2):
-        model.save(path)
-    assert len(list(path.glob("parts-*"))) == 1
+    (link := path.with_name("link")).symlink_to(path)
+    for _ in range(3):
+        model.save(link)
+    assert len(list(path.glob("parts-*"))) == generations
     assert (path / "notes.txt").read_text() == "mine"
     for each in (model, kfc_dask.load(path)):
         np.testing.assert_array_equal(each.predict(Q), expected)
@@ -114,7 +117,8 @@ def test_damage_anywhere_is_named(friedman, tmp_path, monkeypatch):
             file.write_bytes(contents)
 
 
-def test_loading_reads_no_calibration_rows(saved, monkeypatch):
+def test_loading_a_large_model_reads_no_calibration_rows(saved, monkeypatch):
+    monkeypatch.setattr(records, "LOADED_BYTES", 100)
     monkeypatch.setattr(records.StoredRecords, "read", None)
     assert kfc_dask.load(saved[0]).Y_l_norm_.shape == (300, 4)
 

@@ -1,6 +1,7 @@
 """Saved models: ``model.json`` and the folder of parts that it names.
 
 A save writes a new folder, then replaces ``model.json`` in one step, then removes older folders.
+The previous folder stays if loaded models still read from it.
 """
 
 import hashlib
@@ -9,6 +10,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
@@ -19,7 +21,9 @@ from kfc_dask.store.arrays import DamagedError, read_rows, write_whole
 from kfc_dask.store.encoding import Decoder, Encoder
 from kfc_dask.store.foreign import dump_objects, load_objects
 from kfc_dask.store.locations import Location
-from kfc_dask.store.records import StoredRecords
+from kfc_dask.store.overlap import PARTS_FOLDER, check_not_nested
+from kfc_dask.store.records import StoredRecords, held_if_small, is_small
+from kfc_dask.store.writers import WRITERS_FILE, Writer, sole_writer
 
 FORMAT = 2
 
@@ -37,7 +41,7 @@ SUMMARISED = (
 )
 
 _MANIFEST, _OBJECTS = "model.json", "objects.skops"
-_LEFTOVER = re.compile(r"parts-[0-9a-f]{32}|model\.json\.[0-9a-f]{32}\.partial")
+_LEFTOVER = re.compile(rf"{PARTS_FOLDER.pattern}|model\.json\.[0-9a-f]{{32}}\.partial")
 _LIBRARIES = ("kfc-dask", "scikit-learn", "skops", "numpy", "zarr", "dask")
 
 
@@ -67,12 +71,18 @@ def read_manifest(where: Location) -> dict[str, Any]:
     return manifest
 
 
+def _is_ours(where: Location) -> bool:
+    return (where / _MANIFEST).read_json().get("kind") == "kfc_dask model"
+
+
 def check_destination(where: Location) -> None:
     """A model goes into a new or empty folder, or over another model."""
-    if (where / _MANIFEST).read_json().get("kind") == "kfc_dask model":
+    check_not_nested(where)
+    if _is_ours(where):
         return
-    for name in where.files():
-        if not _LEFTOVER.fullmatch(name.split("/")[0]):
+    for name in {name.split("/")[0] for name in where.files()}:
+        # Another save may have finished since the first look.
+        if not (_LEFTOVER.fullmatch(name) or WRITERS_FILE.fullmatch(name) or _is_ours(where)):
             raise FileExistsError(
                 f"{where} exists and is not a saved model. It is never overwritten; "
                 "choose another path."
@@ -100,7 +110,23 @@ def _current_classes() -> dict[str, Any]:
 
 
 def _is_stored_in(rows: Rows, where: Location) -> bool:
-    return getattr(rows.source, "where", where).url.startswith(f"{where}/")
+    return hasattr(rows.source, "where") and rows.source.where.is_within(where)
+
+
+def _folder_in_use(where: Location) -> str | None:
+    """The parts of the model here, if they are too large for a loaded model to hold."""
+    try:
+        contents = read_manifest(where)["contents"]
+    except (FileNotFoundError, ValueError):
+        return None
+    for table in contents["tables"]:
+        if "shape" in table:  # format 1 has three more columns beside the points
+            length, width = table["shape"][0], table["shape"][1] - 3
+        else:
+            length, width = table["length"], table["widths"]["points"]
+        if not is_small(length, width):
+            return contents["folder"]
+    return None
 
 
 def save_model(model: Any, where: Location) -> Any:
@@ -114,7 +140,28 @@ def save_model(model: Any, where: Location) -> Any:
     state = encoder(model)
     objects = dump_objects(encoder.foreign) if encoder.foreign else None
 
-    folder = f"parts-{uuid.uuid4().hex}"
+    with sole_writer(where, wait=True) as writer:
+        # Listed now, so that the parts of a writer who takes over later are not among them.
+        old = set(filter(_LEFTOVER.fullmatch, where.names())) - {_folder_in_use(where)}
+        is_moved = any(_is_stored_in(rows, where) for rows in encoder.tables)
+        tables = _write_model(writer, encoder, objects, _summary(model), state)
+        for name in old:
+            with suppress(OSError):  # a killed save's tasks may still write there; the next tries
+                (where / name).remove()
+        if not is_moved:
+            return None
+        lists: dict[str, list[Any]] = {
+            "table": [held_if_small(table.rows()) for table in tables],
+            "zarr": encoder.arrays,
+            "skops": encoder.foreign,
+        }
+    return Decoder(_current_classes(), {k: items.__getitem__ for k, items in lists.items()})(state)
+
+
+def _write_model(
+    writer: Writer, encoder: Encoder, objects: bytes | None, summary: Any, state: Any
+) -> list[StoredRecords]:
+    where, folder = writer.folder, f"parts-{uuid.uuid4().hex}"
     parts = where / folder
     try:
         tables = [
@@ -130,11 +177,15 @@ def save_model(model: Any, where: Location) -> Any:
             "folder": folder,
             "files": {name: _digest((parts / name).read_bytes()) for name in unchecked},
             "tables": [asdict(table) | {"where": table.where.name} for table in tables],
-            "summary": _summary(model),
+            "summary": summary,
             "model": state,
         }
+        parts.sync(below=True)
+        where.sync()
     except Exception:
-        parts.remove()
+        with suppress(OSError):
+            parts.remove()
+        writer.check()
         raise
     manifest = {
         "kind": "kfc_dask model",
@@ -143,19 +194,9 @@ def save_model(model: Any, where: Location) -> Any:
         "checksum": _checksum(contents),
         "contents": contents,
     }
-    (where / _MANIFEST).write_bytes(json.dumps(manifest, indent=1, allow_nan=False).encode())
-
-    old = {name.split("/")[0] for name in where.files()} - {folder}
-    for name in filter(_LEFTOVER.fullmatch, old):
-        (where / name).remove()
-    if not any(_is_stored_in(rows, where) for rows in encoder.tables):
-        return None
-    lists: dict[str, list[Any]] = {
-        "table": [t.rows() for t in tables],
-        "zarr": encoder.arrays,
-        "skops": encoder.foreign,
-    }
-    return Decoder(_current_classes(), {k: items.__getitem__ for k, items in lists.items()})(state)
+    writer.put(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
+    where.sync()
+    return tables
 
 
 def _is_another_scikit_learn(recorded: str) -> bool:
@@ -183,7 +224,7 @@ def _checked_bytes(file: Location, digest: str) -> bytes:
 def _open_table(parts: Location, index: int, layout: dict[str, Any]) -> Rows:
     table = StoredRecords(**layout | {"where": parts / layout["where"]})
     table.check_present()
-    return table.rows()
+    return held_if_small(table.rows())
 
 
 def load_model(

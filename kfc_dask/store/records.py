@@ -10,12 +10,26 @@ import zarr
 from kfc_dask.arrays.blocks import Records, uniform_sizes
 from kfc_dask.arrays.execute import stream
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.arrays.sources import OPAQUE, InMemory
 from kfc_dask.store.arrays import check_present, create_array, open_array, read_rows
 from kfc_dask.store.locations import Location
 
 _CHUNK_BYTES = 4_000_000
 _CHUNKS_A_BLOCK = 4
+# A saved table of up to this size is read into memory when its model is loaded.
+LOADED_BYTES = 64_000_000
+
+
+def is_small(length: int, width: int) -> bool:
+    return 8 * length * (width + 3) <= LOADED_BYTES
+
+
+def held_if_small(rows: Rows) -> Rows:
+    """Stored rows in this process, where they answer at once and outlive their files."""
+    if not (callable(rows.source) and is_small(len(rows), rows.width)):
+        return rows
+    whole = InMemory([rows.source(0, len(rows))()], [len(rows)], "calibration")
+    return Rows(whole, rows.sizes, rows.like, eager=True)
 
 
 def _chunk_for(rows: Rows) -> int:
