@@ -1,7 +1,10 @@
 """Outputs that a later run finishes."""
 
+import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -10,6 +13,7 @@ from distributed import Client
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, open_predictions
+from kfc_dask.store.fingerprints import input_hash
 
 P, y = noisy_predictions(300)
 Q = noisy_predictions(200, seed=1)[0]
@@ -36,6 +40,64 @@ def test_only_missing_and_damaged_chunks_are_computed(tmp_path, request):
     np.testing.assert_allclose(open_predictions(tmp_path), again.predict(Q), rtol=1e-12)
 
 
+def redone(model, X, path):
+    """The chunks that resuming writes."""
+    before = stamps(path / "c")
+    model.predict_to_zarr(X, path, resume=True)
+    return {int(file.name) for file, _ in stamps(path / "c").items() - before.items()}
+
+
+def test_only_chunks_of_changed_rows_are_computed(tmp_path):
+    model, X = fitted(query_chunk=20_000), noisy_predictions(100_000, seed=2)[0]
+    model.predict_to_zarr(X, tmp_path)
+    X[[10_000, 89_000], 1] += 1
+    assert redone(model, X, tmp_path) == {0, 4}
+    np.testing.assert_allclose(open_predictions(tmp_path), model.predict(X), rtol=1e-12)
+
+
+def test_a_job_goes_on_once_its_bad_row_is_mended(tmp_path):
+    bad = Q.copy()
+    bad[100] = np.nan
+    with pytest.raises(ValueError, match="NaN"), dask.config.set(scheduler="synchronous"):
+        fitted().predict_to_zarr(bad, tmp_path)
+    finished = {int(file.name) for file in stamps(tmp_path / "c")}
+    assert finished
+    assert redone(fitted(), Q, tmp_path) == set(range(13)) - finished
+    np.testing.assert_allclose(open_predictions(tmp_path), fitted().predict(Q), rtol=1e-12)
+
+
+def test_the_form_of_the_input_does_not_count(tmp_path):
+    fitted().predict_to_zarr(Q, tmp_path / "out")
+    stored = zarr.create_array(tmp_path / "Q", data=Q, chunks=(37, 3))
+    frame = pd.DataFrame(Q)
+    for X in (np.asfortranarray(Q), da.from_array(Q, 7), stored, frame, dd.from_pandas(frame, 3)):
+        assert not redone(fitted(), X, tmp_path / "out")
+
+
+def test_every_kind_of_column_is_hashed():
+    frame = pd.DataFrame(
+        {
+            "large": [2**60, 2**60 + 1],
+            "number": [0.5, np.nan],
+            "text": ["a", None],
+            "category": pd.Categorical(["u", "v"]),
+            "date": pd.to_datetime(["2020-01-01", "2020-01-02"]),
+            "nullable": pd.array([1, None], "Int64"),
+        }
+    )
+    changed = [frame.assign(**{name: frame[name].array[::-1]}) for name in frame]
+    assert len({input_hash(each) for each in [frame, *changed]}) == 7
+    assert input_hash(frame.set_axis([5, 6])) == input_hash(frame)
+
+
+def test_the_input_is_read_once(tmp_path, monkeypatch):
+    stored = zarr.create_array(tmp_path / "Q", data=Q, chunks=(16, 4))
+    read, rows = zarr.Array.__getitem__, []
+    monkeypatch.setattr(zarr.Array, "__getitem__", lambda a, at: rows.append(at) or read(a, at))
+    fitted().predict_to_zarr(stored, tmp_path / "out")
+    assert sum(span.stop - span.start for span in rows) == len(Q)
+
+
 def test_all_zero_predictions_count_as_done(tmp_path):
     model = fitted(np.zeros(300))
     assert not model.predict_to_zarr(Q, tmp_path)[:].any()
@@ -51,7 +113,6 @@ def test_all_zero_predictions_count_as_done(tmp_path):
         ({"model": lambda: fitted(y[::-1])}, "another model"),
         ({"model": lambda: fitted(min_weight=1)}, "another model"),
         ({"method": "prediction_space"}, "another method"),
-        ({"X": Q[::-1]}, "another input"),
         ({"X": Q[:-1]}, "another input"),
         ({"bandwidth": 3.0}, "other arguments"),
         ({"overwrite": True}, "exclude each other"),
@@ -68,8 +129,8 @@ def test_another_job_is_refused(change, message, tmp_path):
 def test_pred_x_is_part_of_the_input(tmp_path):
     model = MixCOBRARegressor(alpha_list=[1], beta_list=[1]).fit(P, y, pred_features=P)
     model.predict_to_zarr(Q, tmp_path, pred_X=Q)
-    with pytest.raises(ValueError, match="other arguments"):
-        model.predict_to_zarr(Q, tmp_path, resume=True, pred_X=Q + 1)
+    stored = model.predict_to_zarr(Q, tmp_path, resume=True, pred_X=Q + 1)
+    np.testing.assert_allclose(stored[:], model.predict(Q, pred_X=Q + 1), rtol=1e-12)
 
 
 def test_a_matrix_resumes_by_block(tmp_path):
@@ -94,7 +155,8 @@ def test_labels_open_in_zarr_dask_and_xarray(names, tmp_path):
     assert labelled.isel(row=slice(None)).values.tolist() == expected
 
 
-def test_s3(monkeypatch):
+@pytest.fixture
+def s3(monkeypatch):
     import s3fs
     from moto.server import ThreadedMotoServer
 
@@ -106,18 +168,44 @@ def test_s3(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     try:
-        s3 = s3fs.S3FileSystem()
-        s3.mkdir("bucket")
-        with start_cluster(n_workers=1) as cluster, Client(cluster):
-            fitted(store="s3://bucket/spaces", query_chunk=64).save("s3://bucket/model")
-            kfc_dask.load("s3://bucket/model").save("s3://bucket/model")
-            model = kfc_dask.load("s3://bucket/model")
-            model.predict_to_zarr(Q, "s3://bucket/out.zarr")
-            s3.rm("bucket/out.zarr/c/2")
-            with pytest.raises(FileExistsError):
-                model.predict_to_zarr(Q, "s3://bucket/out.zarr")
-            model.predict_to_zarr(Q, "s3://bucket/out.zarr", resume=True)
-            found = open_predictions("s3://bucket/out.zarr").compute()
-        np.testing.assert_allclose(found, fitted().predict(Q), rtol=1e-12)
+        s3fs.S3FileSystem.clear_instance_cache()  # they remember the last server's port
+        s3 = s3fs.S3FileSystem(use_listings_cache=False)
+        s3.mkdirs("bucket", exist_ok=True)
+        yield s3
     finally:
         server.stop()
+
+
+def test_s3(s3):
+    with start_cluster(n_workers=1) as cluster, Client(cluster):
+        fitted(store="s3://bucket/spaces", query_chunk=64).save("s3://bucket/model")
+        kfc_dask.load("s3://bucket/model").save("s3://bucket/model")
+        model = kfc_dask.load("s3://bucket/model")
+        model.predict_to_zarr(Q, "s3://bucket/out.zarr")
+        s3.rm("bucket/out.zarr/c/2")
+        with pytest.raises(FileExistsError):
+            model.predict_to_zarr(Q, "s3://bucket/out.zarr")
+        model.predict_to_zarr(Q, "s3://bucket/out.zarr", resume=True)
+        found = open_predictions("s3://bucket/out.zarr").compute()
+    np.testing.assert_allclose(found, fitted().predict(Q), rtol=1e-12)
+
+
+def test_s3_names_are_no_globs_and_folders_may_have_markers(s3):
+    model = fitted(query_chunk=100)
+    for key in ("o[1]/", "o[1]/c/", "m[1]/"):
+        s3.call_s3("put_object", Bucket="bucket", Key=key)
+    model.predict_to_zarr(Q, "s3://bucket/o1", "prediction_space")
+    model.save("s3://bucket/m1")
+    before = s3.find("bucket/o1"), s3.find("bucket/m1")
+    for overwrite in (False, True):
+        model.predict_to_zarr(
+            open_predictions("s3://bucket/o1"), "s3://bucket/o[1]", overwrite=overwrite
+        )
+        model.save("s3://bucket/m[1]")
+    for X in (open_predictions("s3://bucket/o1"), da.from_zarr("s3a://bucket/o1")):
+        with pytest.raises(ValueError, match="among the input"):
+            model.predict_to_zarr(X, "s3://bucket/o1", overwrite=True)
+    assert (s3.find("bucket/o1"), s3.find("bucket/m1")) == before
+    assert len(s3.find("bucket/m[1]")) == len(before[1]) + 1  # the marker
+    expected = kfc_dask.load("s3://bucket/m[1]").predict(Q)
+    np.testing.assert_allclose(open_predictions("s3://bucket/o[1]"), expected, rtol=1e-9)

@@ -57,7 +57,8 @@ def test_an_output_is_replaced_only_on_request(model, predictions, tmp_path):
     assert snapshot(path) == before
     out = model.predict_to_zarr(Q[:5], path, overwrite=True, bandwidth=9)
     np.testing.assert_array_equal(out[:], model.predict(Q[:5], bandwidth=9))
-    assert len(snapshot(path)) == 2
+    assert {file.name for file in path.iterdir()} == {"zarr.json", "c", "receipts"}
+    assert len(snapshot(path)) == 3
 
 
 @pytest.mark.parametrize("kind", ["folder", "file", "zarr", "ours with a guest"])

@@ -140,8 +140,9 @@ class Estimator(BaseEstimator):
         method : str, default="predict"
             The method whose result is written.
         resume : bool, default=False
-            Compute only the chunks that an earlier call with the same model, method and input
-            left missing. With nothing at ``path``, start afresh.
+            Go on from an earlier call with the same model, method and number of rows: compute only
+            the chunks that are missing or whose input has changed. With nothing at ``path``, start
+            afresh.
         overwrite : bool, default=False
             Replace an earlier output. Anything else at ``path`` is never replaced.
         **kwargs
@@ -159,8 +160,8 @@ class Estimator(BaseEstimator):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model as one directory, which ``kfc_dask.load`` opens.
 
-        A model that is already there stays whole until the new one is. The training table is not
-        saved.
+        A model that is already there stays whole until the new one is, and a second save into the
+        same directory waits for this one. The training table is not saved.
 
         Parameters
         ----------

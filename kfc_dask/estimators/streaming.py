@@ -1,20 +1,56 @@
 """``predict_to_zarr``: the lazy array of a method, written chunk by chunk."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import zarr
 
 from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.model.queries import Answers
 from kfc_dask.store.arrays import open_array
-from kfc_dask.store.fingerprints import rows_fingerprint, settings_fingerprint
+from kfc_dask.store.fingerprints import (
+    SAMPLED_ROWS,
+    input_hash,
+    rows_fingerprint,
+    settings_fingerprint,
+)
 from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import resumed_chunk, write_output
+from kfc_dask.store.outputs import check_same_origin, existing_output, write_output
+from kfc_dask.store.writers import sole_writer
 
 
 def identity_of(estimator: Any) -> dict[str, Any]:
     """What an output remembers of the model that made it."""
     return {"settings": estimator.fingerprint_, "numbers": estimator.model_.checksums}
+
+
+def _read_once(rows: Rows, chunk: int) -> Rows:
+    """Blocks with keys of their own, so that the hash and the prediction share one read."""
+    rows = rows.recut(chunk).scheduled()
+    return replace(rows, source=rows.array())
+
+
+def _check_format_1(
+    where: Location,
+    record: dict[str, Any],
+    origin: dict[str, Any],
+    table: Rows,
+    arguments: dict[str, Any],
+) -> None:
+    """Format 1 knows its input by a sample, and counts ``pred_X`` among the arguments."""
+    if "pred_X" in arguments:
+        arguments = arguments | {"pred_X": rows_fingerprint(arguments["pred_X"])}
+    sampled = {"input": rows_fingerprint(table), "arguments": settings_fingerprint(arguments)}
+    check_same_origin(where, record, origin | sampled)
+    if len(table) > SAMPLED_ROWS:
+        warnings.warn(
+            f"{where} has format 1, which records only a sample of its input. Its finished chunks "
+            "are kept: overwrite it if the input has changed.",
+            stacklevel=4,
+        )
 
 
 def predict_to_zarr(
@@ -31,22 +67,32 @@ def predict_to_zarr(
     arguments = {key: value for key, value in given.items() if value is not None}
     described = {key: value for key, value in arguments.items() if key != "chunks"}
     if "pred_X" in arguments:
-        arguments["pred_X"] = as_table(arguments["pred_X"], "pred_X")
-        described["pred_X"] = rows_fingerprint(arguments["pred_X"])
+        arguments["pred_X"] = described["pred_X"] = as_table(arguments["pred_X"], "pred_X")
     result, fallbacks = method(model, rows, **arguments), None
     origin = {
         "method": name.lower(),
         "model": identity_of(estimator),
-        "input": rows_fingerprint(table),
-        "arguments": settings_fingerprint(described),
+        "input": {"rows": len(table)},
+        "arguments": settings_fingerprint(described | {"pred_X": "pred_X" in described}),
     }
-    chunk = resumed_chunk(where, origin, resume, overwrite)
-    if isinstance(result, Answers):
+    existing_output(where, resume, overwrite)  # not even a lock goes into a stranger's folder
+    with sole_writer(where):
+        chunk = result.chunk if isinstance(result, Answers) else result.chunksize[0]
+        if (record := existing_output(where, resume, overwrite)) and resume:
+            if record["format"] == 1:
+                _check_format_1(where, record, origin, table, described)
+            else:
+                check_same_origin(where, record, origin)
+            chunk = open_array(where).chunks[0]
+
         # Again with blocks of one size, so that each is a chunk of the output.
-        chunk = chunk or result.chunk
-        answers = method(model.with_chunks(query=chunk), rows, **arguments)
-        result, fallbacks = answers.values.recut(chunk).to_dask(), answers.fallbacks()
-    elif chunk:
-        result = result.rechunk({0: chunk}, method="tasks")
-    write_output(result, where, origin, resume, overwrite, fallbacks)
-    return open_array(where)
+        rows = _read_once(estimator.model_input(table.recut(chunk).scheduled()), chunk)
+        beside = {key: _read_once(arguments[key], chunk) for key in arguments.keys() & {"pred_X"}}
+        hashes = rows.map(input_hash, *beside.values(), like=OPAQUE)
+        result = method(model.with_chunks(query=chunk), rows, **arguments | beside)
+        if isinstance(result, Answers):
+            result, fallbacks = result.values.recut(chunk).to_dask(), result.fallbacks()
+        else:
+            result = result.rechunk({0: chunk}, method="tasks")
+        write_output(result, where, origin, resume, overwrite, fallbacks, hashes)
+        return open_array(where)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import zarr
+from zarr.buffer.cpu import Buffer
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from kfc_dask.store.locations import Location
@@ -16,7 +17,11 @@ class DamagedError(ValueError):
 
 
 def create_array(
-    where: Location, shape: tuple[int, ...], chunks: tuple[int, ...], dtype: Any, **options: Any
+    where: Location | dict[str, Any],
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: Any,
+    **options: Any,
 ) -> zarr.Array:
     # An unwritten chunk reads as the fill value, which should look like no result.
     kind, fill = np.dtype(dtype).kind, None
@@ -26,7 +31,7 @@ def create_array(
         fill = np.nan if kind == "f" else np.iinfo(dtype).min or np.iinfo(dtype).max
     codecs = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()]
     return zarr.create_array(
-        where.url,
+        where.url if isinstance(where, Location) else where,
         shape=shape,
         chunks=chunks,
         dtype=dtype,
@@ -34,6 +39,21 @@ def create_array(
         compressors=codecs,
         **options,
     )
+
+
+def array_metadata(*layout: Any, **options: Any) -> bytes:
+    """The ``zarr.json`` that ``create_array`` would write."""
+    files: dict[str, Any] = {}
+    create_array(files, *layout, **options)
+    return files["zarr.json"].to_bytes()
+
+
+def encoded_chunk(metadata: bytes, place: tuple[int, ...], block: np.ndarray) -> bytes:
+    """The file that holds this block in the array that ``metadata`` describes."""
+    files: dict[str, Any] = {"zarr.json": Buffer.from_bytes(metadata)}
+    array = zarr.open_array(files, mode="r+", zarr_format=3)
+    array.with_config({"write_empty_chunks": True}).set_block_selection(place, block)
+    return files[chunk_name(place)].to_bytes()
 
 
 def open_array(where: Location, mode: Literal["r", "r+"] = "r") -> zarr.Array:
@@ -63,7 +83,7 @@ def intact_chunks(where: Location, places: Sequence[tuple[int, ...]]) -> list[tu
 
 def write_whole(array: np.ndarray, where: Location) -> None:
     create_array(where, array.shape, array.shape, array.dtype)
-    write_chunk(array, where, (0,) * array.ndim)
+    open_array(where, "r+")[...] = array
 
 
 def read_rows(where: Location, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -92,7 +112,3 @@ def check_present(where: Location, chunks: int, has_columns: bool) -> None:
     for index in range(chunks):
         if (place := (index, *[0] * has_columns)) not in present:
             raise DamagedError(f"The chunk {where / chunk_name(place)} is missing.")
-
-
-def write_chunk(block: np.ndarray, where: Location, place: tuple[int, ...]) -> None:
-    open_array(where, "r+").set_block_selection(place, block)

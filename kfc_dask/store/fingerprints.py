@@ -1,4 +1,4 @@
-"""What an output remembers of its model and input, to refuse being resumed with others."""
+"""What an output remembers of its model and input, so that resuming mixes in no others."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.rows import Rows, chain
 
 _WINDOWS, _WINDOW_ROWS = 8, 8192
+SAMPLED_ROWS = _WINDOWS * _WINDOW_ROWS
 
 
 def _short_digest(text: str) -> str:
@@ -29,6 +30,29 @@ def rows_fingerprint(rows: Rows) -> str:
     length = min(_WINDOW_ROWS, size)
     windows = chain([rows.window(at, at + length) for at in starts]).recut(length)
     return _short_digest(str([size, rows.width, windows.survey(_hash_block, stage="checking X")]))
+
+
+def _exact_parts(block: Block) -> list[np.ndarray]:
+    """Arrays of plain numbers that differ whenever the block's values do."""
+    if isinstance(block, np.ndarray) and block.dtype.kind in "biuf":
+        return [block]
+    frame = pd.DataFrame(block.astype(object) if isinstance(block, np.ndarray) else block)
+    plain = [isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes]
+    if all(plain) and frame.dtypes.nunique() == 1:
+        return [frame.to_numpy()]
+    return [
+        (column if is_plain else pd.util.hash_pandas_object(column, index=False)).to_numpy()
+        for (_, column), is_plain in zip(frame.items(), plain, strict=True)
+    ]
+
+
+def input_hash(*blocks: Block) -> str:
+    """Of every value in the blocks, however they lie in memory."""
+    digest = hashlib.sha256()
+    for part in (part for block in blocks for part in _exact_parts(block)):
+        digest.update(f"{part.dtype.str}{part.shape}".encode())
+        digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()[:32]
 
 
 def _described(value: Any) -> Any:

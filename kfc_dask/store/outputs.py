@@ -1,31 +1,25 @@
 """Results streamed into a Zarr array, which a later run can finish."""
 
+import json
 import re
 import uuid
-from functools import partial
 from typing import Any
 
-import dask
 import dask.array as da
-import numpy as np
 from dask.layers import ArrayBlockIdDep
 
 from kfc_dask.arrays.execute import compute, keys_of, stream
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.store.arrays import (
-    create_array,
-    intact_chunks,
-    open_array,
-    present_chunks,
-    write_chunk,
-)
+from kfc_dask.store.arrays import array_metadata, chunk_name, open_array, present_chunks
 from kfc_dask.store.fingerprints import same_model
 from kfc_dask.store.locations import Location
+from kfc_dask.store.overlap import check_not_nested, check_not_read_by
+from kfc_dask.store.receipts import Chunks, Place, Receipt
+from kfc_dask.store.writers import WRITERS_FILE, Writer, sole_writer
 
 FORMAT = 2
-# Zarr writes a file under a temporary name first, which a killed process leaves behind.
-_OUR_FILE = re.compile(r"(zarr(\.json)?|c(/\d+)+)(\.[0-9a-f]+\.partial)?")
-_CHECKED_A_TASK = 32
+# Format 1 let Zarr write each file under a temporary name, which a killed process left behind.
+_OUR_FILE = re.compile(r"(zarr(\.json)?|c(/\d+)+|receipts/[\d.]+)(\.[0-9a-f]+\.partial)?")
 
 
 def read_record(where: Location) -> dict[str, Any] | None:
@@ -61,7 +55,9 @@ def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str,
     """The record of an output here that may be resumed or replaced. Anything else is an error."""
     if resume and overwrite:
         raise ValueError("resume and overwrite exclude each other: choose one.")
-    files, record = where.files(), read_record(where)
+    check_not_nested(where)
+    files = [name for name in where.files() if not WRITERS_FILE.fullmatch(name)]
+    record = read_record(where)
     foreign = [name for name in files if not _OUR_FILE.fullmatch(name)]
     if not foreign and all(name.endswith(".partial") for name in files):
         return None
@@ -79,19 +75,16 @@ def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str,
     return record
 
 
-def _clear(where: Location) -> None:
-    # In this order, whatever an interruption leaves is still ours, and unfinished.
-    _mark(where, complete=False)
-    (where / "c").remove()
-    for name in sorted(where.files(), key="zarr.json".__eq__):
-        (where / name).remove()
+def _mark(writer: Writer, **changes: Any) -> None:
+    metadata = json.loads((writer.folder / "zarr.json").read_bytes())
+    record = metadata["attributes"]["kfc_dask"]
+    if (changed := record | changes) != record:
+        metadata["attributes"]["kfc_dask"] = changed
+        writer.put("zarr.json", json.dumps(metadata, indent=2).encode())
+        writer.folder.sync()
 
 
-def _mark(where: Location, **changes: Any) -> None:
-    open_array(where, "r+").update_attributes({"kfc_dask": (read_record(where) or {}) | changes})
-
-
-def _check_same_origin(where: Location, record: dict[str, Any], origin: dict[str, Any]) -> None:
+def check_same_origin(where: Location, record: dict[str, Any], origin: dict[str, Any]) -> None:
     others = [key for key in ("method", "input", "arguments") if record[key] != origin[key]]
     if not same_model(record["model"], origin["model"]):
         others.insert(0, "model")
@@ -102,28 +95,70 @@ def _check_same_origin(where: Location, record: dict[str, Any], origin: dict[str
         )
 
 
-def _finished_chunks(where: Location) -> set[tuple[int, ...]]:
+def _started(writer: Writer, result: da.Array, origin: dict[str, Any]) -> Chunks:
+    """One step turns an old output into the new, unfinished one."""
+    generation = uuid.uuid4().hex
+    record = {"kind": "output", "format": FORMAT, "complete": False, "generation": generation}
+    metadata = array_metadata(
+        result.shape,
+        result.chunksize,
+        result.dtype,
+        attributes={"kfc_dask": record | origin},
+        dimension_names=["row", "column"][: result.ndim],
+    )
+    writer.put("zarr.json", metadata)
+    writer.folder.sync()
+    for name in ("c", "receipts"):
+        writer.check()
+        (writer.folder / name).remove()
+    return Chunks(writer, metadata, generation)
+
+
+def _hashes_at(hashes: Rows | None, places: list[Place]) -> list[str]:
+    if hashes is None or not places:
+        return [""] * len(places)
+    array, blocks = hashes.array(), sorted({place[0] for place in places})
+    found = stream(array, "checking X", [(array.name, block) for block in blocks])
+    by_block = dict(zip(blocks, found, strict=True))
+    return [by_block[place[0]] for place in places]
+
+
+def _resumed(
+    writer: Writer, record: dict[str, Any], origin: dict[str, Any], hashes: Rows | None
+) -> tuple[Chunks, dict[Place, Receipt]]:
+    """The output that is there, and its chunks that were made from the same input."""
+    where, generation = writer.folder, record.get("generation", uuid.uuid4().hex)
+    chunks = Chunks(writer, (where / "zarr.json").read_bytes(), generation)
     present = sorted(present_chunks(where))
-    groups = [present[i : i + _CHECKED_A_TASK] for i in range(0, len(present), _CHECKED_A_TASK)]
-    checks = [dask.delayed(intact_chunks)(where, group) for group in groups]
-    return set().union(*compute(checks, "checking finished chunks") if checks else ())
+    if record["format"] == 1:
+        finished = intact = chunks.adopt(present, _hashes_at(hashes, present))
+        _mark(writer, format=FORMAT, generation=generation, **origin)
+    else:
+        intact = chunks.receipts(present)
+        now = zip(intact.items(), _hashes_at(hashes, list(intact)), strict=True)
+        finished = {place: receipt for (place, receipt), hashed in now if receipt.input == hashed}
+    if len(finished) < open_array(where).nchunks:
+        _mark(writer, complete=False)
+    # Without a receipt a chunk is damaged, or is left from an output of perhaps another shape.
+    writer.check()
+    for place in set(present) - set(intact) if intact else ():
+        (where / chunk_name(place)).remove_file()
+    if not intact:
+        (where / "c").remove()
+    return chunks, finished
 
 
-def _write(block: np.ndarray, place: tuple[int, ...], fell_back: int, where: Location) -> Any:
-    """How many rows were written, and how many of them the fallback answered."""
-    write_chunk(block, where, place)
-    return len(block), fell_back
-
-
-def resumed_chunk(
-    where: Location, origin: dict[str, Any], resume: bool, overwrite: bool
-) -> int | None:
-    """The rows a chunk of the output that this job goes on with, if it does."""
-    record = existing_output(where, resume, overwrite)
-    if record is None or not resume:
-        return None
-    _check_same_origin(where, record, origin)
-    return open_array(where).chunks[0]
+def _write_missing(
+    chunks: Chunks, result: da.Array, finished: dict[Place, Receipt], *beside: Any
+) -> list[Receipt]:
+    axes = "ij"[: result.ndim]
+    operands = [result, axes, ArrayBlockIdDep(result.chunks), axes]
+    for item in beside:
+        operands += (item.array(), "i") if isinstance(item, Rows) else (item, None)
+    name = f"write-{uuid.uuid4().hex}"
+    writes = da.blockwise(chunks.write, axes, *operands, name=name, meta=result, align_arrays=False)
+    missing = [key for key in keys_of(writes) if key[1:] not in finished]
+    return stream(writes, "predicting", missing) if missing else []
 
 
 def write_output(
@@ -133,36 +168,35 @@ def write_output(
     resume: bool,
     overwrite: bool,
     fallbacks: Rows | None = None,
+    hashes: Rows | None = None,
 ) -> None:
-    """Write each block as a chunk. ``origin`` has the method, and fingerprints of what it got."""
-    record, finished = existing_output(where, resume, overwrite), set()
-    if record is not None and resume:
-        if (chunks := open_array(where).chunks)[1:] != result.chunksize[1:]:
-            raise ValueError(f"Cannot resume {where} with other chunks than {chunks}.")
-        finished = _finished_chunks(where)
-    else:
-        if record is not None:
-            # Input that fails from the start should not cost the old output.
-            compute([result.blocks[(0,) * result.ndim].map_blocks(len, meta=result)], "checking X")
-            _clear(where)
-        record = {"kind": "output", "format": FORMAT, "complete": False} | origin
-        names = ["row", "column"][: result.ndim]
-        options = {"attributes": {"kfc_dask": record}, "dimension_names": names}
-        create_array(where, result.shape, result.chunksize, result.dtype, **options)
+    """Write each block as a chunk. ``origin`` has the method, and fingerprints of what it got.
 
-    axes, counts = "ij"[: result.ndim], (fallbacks.array(), "i") if fallbacks else (0, None)
-    operands = result, axes, ArrayBlockIdDep(result.chunks), axes, *counts
-    name = f"write-{uuid.uuid4().hex}"
-    writes = da.blockwise(
-        partial(_write, where=where), axes, *operands, name=name, meta=result, align_arrays=False
-    )
-    if missing := [key for key in keys_of(writes) if key[1:] not in finished]:
-        if record["complete"]:
-            _mark(where, complete=False)
-        rows, fell_back = np.sum(stream(writes, "predicting", missing), axis=0).tolist()
-        if fallbacks:  # an interrupted run's counts are lost with it
-            _mark(where, fell_back=fell_back, fell_back_of=rows)
-    for name in where.files():
-        if name.endswith(".partial"):
-            (where / name).remove()
-    _mark(where, complete=True)
+    ``hashes`` has the hash of the input of each block of rows. Whoever resumes checks the origin.
+    """
+    existing_output(where, resume, overwrite)  # not even a lock goes into a stranger's folder
+    with sole_writer(where) as writer:
+        record = existing_output(where, resume, overwrite)
+        finished: dict[Place, Receipt] = {}
+        if record is not None:
+            check_not_read_by(result.dask, where)
+        if record is not None and resume:
+            if (sizes := open_array(where).chunks)[1:] != result.chunksize[1:]:
+                raise ValueError(f"Cannot resume {where} with other chunks than {sizes}.")
+            chunks, finished = _resumed(writer, record, origin, hashes)
+        else:
+            if record is not None:
+                # Input that fails from the start should not cost the old output.
+                first = result.blocks[(0,) * result.ndim]
+                compute([first.map_blocks(len, meta=result)], "checking X")
+            chunks = _started(writer, result, origin)
+
+        written = _write_missing(chunks, result, finished, hashes or "", fallbacks or 0)
+        receipts, counts = [*finished.values(), *written], {}
+        if fallbacks and (rows := sum(receipt.rows for receipt in receipts)):
+            counts = {"fell_back": sum(r.fell_back for r in receipts), "fell_back_of": rows}
+        for name in where.files():
+            if name.endswith(".partial"):
+                (where / name).remove_file()
+        (where / "c").sync()
+        _mark(writer, complete=True, **counts)
