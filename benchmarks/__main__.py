@@ -3,7 +3,8 @@
 import subprocess
 import sys
 
-NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "accuracy"]
+NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "safety"]
+NAMES += ["accuracy"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:
