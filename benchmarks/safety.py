@@ -106,7 +106,7 @@ def killed_predictions(trial, count):
     for turn in range(count):
         old, new = turn % 2, 1 - turn % 2
         before = trial.chunk_stamps()
-        kill_after(trial.rng.uniform(0, 1.1 * longest), trial.predict(new, overwrite=True))
+        kill_after(trial.rng.uniform(0, 1.4 * longest), trial.predict(new, overwrite=True))
         finished = trial.chunk_stamps() - before
         try:
             outcome = {old: "old whole", new: "new whole"}[trial.in_output()]
@@ -123,7 +123,7 @@ def killed_predictions(trial, count):
 def killed_saves(trial, count):
     outcomes, longest, old = Counter(), duration(trial.save(0)), 0
     for _ in range(count):
-        kill_after(trial.rng.uniform(0, 1.1 * longest), trial.save(1 - old))
+        kill_after(trial.rng.uniform(0, 1.4 * longest), trial.save(1 - old))
         found = trial.in_model()
         outcomes["old whole" if found == old else "new whole"] += 1
         old = found
