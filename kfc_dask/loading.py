@@ -13,6 +13,7 @@ from kfc_dask.store.arrays import DamagedError, open_array
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import load_model, read_manifest
 from kfc_dask.store.outputs import describe_output
+from kfc_dask.tables import preprocessing  # noqa: F401 (registers its stored classes)
 
 
 def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
