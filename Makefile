@@ -4,15 +4,15 @@ BIN = $(VENV)/bin
 
 .PHONY: demo test suite test-slurm lint bench
 
-demo: $(VENV)/.demo $(VENV)/.compiled
+demo: $(VENV)/.demo
 	$(BIN)/kfc-dask demo --overwrite
 
 test: lint suite
 
-suite: $(VENV)/.test $(VENV)/.compiled
+suite: $(VENV)/.test
 	$(BIN)/pytest -q -n 2
 
-test-slurm: $(VENV)/.test $(VENV)/.compiled
+test-slurm: $(VENV)/.test
 	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_clusters.py::test_slurm
 
 lint: $(VENV)/.test
@@ -20,7 +20,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.peers $(VENV)/.compiled
+bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 $(BIN)/python:
@@ -28,9 +28,4 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
-	touch $@
-
-# Numba notices a change to a routine's own file, but not to the helpers it inlines.
-$(VENV)/.compiled: $(wildcard kfc_dask/compute/*.py) | $(BIN)/python
-	rm -f kfc_dask/compute/__pycache__/*.nb[ic]
 	touch $@

@@ -1,10 +1,13 @@
 """The ways a function is compiled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from numba import njit
 from numba.extending import overload
+
+from kfc_dask.compute.cache import ContentCache
 
 # No fastmath: it would drop the handling of infinities. No `parallel`: Dask owns the threads.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
@@ -13,10 +16,10 @@ _INLINED = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, **_O
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point, cached on disk where some folder can be written."""
-    try:
-        return njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # Numba found no writable cache folder
-        return njit(**_OPTIONS)(function)
+    routine = njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # Numba found no writable cache folder
+        routine._cache = ContentCache(function)  # what `cache=True` does, with our key
+    return routine
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

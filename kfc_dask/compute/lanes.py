@@ -11,15 +11,18 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
+from llvmlite import ir
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+# What Numba compiles for, which NUMBA_CPU_NAME and its like can make differ from this machine.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Four vector registers: enough independent work to hide the latency of a polynomial, and few
 # enough that a formula's values all stay in registers.
-TILE_BYTES = 4 * (64 if binding.get_host_cpu_features().get("avx512f") else 32)
+TILE_BYTES = 4 * (64 if "+avx512f" in _FEATURES.split(",") else 32)
 
 Lanes: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., ir.Value]
