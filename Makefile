@@ -13,7 +13,7 @@ suite: $(VENV)/.test
 	$(BIN)/pytest -q -n 2
 
 test-slurm: $(VENV)/.test
-	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_clusters.py::test_slurm
+	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_batch_queues.py::test_slurm
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ jobqueue:
     # local-directory: /scratch
 
 distributed:
-  adaptive:  # in workers, not jobs
+  adaptive:  # in workers; `connect` asks for whole jobs of `processes` workers each
     minimum: 8
     maximum: 160
   scheduler:

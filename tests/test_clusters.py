@@ -1,8 +1,6 @@
 """The cluster configs, the memory plan and the chunk tuner."""
 
-import getpass
 import os
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -124,34 +122,6 @@ def test_the_kubernetes_files_agree():
         limits["cpu"],
         limits["memory"] + "B",
     )
-
-
-@pytest.mark.skipif(not os.environ.get("KFC_DASK_TEST_SLURM"), reason="run by make test-slurm")
-def test_slurm(predictions, tmp_path, monkeypatch):
-    host = socket.gethostname().split(".")[0]
-    settings = f"""
-        ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmUser={getpass.getuser()}
-        SlurmctldPort={free_port()} SlurmdPort={free_port()}
-        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny AuthType=auth/none CredType=cred/none
-        ProctrackType=proctrack/linuxproc TaskPlugin=task/none SelectType=select/cons_tres
-        StateSaveLocation={tmp_path} SlurmdSpoolDir={tmp_path} SlurmdParameters=config_overrides
-        SlurmctldPidFile={tmp_path}/ctld.pid SlurmdPidFile={tmp_path}/d.pid ReturnToService=2
-    """.split()
-    node = f"NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000"
-    lines = [*settings, node, "PartitionName=all Nodes=ALL Default=YES"]
-    (tmp_path / "slurm.conf").write_text("\n".join(lines) + "\n")
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    monkeypatch.chdir(tmp_path)
-    config = yaml.safe_load((CONFIGS / "slurm.yaml").read_text())
-    job = config["jobqueue"]["slurm"]
-    job |= {"cores": 1, "processes": 1, "memory": "1GB"}
-    job["scheduler-options"] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    job["worker-extra-args"] += ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-    config["distributed"]["adaptive"] = {"minimum": 1, "maximum": 2}
-    (tmp_path / "small.yaml").write_text(yaml.dump(config))
-    with running(["slurmctld", "-D"], ["slurmd", "-D"]), connect(tmp_path / "small.yaml") as client:
-        assert all(client.run(lambda: os.environ["SLURM_JOB_ID"]).values())
-        check_a_job(predictions)
 
 
 @pytest.mark.parametrize(

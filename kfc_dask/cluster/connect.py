@@ -13,6 +13,8 @@ import yaml
 from distributed import Client, LocalCluster
 from distributed.deploy import Cluster
 
+from kfc_dask.cluster.jobs import JobAdaptive
+
 logger = logging.getLogger("kfc_dask")
 # The dashboard would listen on every interface, whatever `host` says. Errors reach the client.
 _LOCAL = {
@@ -99,7 +101,8 @@ def connect(
             address = stack.enter_context(kind(**_LOCAL | options if local else options))
         if kind and not local:
             limits = dask.config.get("distributed.adaptive")
-            address.adapt(minimum=max(limits["minimum"], 1), maximum=limits["maximum"])
+            in_jobs = {"Adaptive": JobAdaptive} if hasattr(kind, "job_cls") else {}
+            address.adapt(minimum=max(limits["minimum"], 1), maximum=limits["maximum"], **in_jobs)
         client = stack.enter_context(Client(address))
         if not client.nthreads():
             logger.info("Waiting for the first worker")
