@@ -19,6 +19,7 @@ from kfc_dask.arrays.sources import OPAQUE, Shared
 from kfc_dask.local_models.kstep import KStep
 from kfc_dask.model.queries import Answers
 from kfc_dask.pool.budgets import row_budget
+from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool, apply_estimator
 from kfc_dask.pool.training import (
     Sample,
@@ -59,7 +60,7 @@ class FStep:
             raise ValueError(f"clusters has no labels for the divergence {missing[0]!r}.")
         labels = [aligned(as_column(clusters[n], n), "clusters", rows, "X") for n in self.models_]
         like = np.empty((0, len(labels)), self.dtype)
-        P = rows.map(_local_answers, Shared(self, "estimators"), *labels, like=like)
+        P = rows.map(Configured(_local_answers), Shared(self, "estimators"), *labels, like=like)
         return Answers.of(P).delivered(lazy=not P.eager)
 
     def answers(self, name: str, X: Block, clusters: np.ndarray) -> np.ndarray:

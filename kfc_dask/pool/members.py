@@ -14,6 +14,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sources import Shared
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.components.weighting import spans
+from kfc_dask.pool.config import Configured
 from kfc_dask.state import stored
 
 # Estimators allocate unknown amounts a row, so they get few rows at a time.
@@ -116,4 +117,5 @@ class Pool:
         rows = choose_chunks(work, chunk, "auto").query
         X = X.limit(rows) if chunk == "auto" else X.recut(rows)
         X, like = X if work.is_small else X.scheduled(), np.empty((0, len(self.labels)), dtype)
-        return X.map(_predictions, numbers or X.positions(), self.shared, self.classes, like=like)
+        numbers = numbers or X.positions()
+        return X.map(Configured(_predictions), numbers, self.shared, self.classes, like=like)

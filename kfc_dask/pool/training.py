@@ -20,6 +20,7 @@ from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
 from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.pool.budgets import row_budgets
+from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.specs import last_step
 
@@ -86,6 +87,7 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
 
 def fit_all(fits: Sequence[tuple[Callable[[Sample], Any], Any]], n_jobs: int | None) -> list[Any]:
     """Run each function on its sample from ``joined``: on the cluster, or else in threads."""
+    fits = [(Configured(fit), sample) for fit, sample in fits]
     functions, samples = zip(*fits, strict=True)
     if active_client() is not None:
         return compute(
