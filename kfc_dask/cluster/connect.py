@@ -13,6 +13,7 @@ import yaml
 from distributed import Client, LocalCluster
 from distributed.deploy import Cluster
 
+from kfc_dask.cluster.interrupts import keeping_handler, starting_workers
 from kfc_dask.cluster.jobs import JobAdaptive
 
 logger = logging.getLogger("kfc_dask")
@@ -61,7 +62,8 @@ def _unless_chosen(settings: dict[str, Any]) -> dict[str, Any]:
 
 def cluster_class(name: str) -> type:
     try:
-        kind = pkgutil.resolve_name(name)
+        with keeping_handler():
+            kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"Cannot import the cluster class {name!r}: {error}.") from None
     if not (isinstance(kind, type) and issubclass(kind, Cluster)):
@@ -98,7 +100,8 @@ def connect(
         if local:
             stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING)))
         if kind:
-            address = stack.enter_context(kind(**_LOCAL | options if local else options))
+            with starting_workers():
+                address = stack.enter_context(kind(**_LOCAL | options if local else options))
         if kind and not local:
             limits = dask.config.get("distributed.adaptive")
             in_jobs = {"Adaptive": JobAdaptive} if hasattr(kind, "job_cls") else {}
