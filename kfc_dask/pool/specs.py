@@ -1,5 +1,6 @@
 """From what the user wrote for base estimators to named, seeded, unfitted ones."""
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -47,9 +48,16 @@ def numbered(names: Sequence[str]) -> list[str]:
     return unique
 
 
+def _required(estimator: type) -> list[str]:
+    """The arguments without a default, such as the estimator that a wrapper wraps."""
+    parameters = inspect.signature(estimator).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+
+
 def _build(spec: Any, kind: str | None) -> tuple[str, Any]:
     if isinstance(spec, str):
-        return spec.lower(), look_up(kind or "estimator", known_estimators(kind), spec)()
+        named = look_up(kind or "estimator", known_estimators(kind), spec)
+        return spec.lower(), named(**dict.fromkeys(_required(named)))  # its params follow
     if isinstance(spec, tuple | list) and len(spec) == 2 and isinstance(spec[0], str):
         if spec[1] is not None and not isinstance(spec[1], Mapping):
             return spec[0].lower(), _build(spec[1], kind)[1]
@@ -85,6 +93,10 @@ def resolve_estimators(
     for name, (_, estimator) in zip(names, built, strict=True):
         if name in params:
             estimator.set_params(**clone(dict(params[name]), safe=False))
+        if type(estimator).__module__.startswith("sklearn."):
+            for key in _required(type(estimator)):
+                if getattr(estimator, key, True) is None:
+                    raise TypeError(f"The base estimator {name!r} needs the parameter {key!r}.")
         if hasattr(estimator, "get_params") and not isinstance(estimator, FrozenEstimator):
             unset = [
                 key
