@@ -3,33 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from kfc_dask.store.trust import full_name, not_known
 from kfc_dask.store.upgrades import upgrade_archive, upgrade_estimators
-
-# What scikit-learn's own estimators hold, beyond the types that skops trusts by itself.
-_KNOWN = {
-    "builtins.object",
-    "numpy.dtype",
-    "sklearn._loss._loss.CyHalfBinomialLoss",
-    "sklearn._loss._loss.CyHalfMultinomialLoss",
-    "sklearn._loss._loss.CyHalfSquaredError",
-    "sklearn._loss.link.IdentityLink",
-    "sklearn._loss.link.Interval",
-    "sklearn._loss.link.LogitLink",
-    "sklearn._loss.link.MultinomialLogit",
-    "sklearn._loss.loss.HalfBinomialLoss",
-    "sklearn._loss.loss.HalfMultinomialLoss",
-    "sklearn._loss.loss.HalfSquaredError",
-    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-    "sklearn.metrics._dist_metrics.EuclideanDistance64",
-    "sklearn.metrics._dist_metrics.ManhattanDistance64",
-    "sklearn.model_selection._split.KFold",
-    "sklearn.model_selection._split.PredefinedSplit",
-    "sklearn.model_selection._split.StratifiedKFold",
-    "sklearn.neighbors._ball_tree.BallTree",
-    "sklearn.neighbors._kd_tree.KDTree",
-    "sklearn.tree._tree.Tree",
-}
 
 
 def _round_trip(objects: list[Any]) -> bytes:
@@ -64,9 +39,8 @@ def load_objects(data: bytes, trusted: Iterable[Any], foreign_version: bool) -> 
     """``foreign_version`` says that another version of scikit-learn saved them."""
     import skops.io
 
-    names = {t if isinstance(t, str) else f"{t.__module__}.{t.__name__}" for t in trusted}
     found = skops.io.get_untrusted_types(data=data)
-    if unknown := sorted(set(found) - _KNOWN - names):
+    if unknown := sorted(not_known(set(found) - set(map(full_name, trusted)), data)):
         raise ValueError(
             f"The model holds types that are not on the known list: {unknown}. Loading imports "
             "them; if you trust its source, pass that list as trusted= (or each with --trust)."
