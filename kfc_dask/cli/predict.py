@@ -20,6 +20,7 @@ from kfc_dask.loading import load
 from kfc_dask.store.fingerprints import rows_fingerprint
 from kfc_dask.store.locations import Location
 from kfc_dask.store.outputs import existing_output, fallback_counts, write_output
+from kfc_dask.store.writers import sole_writer
 from kfc_dask.tables.export import write_table
 from kfc_dask.tables.preprocessing import as_text
 from kfc_dask.tables.selection import find_columns, model_input, unseen_categories, wanted_names
@@ -150,7 +151,8 @@ def predict(
     setting = options.Setting(
         cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
     )
-    with setting.opened(data, wanted_names(ensemble)) as (table, _):
+    with sole_writer(array), setting.opened(data, wanted_names(ensemble)) as (table, _):
+        _working_array(where, inputs, resume, overwrite)  # another writer may have come between
         kept = find_columns(table, keep or [])
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
