@@ -14,13 +14,14 @@ from kfc_dask.state import stored
 Block: TypeAlias = Any
 
 
-@stored("points", "target", "fold", "number", "weight", "splits")
+@stored("points", "target", "fold", "number", "weight", "splits", "base")
 @dataclass(frozen=True, eq=False)
 class Records:
     """Named arrays with a row each: calibration rows, or queries, which have points alone.
 
     ``number`` is a row's position in the data given to ``fit``, and ``weight`` how many rows it
-    stands for. Rows in tree order list their block's ``splits``.
+    stands for. Rows in tree order list their block's ``splits``. ``base`` is a stack's prediction,
+    where the points no longer show the predictions.
     """
 
     points: np.ndarray
@@ -29,10 +30,16 @@ class Records:
     number: Any = None
     weight: Any = None
     splits: Any = None
+    base: Any = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: array for name, array in vars(self).items() if array is not None}
+
+    @property
+    def features(self) -> np.ndarray:
+        """What an aggregator reads of a row beside its target."""
+        return self.points if self.base is None else self.base
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -72,6 +72,10 @@ class Loss:
         means = [np.mean(self.function(truth, guess)) for guess in guesses.swapaxes(0, 1)]
         return np.array(means) * len(y)
 
+    def each(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
+        """Each row's loss, for a built-in one."""
+        return _FORMULAS[self.name](y, guess, self.parameter)
+
     def slopes(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """Each row's derivative with respect to its guess."""
         return _SLOPES[self.name](y, guess, self.parameter)

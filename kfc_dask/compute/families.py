@@ -113,6 +113,13 @@ class Profile(NamedTuple):
             reach=float(family.reach(p)) if family.reach else np.inf,
         )
 
+    def elasticity(self, u: np.ndarray) -> np.ndarray:
+        """u K'(u) / K(u) in NumPy, for a family that has a gradient."""
+        elasticity = list(FAMILIES.values())[self.code].elasticity
+        assert elasticity is not None
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return elasticity(u, self.p)
+
     def formula(self, u: np.ndarray) -> np.ndarray:
         """The family's formula in NumPy: -log K(u) if it decays, and K(u) otherwise."""
         return list(FAMILIES.values())[self.code].formula(u, self.p)

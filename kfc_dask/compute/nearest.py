@@ -1,8 +1,10 @@
 """Each query's k nearest rows."""
 
+from itertools import pairwise
+
 import numpy as np
 
-from kfc_dask.compute.distances import Metric, scaled_distance
+from kfc_dask.compute.distances import SQEUCLIDEAN, Metric, scaled_distance
 from kfc_dask.compute.jit import compiled
 from kfc_dask.compute.lanes import any_less, load, store
 from kfc_dask.compute.tiles import aligned_zeros, plain, to_tiles
@@ -19,7 +21,7 @@ def _fill(
 ) -> None:
     lanes, last = tiles.shape[2], found.shape[1] - 1
     for t in range(len(tiles)):
-        scratch[1] = np.inf  # each lane's k-th distance so far
+        scratch[1] = found[t * lanes : (t + 1) * lanes, last, 0]  # each lane's k-th distance so far
         tile = tiles[t]
         for j in range(len(rows)):
             distance = scaled_distance(metric, tile, rows, j)
@@ -44,6 +46,26 @@ def nearest_rows(
     found = np.full((len(tiles) * tiles.shape[-1], k, 2), [np.inf, -1.0])
     _fill(metric, tiles, plain(rows), plain(numbers), aligned_zeros((2, tiles.shape[-1])), found)
     return found[: len(queries)]
+
+
+def nearest_in_prefixes(
+    k: int, queries: np.ndarray, rows: np.ndarray, numbers: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """The same among ``rows[:end]`` for each of the rising ``ends``: shape (query, end, k, 2).
+
+    The distances are squared Euclidean ones, in single precision.
+    """
+    tiles, metric = to_tiles(queries, np.float32), Metric(SQEUCLIDEAN, 0.0, rows.shape[1])
+    rows, numbers, lanes = plain(rows, np.float32), plain(numbers[:, None]), tiles.shape[-1]
+    found, scratch = (
+        np.full((len(tiles) * lanes, k, 2), [np.inf, -1.0]),
+        aligned_zeros((2, lanes), np.float32),
+    )
+    prefixes = np.empty((len(queries), len(ends), k, 2))
+    for i, (start, stop) in enumerate(pairwise([0, *ends])):
+        _fill(metric, tiles, rows[start:stop], numbers[start:stop], scratch, found)
+        prefixes[:, i] = found[: len(queries)]
+    return prefixes
 
 
 def merge_nearest(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:

@@ -1,0 +1,104 @@
+"""The loss of a batch's leave-one-out estimates, and its gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.components.kernels import Kernel
+from kfc_dask.components.losses import Loss
+from kfc_dask.compute.listed_pairs import pair_distances, pair_forces, pair_products, pair_sums
+from kfc_dask.metric.neighbors import Batch, project
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """The estimate base + z . slopes + gain x sum(w x residual) / (sum(w) + prior).
+
+    The weight is w = K(|matrix (z - z')|), and a residual is what the first two terms leave.
+    """
+
+    matrix: np.ndarray
+    prior: float
+    gain: float
+    slopes: np.ndarray  # (columns, outputs)
+
+    def base(self, rows: Records) -> np.ndarray:
+        return rows.base + rows.points @ self.slopes.astype(rows.points.dtype)
+
+
+def _projected(batch: Batch, matrix: np.ndarray) -> np.ndarray:
+    return project(batch.rows.points, matrix.astype(batch.rows.points.dtype))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """With ``classes``, the targets are class codes and the loss is the Brier score.
+
+    Gradients are divided by ``unit``, a typical loss, so that they do not depend on y's unit.
+    """
+
+    kernel: Kernel
+    loss: Loss
+    classes: int = 0
+    unit: float = 1.0
+
+    def truth(self, rows: Records) -> np.ndarray:
+        column = rows.target[:, None]
+        return 1.0 * (column == np.arange(self.classes)) if self.classes else column
+
+    def losses(self, truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
+        """One for each row."""
+        return self.loss.each(truth, guess).sum(axis=-1)
+
+    def distances(self, matrix: np.ndarray, batch: Batch) -> np.ndarray:
+        return pair_distances(_projected(batch, matrix), batch.own, batch.others)
+
+    def _shares(
+        self, at: Smoothing, u: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each neighbour's share of the weight, and the prior's."""
+        # Relative to the largest weight, so that none underflows.
+        logs = np.where(counts > 0, self.kernel.log2(u), -np.inf)
+        top = np.maximum(logs.max(axis=1, keepdims=True), -900.0 if at.prior else -1e300)
+        weights = np.exp2(np.maximum(logs - top, -100.0)) * counts * (logs > -np.inf)
+        prior = at.prior and at.prior * np.exp2(-top)
+        divisor = np.maximum(weights.sum(axis=1, keepdims=True) + prior, 1e-300)
+        return weights / divisor, prior / divisor
+
+    def guesses(self, at: Smoothing, batch: Batch) -> np.ndarray:
+        base, (shares, _) = (
+            at.base(batch.rows),
+            self._shares(at, self.distances(at.matrix, batch), batch.counts),
+        )
+        local = pair_sums(shares, batch.others, self.truth(batch.rows) - base)
+        return base[batch.own] + at.gain * local
+
+    def with_gradient(self, at: Smoothing, batch: Batch) -> tuple[float, Smoothing]:
+        """The mean loss, and its derivatives; that for the prior is by its logarithm."""
+        rows, own, others = batch.rows, batch.own, batch.others
+        points, truth, base = _projected(batch, at.matrix), self.truth(rows), at.base(rows)
+        u, residuals = pair_distances(points, own, others), truth - base
+        shares, prior_share = self._shares(at, u, batch.counts)
+        local = pair_sums(shares, others, residuals)
+        guess = base[own] + at.gain * local
+        pull = self.loss.slopes(truth[own], guess) / (len(own) * self.unit)
+
+        # The derivative by the logarithm of each weight, and from that by each squared distance.
+        by_mean = (pull * local).sum(axis=1, keepdims=True)
+        by_weight = at.gain * shares * (pair_products(pull, others, residuals) - by_mean)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            strengths = by_weight * self.kernel.profile.elasticity(u) / (u * u)
+        strengths[(u < 1e-9) | (shares < 1e-12)] = 0.0
+        forces = pair_forces(points, own, others, strengths)
+        by_matrix = (
+            np.einsum("um,um->m", forces, rows.points)
+            if at.matrix.ndim == 1
+            else forces.T @ rows.points
+        )
+        by_slopes = (rows.points[own] - at.gain * pair_sums(shares, others, rows.points)).T @ pull
+        by_prior = -at.gain * float((by_mean * prior_share).sum())
+        gradient = Smoothing(
+            by_matrix.astype(np.float64), by_prior, float(by_mean.sum()), by_slopes
+        )
+        return float(self.losses(truth[own], guess).mean()) / self.unit, gradient
