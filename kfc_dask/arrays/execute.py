@@ -1,6 +1,7 @@
 """Running graphs with progress reports: on the active client, else on Dask's threads."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import dask
@@ -42,6 +43,12 @@ def _submit(client: Client, graph: dict[Any, Any], keys: list[Any]) -> list[Futu
         return client.get(graph, keys, sync=False)
 
 
+def _counting(keys: set[Any], advance: Callable[[int], None]) -> tuple[Any, ...]:
+    """Dask's local schedulers take (start, start_state, pretask, posttask, finish)."""
+    done = count(1)
+    return None, None, None, lambda key, *_: advance(next(done)) if key in keys else None, None
+
+
 def _run(graph: dict[Any, Any], keys: list[Any], advance: Callable[[int], None] | None) -> Any:
     client = active_client()
     if client is not None and advance is not None:
@@ -51,8 +58,9 @@ def _run(graph: dict[Any, Any], keys: list[Any], advance: Callable[[int], None] 
                 future.result()
             advance(done)
         return client.gather(futures)
+    options = {} if advance is None else {"callbacks": [_counting(set(keys), advance)]}
     with one_blas_thread, dask.config.set(_LARGE_GRAPHS if client else {}):
-        return list((get_scheduler() or dask.threaded.get)(graph, keys))
+        return list((get_scheduler() or dask.threaded.get)(graph, keys, **options))
 
 
 def _reporter(stage: str, before: int, total: int) -> Callable[[int], None] | None:

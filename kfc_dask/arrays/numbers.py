@@ -1,12 +1,25 @@
 """Blocks as finite numbers, with errors that name the column and the row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.rows import Rows
+
+RAW_TABLE_ADVICE = (
+    "X has text, dates or gaps. AutoCOBRARegressor and AutoCOBRAClassifier take such a table as "
+    "it is."
+)
+
+
+def has_text_or_gaps(block: Block) -> bool:
+    frame = pd.DataFrame(block)
+    return any(dtype.kind not in "fiub" for dtype in frame.dtypes) or bool(
+        frame.isna().any(axis=None)
+    )
 
 
 def column_labels(rows: Rows, name: str) -> list[str]:
@@ -78,6 +91,17 @@ def checked_finite(rows: Rows, name: str) -> Rows:
 def _largest(block: Block, positions: np.ndarray, labels: list[str]) -> tuple[float, str | None]:
     numbers = as_numbers(block, labels)
     return float(np.abs(numbers).max()), first_fault(numbers, positions, labels)
+
+
+@contextmanager
+def advising_on_raw_tables() -> Iterator[None]:
+    """Around a check that X is finite numbers: its error says what takes other tables."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if str(error).startswith(("Expected numbers", "Found NaN")):
+            error.add_note(RAW_TABLE_ADVICE)
+        raise
 
 
 def largest_magnitude(rows: Rows, name: str) -> float:

@@ -3,10 +3,8 @@
 import json
 import logging
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -15,16 +13,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.table import Table
 
-from kfc_dask.arrays.progress import reporting_to
+from kfc_dask.arrays.progress import Lines, reporting_to
 
 # Without markup, a column called "[red]" is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-_SECONDS_BETWEEN_LINES = 5.0
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 90 else str(timedelta(seconds=round(seconds)))
 
 
 def _plain(value: Any) -> Any:
@@ -66,23 +59,6 @@ def show(result: dict[str, Any], as_json: bool) -> None:
             out.print(f"{name.replace('_', ' ')}: {text}")
 
 
-class _Lines:
-    def __init__(self) -> None:
-        self.stage, self.done, self.first, self.started, self.printed = "", 0, 0, 0.0, 0.0
-
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        now = time.monotonic()
-        if stage != self.stage or done < self.done:
-            self.stage, self.first, self.started, self.printed = stage, done, now, now
-            err.print(f"{stage}: {done}/{total}")
-        elif done > self.done and (done == total or now - self.printed > _SECONDS_BETWEEN_LINES):
-            elapsed, self.printed = now - self.started, now
-            left = duration(elapsed * (total - done) / (done - self.first))
-            status = f"took {duration(elapsed)}" if done == total else f"{left} remaining"
-            err.print(f"{stage}: {done}/{total}, {status}")
-        self.done = done
-
-
 class _Bars:
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
@@ -112,7 +88,7 @@ def showing_progress() -> Iterator[None]:
             with Progress(*columns, console=err) as progress, reporting_to(_Bars(progress)):
                 yield
         else:
-            with reporting_to(_Lines()):
+            with reporting_to(Lines(err.print)):
                 yield
     finally:
         logger.removeHandler(notes)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.arrays.plan import Workers
-from kfc_dask.cli.console import duration, err
+from kfc_dask.arrays.progress import duration
+from kfc_dask.cli.console import err
 from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.weighting import Weighting
@@ -29,7 +30,8 @@ def warn_if_long(what: str, pairs: float, width: int, model: Any, passes: int = 
         passes * pairs * (time.perf_counter() - started) / (512 * 4096) / Workers.current().cores
     )
     if seconds > _LONG_SECONDS:
-        advice = _ADVICE[hasattr(getattr(model, "cstep_", model), "algorithm")]
+        algorithm = getattr(getattr(model, "cstep_", model), "algorithm", None)
+        advice = "" if algorithm in ("tree", "auto") else _ADVICE[algorithm is not None]
         err.print(
             f"{what} sums over {pairs:.1e} pairs exactly: about {duration(seconds)}. {advice}"
         )

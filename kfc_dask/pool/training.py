@@ -15,6 +15,8 @@ from sklearn.dummy import DummyClassifier
 
 from kfc_dask.arrays.blocks import Block, concatenate, take
 from kfc_dask.arrays.execute import active_client, compute
+from kfc_dask.arrays.numbers import RAW_TABLE_ADVICE, has_text_or_gaps
+from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
 from kfc_dask.arrays.sources import OPAQUE
@@ -48,10 +50,14 @@ def _join(*samples: Sample) -> Sample:
     return X, y, ranks
 
 
-def joined(parts: Rows) -> Any:
-    """One sample from each block's part of it. It is delayed unless it can be had at once."""
+def joined(parts: Rows, keep: bool = False) -> Any:
+    """One sample from each block's part of it. It is delayed unless it can be had at once.
+
+    With ``keep`` the parts are computed once, however many fits follow.
+    """
     if parts.eager and active_client() is None:
         return _join(*parts.blocks("sampling"))
+    parts = parts.scheduled().persisted() if keep else parts
     return dask.delayed(_join)(*parts.array().to_delayed(optimize_graph=False))
 
 
@@ -81,6 +87,8 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
             estimator.fit(X, y)
     except Exception as error:
         error.add_note(f"Raised while fitting the base estimator {name!r} on {len(y):,} rows.")
+        if isinstance(error, ValueError | TypeError) and has_text_or_gaps(X):
+            error.add_note(RAW_TABLE_ADVICE)
         raise
     return estimator, len(y)
 
@@ -94,9 +102,15 @@ def fit_all(fits: Sequence[tuple[Callable[[Sample], Any], Any]], n_jobs: int | N
             [dask.delayed(fit)(sample) for fit, sample in fits], "fitting base estimators"
         )
     ready = compute(samples, "sampling") if dask.is_dask_collection(samples[0]) else samples
-    return joblib.Parallel(n_jobs=-1 if n_jobs is None else n_jobs, prefer="threads")(
-        joblib.delayed(fit)(sample) for fit, sample in zip(functions, ready, strict=True)
+    parallel = joblib.Parallel(
+        -1 if n_jobs is None else n_jobs, prefer="threads", return_as="generator"
     )
+    fitted = []
+    with Steps("fitting base estimators", len(fits)) as progress:
+        for result in parallel(joblib.delayed(f)(s) for f, s in zip(functions, ready, strict=True)):
+            fitted.append(result)
+            progress.advance()
+    return fitted
 
 
 def fit_pool(
