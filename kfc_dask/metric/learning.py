@@ -1,0 +1,153 @@
+"""The search for a metric: a few starts, rounds of descent, and held-out rows that choose.
+
+Each round finds a batch's neighbours among all rows, in one pass, and takes some steps on them.
+The rounds do not grow with the rows, so the cost is linear in those.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.progress import Steps
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.metric.descent import Adam, Parameters
+from kfc_dask.metric.neighbors import fetch, find_batch
+from kfc_dask.metric.objective import Objective, Smoothing
+from kfc_dask.metric.starts import broad_scales, typical_gaps
+
+_HELD_OUT_ROWS, _ROUND_ROWS, _STEP_ROWS, _STEPS_A_ROUND = 3000, 2048, 256, 16
+# After the first rounds, a wider table goes on with the columns of largest scale.
+MOST_COLUMNS = 32
+# In the narrow start, a row's nearest neighbour is this far, in units of the kernel.
+_NARROW_GAP = 1.5
+_NO_MIX = np.empty((0, 0))
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """What is learned beside the matrix, and from where.
+
+    ``slopes`` marks the columns whose linear effect is learned, in steps of that size.
+    """
+
+    prior: float
+    learns_prior: bool
+    learns_gain: bool
+    slopes: np.ndarray
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A smoothing on some ``columns`` of z, and the held-out rows' estimates and losses by it."""
+
+    kind: str
+    smoothing: Smoothing
+    columns: np.ndarray
+    guesses: np.ndarray
+    losses: np.ndarray
+
+
+def _of_columns(block: Records, columns: np.ndarray) -> Records:
+    return replace(block, points=np.ascontiguousarray(block.points[:, columns]))
+
+
+class MetricSearch:
+    """``rows`` are numbered by shuffled ranks, of which the first are held out."""
+
+    def __init__(self, rows: Rows, objective: Objective, freedom: Freedom, seed: int) -> None:
+        self.rows, self.objective, self.freedom = rows, objective, freedom
+        self.held = fetch(rows, np.arange(max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)))
+        self.columns, self.rounds, self.rng = np.arange(rows.width), 0, np.random.default_rng(seed)
+
+    def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Checkpoint:
+        """The best smoothing of this kind. A start gets ``effort`` rounds, the best one more."""
+        starts = self._starts(fine)
+        with Steps("learning the metric", (len(starts) + 4) * effort) as self.progress:
+            ends = [self._descend(start, effort, 0.2)[-1] for start in starts]
+            found = [self._checkpoint(end) for end in ends]
+            at = self._narrowed(ends[int(np.argmin([each.losses.mean() for each in found]))])
+            if kind != "diagonal":
+                at = replace(at, mix=np.eye(len(self.columns)))
+            later = list(
+                map(self._checkpoint, self._descend(at, 4 * effort, 0.06)[effort - 1 :: effort])
+            )
+        best = min(later if kind == "full" else found + later, key=lambda each: each.losses.mean())
+        return best if kind != "auto" or self._beats_none(best) else self.none()
+
+    def none(self) -> Checkpoint:
+        """No local correction: the base alone."""
+        width, held = len(self.columns), self.held
+        smoothing = Smoothing(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, held.base.shape[1])))
+        losses = self.objective.losses(self.objective.truth(held), held.base)
+        return Checkpoint("none", smoothing, self.columns, held.base, losses)
+
+    def _beats_none(self, best: Checkpoint) -> bool:
+        """By over a standard error, since the best of several checkpoints is partly luck."""
+        gains = self.none().losses - best.losses
+        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
+
+    def _starts(self, fine: np.ndarray | None) -> list[Parameters]:
+        """A broad kernel, a narrow one, and any that is ``fine`` in single columns."""
+        broad, free = broad_scales(self.held.points), self.freedom
+        batch = find_batch(self.rows, self.held[:_STEP_ROWS], broad, 0)
+        u = self.objective.distances(broad, batch)
+        nearest = np.where((batch.counts > 0) & (u > 0), u, np.inf).min(axis=1)
+        narrow = broad * np.clip(_NARROW_GAP / np.median(nearest), 3.0, 100.0)
+        slopes, starts = np.zeros((len(broad), self.held.base.shape[1])), []
+        for scales, prior in [(broad, 1.0), (narrow, 0.3)] + (
+            [] if fine is None else [(fine, 1.0)]
+        ):
+            with np.errstate(divide="ignore"):
+                log_prior = np.log(np.array(prior if free.learns_prior else free.prior))
+            starts.append(Parameters(np.log(scales), log_prior, np.array(1.0), slopes, _NO_MIX))
+        return starts
+
+    def _narrowed(self, at: Parameters) -> Parameters:
+        if len(self.columns) <= MOST_COLUMNS:
+            return at
+        spreads = typical_gaps(self.held.points)
+        merit = np.where(self.freedom.slopes > 0, np.inf, np.exp(at.log_scales) * np.sqrt(spreads))
+        self.columns = np.sort(np.argsort(-merit, kind="stable")[:MOST_COLUMNS])
+        self.held, like = (_of_columns(each, self.columns) for each in (self.held, self.rows.like))
+        self.rows = self.rows.map(_of_columns, self.columns, like=like)
+        return at.of_columns(self.columns)
+
+    def _descend(self, start: Parameters, rounds: int, rate: float) -> list[Parameters]:
+        """The parameters after each round."""
+        free, first, total = self.freedom, len(self.held), len(self.rows)
+        rates = Parameters(
+            np.array(rate),
+            np.array(rate * free.learns_prior),
+            np.array(0.02 * free.learns_gain),
+            free.slopes[self.columns, None],
+            np.array(0.03),
+        )
+        adam, visited, size = (
+            Adam(start, rates, rounds * _STEPS_A_ROUND),
+            [],
+            min(_ROUND_ROWS, total - first),
+        )
+        for _ in range(rounds):
+            ranks = first + (self.rounds * size + np.arange(size)) % (total - first)
+            offset = int(self.rng.integers(total))
+            batch = find_batch(
+                self.rows, fetch(self.rows, ranks), adam.at.smoothing().matrix, offset
+            )
+            count = -(-size // _STEP_ROWS)
+            parts = [batch.part(slice(i, None, count)) for i in range(count)]
+            for step in range(_STEPS_A_ROUND):
+                adam.step(self.objective.with_gradient(adam.at.smoothing(), parts[step % count])[1])
+            visited.append(adam.at)
+            self.rounds += 1
+            self.progress.advance()
+        return visited
+
+    def _checkpoint(self, at: Parameters) -> Checkpoint:
+        smoothing = at.smoothing()
+        batch = find_batch(self.rows, self.held, smoothing.matrix, len(self.held))
+        guesses = self.objective.guesses(smoothing, batch)
+        losses = self.objective.losses(self.objective.truth(self.held), guesses)
+        return Checkpoint(
+            "full" if at.mix.size else "diagonal", smoothing, self.columns, guesses, losses
+        )
