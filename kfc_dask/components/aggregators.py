@@ -96,6 +96,11 @@ class WeightedMean(Aggregator):
         return self.learned[0] + self.ratios(sums, 1)
 
 
+def _with_prior(mass: np.ndarray, prior: float, shift: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return mass + (prior and prior * np.exp2(shift))
+
+
 @stored("min_weight", "learned", "prior", "origin")
 @dataclass(frozen=True, eq=False)
 class ResidualMean(Aggregator):
@@ -132,8 +137,7 @@ class ResidualMean(Aggregator):
         return np.column_stack([np.ones(len(targets)), targets - self.stack(points)])
 
     def divisor(self, sums: Sums) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return self.mass(sums) + (self.prior and self.prior * np.exp2(sums.shift))
+        return _with_prior(self.mass(sums), self.prior, sums.shift)
 
     def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
         return (self.ratios(sums, 1).T + self.stack(queries)).T
@@ -176,6 +180,54 @@ class WeightedVote(Aggregator):
         return shares
 
 
+@stored("min_weight", "learned", "prior", "gain", "classes")
+@dataclass(frozen=True, eq=False)
+class LocalCorrection(Aggregator):
+    """A stack's answer, which comes with each row, plus ``gain`` times its residuals' mean.
+
+    That mean counts ``prior`` rows of residual zero. With ``classes``, a residual is the class's
+    indicator less its probability.
+    """
+
+    prior: float = 1.0
+    gain: float = 1.0
+    classes: int = 0
+
+    @property
+    def width(self) -> int:
+        return 1 + max(self.classes, 1)
+
+    def _truth(self, targets: np.ndarray) -> np.ndarray:
+        column = targets[:, None]
+        return 1.0 * (column == np.arange(self.classes)) if self.classes else column
+
+    def statistics(self, base: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.append(len(targets), self._truth(targets).sum(axis=0))
+
+    def learn(self, statistics: np.ndarray) -> Self:
+        return replace(self, learned=statistics[1:] / statistics[0])
+
+    def values(self, base: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(targets)), self._truth(targets) - base])
+
+    def divisor(self, sums: Sums) -> np.ndarray:
+        return _with_prior(self.mass(sums), self.prior, sums.shift)
+
+    def ratios(self, sums: Sums, column: int) -> np.ndarray:
+        return self.gain * super().ratios(sums, column)
+
+    def finalize(self, sums: Sums, base: np.ndarray) -> np.ndarray:
+        local = np.stack([self.ratios(sums, column) for column in range(1, self.width)], axis=-1)
+        base = base.reshape(len(base), *[1] * (local.ndim - 2), -1)
+        return as_probabilities(base, base + local) if self.classes else (base + local)[..., 0]
+
+
+def as_probabilities(base: np.ndarray, corrected: np.ndarray) -> np.ndarray:
+    """A correction takes at most three quarters of a probability, so none becomes zero."""
+    shares = np.maximum(corrected, base / 4)
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
 REGRESSION_AGGREGATORS: dict[str, Callable[..., Aggregator]] = {
     "weighted_mean": lambda: WeightedMean(),
     "wm": lambda: WeightedMean(),
@@ -193,7 +245,7 @@ def resolve_aggregator(spec: Any, params: Mapping[str, Any] | None, classifier: 
     if not isinstance(spec, Aggregator) or params:
         known = CLASSIFICATION_AGGREGATORS if classifier else REGRESSION_AGGREGATORS
         return build("aggregator", known, spec, params)
-    if classifier != hasattr(spec, "classes"):
+    if classifier != bool(getattr(spec, "classes", 0)):
         wanted = "class shares, as WeightedVote does" if classifier else "numbers"
         raise ValueError(f"The aggregator must give {wanted}, and {type(spec).__name__} does not.")
     return spec

@@ -1,6 +1,13 @@
-"""A ridge stack of the predictions, from sums that add up over blocks."""
+"""Stacks of the predictions: ridge, from sums that add up over blocks, and logistic."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from kfc_dask.state import stored
 
 # Penalties, as shares of the largest eigenvalue, among which generalised cross-validation picks.
 _PENALTIES = np.geomspace(1e-11, 1.0, 45)
@@ -29,3 +36,61 @@ def ridge(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # The largest of the penalties that only rounding tells apart.
     chosen = np.flatnonzero(scores <= scores.min() * (1 + 1e-6))[-1]
     return means, axes @ (along * inverse[chosen])
+
+
+@stored("centre", "coefficients", "intercept")
+@dataclass(frozen=True, eq=False)
+class LinearStack:
+    """The column intercept + (P - centre) . coefficients."""
+
+    centre: np.ndarray
+    coefficients: np.ndarray
+    intercept: float
+
+    @classmethod
+    def fitted(cls, P: np.ndarray, y: np.ndarray) -> Self:
+        table = np.column_stack([P, y])
+        centre = table.mean(axis=0)
+        return cls(centre[:-1], ridge(gram(table - centre))[1], float(centre[-1]))
+
+    def __call__(self, P: np.ndarray) -> np.ndarray:
+        return (self.intercept + (P - self.centre) @ self.coefficients)[:, None]
+
+
+def _log_probabilities(P: np.ndarray, classes: int) -> np.ndarray:
+    """Shape (row, class, model). A model that rules a class out is taken as merely very sure."""
+    return (
+        np.log(np.maximum(P, 1e-6))
+        .reshape(len(P), P.shape[1] // classes, classes)
+        .transpose(0, 2, 1)
+    )
+
+
+@stored("weights", "biases")
+@dataclass(frozen=True, eq=False)
+class LogisticStack:
+    """Multinomial logistic regression on log probabilities: a weight a model, a bias a class."""
+
+    weights: np.ndarray
+    biases: np.ndarray
+
+    @classmethod
+    def fitted(cls, P: np.ndarray, codes: np.ndarray, classes: int) -> Self:
+        logs, happened = _log_probabilities(P, classes), codes[:, None] == np.arange(classes)
+        models = logs.shape[2]
+        # A weak pull towards the models' plain mean, for classes with few rows or none wrong.
+        usual = np.append(np.full(models, 1 / models), np.zeros(classes))
+
+        def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
+            scores = log_softmax(logs @ theta[:models] + theta[models:], axis=1)
+            errors, gap = np.exp(scores) - happened, theta - usual
+            slopes = np.append(np.tensordot(errors, logs, 2), errors.sum(axis=0))
+            return (2 * gap @ gap - scores[happened].sum()) / len(P), (slopes + 4 * gap) / len(P)
+
+        bounds = [(0, None)] * models + [(None, None)] * classes
+        theta = minimize(loss, usual, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-12).x
+        return cls(theta[:models], theta[models:])
+
+    def __call__(self, P: np.ndarray) -> np.ndarray:
+        scores = _log_probabilities(P, len(self.biases)) @ self.weights + self.biases
+        return np.exp(log_softmax(scores, axis=1))

@@ -35,7 +35,7 @@ class Terms:
         """Equal points are merged if there are enough queries for that to pay."""
         if self.fold is not None:
             block = block[self.kept(block)]
-        points, values = block.points, self.aggregator.values(block.points, block.target)
+        points, values = block.points, self.aggregator.values(block.features, block.target)
         if self.squares:
             values = np.column_stack([values, values[:, 1] ** 2])
         if block.weight is not None:

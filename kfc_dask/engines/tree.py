@@ -50,7 +50,8 @@ class TreeSums:
         """From some calibration rows. The axes are turned, as predictions are nearly collinear."""
         centre, y = sample.points.mean(axis=0), sample.target - sample.target.mean()
         points = sample.points - centre
-        errors = y - points @ np.linalg.lstsq(points, y)[0]
+        stacked = sample.base is not None
+        errors = y - (sample.base[:, 0] if stacked else points @ np.linalg.lstsq(points, y)[0])
         return cls(centre, np.linalg.eigh(points.T @ points)[1], float(errors.std()), share)
 
     def turned(self, points: np.ndarray) -> np.ndarray:

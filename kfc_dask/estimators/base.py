@@ -1,8 +1,11 @@
 """What every estimator shares: fitting as a whole, the check of queries, pickling and storage."""
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
 
 import dask.array as da
@@ -12,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.plan import ChunkSettings
+from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.estimators.columns import matched_columns, record_columns
 from kfc_dask.estimators.peer_names import refuse_peer_names
@@ -68,14 +72,21 @@ class Estimator(BaseEstimator):
         record_columns(fresh, tables.whole.X)
         if part := tables.calibration:
             tables = replace(tables, calibration=replace(part, X=matched_columns(fresh, part.X)))
-        set_attributes(fresh, fitter(tables))
+        with self._progress():
+            set_attributes(fresh, fitter(tables))
         if preprocessing:
             fresh.preprocessing_ = preprocessing
         set_attributes(fresh, fresh.shown_attributes())
         settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
         settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
+        if settings.get("metric") == "fixed":  # so that outputs from before it existed still resume
+            del settings["metric"]
         fresh.fingerprint_ = settings_fingerprint(settings)
         return self.take_over(fresh)
+
+    def _progress(self) -> AbstractContextManager[Any]:
+        wanted = getattr(self, "verbose", 0) and listener.get() is None
+        return reporting_to(Lines(partial(print, file=sys.stderr))) if wanted else nullcontext()
 
     def take_over(self, other: "Estimator") -> Self:
         """Replace the fitted attributes by another estimator's."""
@@ -118,7 +129,8 @@ class Estimator(BaseEstimator):
         # A result can be assigned to a Dask DataFrame only if it has the same partitions.
         if isinstance(table.source, da.Array) and hasattr(X, "divisions"):
             return result.delivered(lazy, table.source.chunks[0])
-        return result.delivered(lazy)
+        with self._progress():
+            return result.delivered(lazy)
 
     def predict_to_zarr(
         self,
@@ -153,7 +165,8 @@ class Estimator(BaseEstimator):
         zarr.Array
             The finished output, open for reading.
         """
-        return predict_to_zarr(self, X, Location.of(path), method, resume, overwrite, kwargs)
+        with self._progress():
+            return predict_to_zarr(self, X, Location.of(path), method, resume, overwrite, kwargs)
 
     # Storage.
 

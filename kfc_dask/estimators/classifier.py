@@ -56,7 +56,8 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
         Also ``log_loss``, ``zero_one``, ``hinge`` for two classes, or your own
         ``loss(class codes, shares)``.
     **others
-        The other arguments are those of ``GradientCOBRA``, without the tree, float32 and descent.
+        The other arguments are those of ``GradientCOBRA``, without the tree, float32, descent
+        and ``metric``.
 
     Attributes
     ----------
@@ -108,6 +109,7 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
         store: Any = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         keep_arguments(self, locals())
 

@@ -67,8 +67,9 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         Replaces 30 in the scale ``30 / (max|y| * M)`` of the predictions.
     min_weight : float, default=1e-300
         At or below this sum of weights a query gets ``global_mean_``.
-    algorithm : {"exact", "tree"}, default="exact"
+    algorithm : {"exact", "tree", "auto"}, default="exact"
         The tree sums far groups of rows by their summaries, which is much faster on many rows.
+        ``"auto"`` tries it from 300,000 calibration rows on.
     approx_tol : float, default=0.01
         The tree's RMS deviation from the exact prediction, in cross-validated RMSEs; a single row
         may deviate by ten times that. It is measured at fit, not proved.
@@ -89,12 +90,21 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         Base estimators fitted at a time when there is no client; by default one a core.
     random_state : int, RandomState or None
         Seeds the split, the folds, the samples and base estimators without a seed.
+    metric : {"fixed", "diagonal", "full", "auto"}, default="fixed"
+        Learn a matrix A and take ``|A (z - z')|`` between standardised rows as the scaled distance:
+        a scale for each column, a full matrix, or whichever of those and none does best on held-out
+        rows.
+    verbose : int, default=0
+        Show the progress of fits and predictions on standard error.
 
     Attributes
     ----------
     bandwidth_ : float
     optimization_outputs_ : dict
         ``method``, ``score``, ``evaluations``, ``history`` and ``bandwidth``.
+    metric_ : DataFrame
+        A learned A, with a column for each of z.
+    metric_kind_ : {"fixed", "diagonal", "full", "none"}
     n_iter_ : int
     algorithm_, algorithm_reason_ : str
         What runs, and why if that is the exact sum although the tree was asked for.
@@ -159,6 +169,8 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         store: Any = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        metric: str = "fixed",
+        verbose: int = 0,
     ) -> None:
         keep_arguments(self, locals())
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
-from kfc_dask.arrays.numbers import means_and_spreads
+from kfc_dask.arrays.numbers import advising_on_raw_tables, means_and_spreads
 from kfc_dask.estimators.base import Fitter, keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
@@ -17,7 +17,8 @@ from kfc_dask.state import stored
 
 
 def _standardised(material: Material) -> Embedding:
-    means, spreads = means_and_spreads(material.P, "X")
+    with advising_on_raw_tables():
+        means, spreads = means_and_spreads(material.P, "X")
     return Embedding(InputSpace(material.labels), projection=Projection(means, 1 / spreads))
 
 
@@ -77,6 +78,8 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
         calibration_chunk: int | str = "auto",
         store: Any = None,
         random_state: Any = None,
+        metric: str = "fixed",
+        verbose: int = 0,
     ) -> None:
         keep_arguments(self, locals())
 

@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.numbers import column_labels
+from kfc_dask.arrays.numbers import advising_on_raw_tables, column_labels
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.registry import look_up, positive
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
@@ -130,7 +130,8 @@ class BaseKFC(KernelMethods, Estimator):
         say = print if self.verbose else logger.debug
         with Scratch(getattr(combiner, "store", None)) as scratch:
             used = computed_once(tables, scratch)
-            low, high, centre = column_summary(used.whole.X)
+            with advising_on_raw_tables():
+                low, high, centre = column_summary(used.whole.X)
             divergences = [each.rescaled(low, high) if wanted else each for each, wanted in chosen]
             for divergence in divergences:
                 divergence.check_domain(low, high, column_labels(used.whole.X, "X"))
@@ -231,7 +232,7 @@ class KFCRegressor(RegressorMixin, BaseKFC):
     n_jobs : int, optional
         Local models fitted at a time when there is no client.
     verbose : int, default=0
-        Print a line after each step.
+        Print a line after each step, and progress on standard error.
     random_state : int, RandomState or None
 
     Attributes

@@ -107,6 +107,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         store: Any = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        metric: str = "fixed",
+        verbose: int = 0,
     ) -> None:
         keep_arguments(self, locals())
 
@@ -174,6 +176,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
 
     def _spaces(self) -> tuple[slice, slice]:
         split = self.fitted_model().smoother.embedding.split
+        if self.metric_kind_ != "fixed":
+            raise AttributeError("A learned metric mixes the two spaces: see mix_features_.")
         return slice(split), slice(split, None)
 
     @property

@@ -16,6 +16,7 @@ from kfc_dask.estimators.base import Estimator
 from kfc_dask.estimators.methods import KernelMethods
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.fitting.data import FitData
+from kfc_dask.model.embedding import LearnedMetric
 from kfc_dask.model.model import Model, Tuning
 from kfc_dask.tuning.folds import Fold, list_folds
 from kfc_dask.tuning.search import tied
@@ -173,6 +174,10 @@ class SmoothingEstimator(KernelMethods, Estimator):
             "approximation_max_error_": tree.worst_error if tree else 0.0,
             "store_path_": model.store_path,
         }
+        shown["metric_kind_"] = "fixed"
+        if isinstance(metric := smoother.embedding.projection, LearnedMetric):
+            shown["metric_"] = pd.DataFrame(metric.matrix, columns=metric.names)
+            shown["metric_kind_"] = metric.kind
         if model.pool:
             shown["estimators_"] = list(model.pool.members.values())
             shown["train_rows_"] = model.pool.train_rows

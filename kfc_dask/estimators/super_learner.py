@@ -44,7 +44,7 @@ class SuperLearner(RegressorMixin, Estimator):
         get the non-negative weights that sum to one and have the least squared error.
     n_fold : int, default=10
         The folds of the out-of-fold predictions, and of the choice among meta learners.
-    max_train_rows, store, n_jobs, random_state
+    max_train_rows, store, n_jobs, random_state, verbose
         As for ``GradientCOBRA``; ``store`` holds working files during the fit alone.
 
     Attributes
@@ -75,6 +75,7 @@ class SuperLearner(RegressorMixin, Estimator):
         store: Any = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         keep_arguments(self, locals())
 

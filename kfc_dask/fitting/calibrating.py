@@ -10,7 +10,7 @@ import numpy as np
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.numbers import first_fault, raise_first
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.components.aggregators import Aggregator, ResidualMean
+from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.fitting.diagnosis import Tails, diagnose, trimmed_rows
 from kfc_dask.model.embedding import Embedding
 from kfc_dask.store.fingerprints import block_checksums
@@ -43,38 +43,22 @@ def kept(rows: Rows, store: Any, stage: str) -> Rows:
     return StoredRecords.write(rows, where, stage).rows()
 
 
-def _summary(
-    block: Records, positions: np.ndarray, aggregator: Aggregator, embedding: Embedding, tail: int
-) -> tuple[Any, ...]:
-    if fault := first_fault(block.points, block.number, embedding.labels):
-        return fault, None, None, None
-    order = np.argsort(block.fold, kind="stable")
-    folds = (
-        block[rows] for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1)
-    )
-    statistics = {int(f.fold[0]): aggregator.statistics(f.points, f.target) for f in folds}
-    table = np.column_stack([block.points, block.target, block.fold, block.number])
+def _inspected(block: Records, embedding: Embedding, tail: int) -> tuple[str | None, Tails | None]:
+    fault = first_fault(block.points, block.number, embedding.labels)
     predictions = block.points[:, embedding.split :] / embedding.predictions.scale
-    tails = Tails.of(block, predictions, tail) if tail else None
-    return None, statistics, block_checksums(table, positions), tails
+    return fault, Tails.of(block, predictions, tail) if tail and not fault else None
 
 
-def _add_by_key(a: dict[int, Any], b: dict[int, Any]) -> dict[int, Any]:
-    return a | {key: a.get(key, 0) + value for key, value in b.items()}
-
-
-def summarise(
-    rows: Rows, aggregator: Aggregator, embedding: Embedding, regression: bool
-) -> tuple[np.ndarray, list[float]]:
-    """The aggregator's statistics by fold, and checksums, from a pass that checks the rows."""
+def check_rows(
+    rows: Rows, embedding: Embedding, regression: bool, stacked: bool, rescaled: bool
+) -> None:
+    """Refuse values that are not finite, and report a regressor's wild rows and wrong units."""
     tail = trimmed_rows(len(rows)) if regression else 0
-    found = rows.survey(
-        _summary, rows.positions(), aggregator, embedding, tail, stage="checking predictions"
+    faults, tails = zip(
+        *rows.survey(_inspected, embedding, tail, stage="checking predictions"), strict=True
     )
-    faults, statistics, checksums, tails = zip(*found, strict=True)
     raise_first(faults)
     if regression:
-        stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
         diagnose(
             Tails.merged(list(tails), tail),
             len(rows),
@@ -82,5 +66,25 @@ def summarise(
             stacked,
             rescaled,
         )
+
+
+def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> tuple[Any, Any]:
+    order = np.argsort(block.fold, kind="stable")
+    folds = (
+        block[rows] for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1)
+    )
+    statistics = {int(f.fold[0]): aggregator.statistics(f.features, f.target) for f in folds}
+    table = np.column_stack([block.points, block.target, block.fold, block.number])
+    return statistics, block_checksums(table, positions)
+
+
+def _add_by_key(a: dict[int, Any], b: dict[int, Any]) -> dict[int, Any]:
+    return a | {key: a.get(key, 0) + value for key, value in b.items()}
+
+
+def summarise(rows: Rows, aggregator: Aggregator) -> tuple[np.ndarray, list[float]]:
+    """The aggregator's statistics, a row for each fold, and the rows' checksums."""
+    found = rows.survey(_summary, rows.positions(), aggregator, stage="summarising")
+    statistics, checksums = zip(*found, strict=True)
     by_fold = reduce(_add_by_key, statistics)
     return np.array([by_fold[fold] for fold in sorted(by_fold)]), np.sum(checksums, axis=0).tolist()

@@ -21,7 +21,8 @@ def computed_once(tables: Tables, scratch: Scratch) -> Tables:
     if not tables.costly:
         return tables
     X, y = (scratch.keep(rows, "reading the data") for rows in (tables.whole.X, tables.whole.y))
-    return replace(tables, whole=replace(tables.whole, X=X, y=y))
+    P = X if tables.as_predictions else tables.whole.P
+    return replace(tables, whole=replace(tables.whole, X=X, y=y, P=P))
 
 
 def pool_and_predictions(

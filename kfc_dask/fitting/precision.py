@@ -16,7 +16,7 @@ _WEIGHT_TOLERANCE, _ANSWER_TOLERANCE = 2e-3, 1e-2
 
 
 def _extremes(block: Records, aggregator: Aggregator) -> tuple[np.ndarray, np.ndarray, float]:
-    largest = np.abs(aggregator.values(block.points, block.target)).max()
+    largest = np.abs(aggregator.values(block.features, block.target)).max()
     return block.points.min(axis=0), block.points.max(axis=0), float(largest)
 
 

@@ -39,6 +39,7 @@ _USUAL = {
     "dtype": "float64",
     "algorithm": "exact",
     "approx_tol": 0.01,
+    "metric": "fixed",
 }
 
 
@@ -75,13 +76,16 @@ class Recipe:
     classifier: bool
     numeric: bool
     pool: PoolRecipe
-    fit_embedding: Callable[[Material], Embedding]
+    fit_embedding: Any  # from Material to an Embedding
     candidates: Candidates
     weighting: Weighting
     aggregator: aggregators.Aggregator
     loss: losses.Loss
     optimizer: Optimizer | None
-    tree_tolerance: float | None
+    algorithm: str
+    approx_tol: float
+    metric: str
+    metric_keeps_prior: bool
     chunks: ChunkSettings
     max_iter: int
     n_cv: int
@@ -134,10 +138,35 @@ def _weighting(given: dict[str, Any]) -> Weighting:
     )
 
 
+def _choice(name: str, given: dict[str, Any], known: str) -> str:
+    return look_up(name, {choice: choice for choice in known.split()}, given[name])
+
+
+def _check_learnable(
+    given: dict[str, Any],
+    weighting: Weighting,
+    aggregator: Any,
+    loss: losses.Loss,
+    classifier: bool,
+) -> None:
+    built_in = aggregators.WeightedMean, aggregators.ResidualMean, aggregators.LocalCorrection
+    needs = {
+        "distance='euclidean'": weighting.distance.name == "euclidean",
+        "no alpha_list or beta_list": given.get("alpha_list") is None
+        and given.get("beta_list") is None,
+        "a built-in kernel that is not a step": weighting.kernel.has_gradient,
+        "a built-in loss": loss.has_gradient or classifier,
+        "a built-in aggregator": type(aggregator) in built_in,
+    }
+    for need, met in needs.items():
+        if not met:
+            raise ValueError(f"metric={given['metric']!r} is learned, and needs {need}.")
+
+
 def recipe_of(
     estimator: Any,
-    fit_embedding: Callable[[Material], Embedding],
-    default_pool: Sequence[str] = (),
+    fit_embedding: Callable[[Material], Embedding] | None,
+    default_pool: Sequence[Any] = (),
     candidates: Candidates | None = None,
     soft: bool = False,
     numeric: bool = False,
@@ -157,7 +186,12 @@ def recipe_of(
         given["aggregator"], given["aggregator_params"], classifier
     )
     min_weight = positive("min_weight", given["min_weight"], or_zero=True)
-    tolerance = positive("approx_tol", given["approx_tol"])
+    loss = losses.resolve_loss(given["loss"], given["loss_params"], known_losses)
+    weighting, metric = _weighting(given), _choice("metric", given, "fixed diagonal full auto")
+    if metric != "fixed":
+        _check_learnable(given, weighting, aggregator, loss, classifier)
+        scales = check_candidates("bandwidth_list", given.get("bandwidth_list"))
+        candidates = {"bandwidth": np.ones(1) if scales is None else scales}
     specs = list(default_pool) if given["estimators"] is None else given["estimators"]
     kind = "classifier" if classifier else "regressor"
     pool = given["estimators_params"], kind, given["max_train_rows"], given["n_jobs"], soft
@@ -179,16 +213,19 @@ def recipe_of(
         pool=PoolRecipe(specs, *pool),
         fit_embedding=fit_embedding,
         candidates=candidates,
-        weighting=_weighting(given),
+        weighting=weighting,
         aggregator=replace(aggregator, min_weight=min_weight),
-        loss=losses.resolve_loss(given["loss"], given["loss_params"], known_losses),
+        loss=loss,
         optimizer=resolve_optimizer(
             *(
                 given[name]
                 for name in ("optimizer", "optimizer_params", "opt_method", "learning_rate")
             )
         ),
-        tree_tolerance=look_up("algorithm", {"exact": None, "tree": tolerance}, given["algorithm"]),
+        algorithm=_choice("algorithm", given, "exact tree auto"),
+        approx_tol=positive("approx_tol", given["approx_tol"]),
+        metric=metric,
+        metric_keeps_prior="prior" in (given["aggregator_params"] or {}),
         chunks=ChunkSettings.of(estimator),
         **{name: given[name] for name in plain},
     )

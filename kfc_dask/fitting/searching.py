@@ -12,6 +12,7 @@ from kfc_dask.engines.tree import TreeEngine, TreeSums, ordered_for_trees, why_n
 from kfc_dask.fitting.calibrating import kept
 from kfc_dask.fitting.precision import with_safe_precision
 from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.model.embedding import LearnedMetric
 from kfc_dask.model.model import Tuning
 from kfc_dask.model.smoother import Smoother
 from kfc_dask.tuning.descent import descend
@@ -26,6 +27,7 @@ logger = logging.getLogger("kfc_dask")
 # Up to here the exact pass over the pairs tunes faster than a walk for each bandwidth.
 _TUNED_EXACTLY = 50_000
 _SAMPLE_ROWS = 10_000
+_TREE_PAYS = 300_000
 
 
 def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -> Scorer:
@@ -67,21 +69,38 @@ def _choose_scales(smoother: Smoother, recipe: Recipe, tree: TreeEngine | None) 
     return _search(exact_scorer(smoother, recipe.loss, recipe.chunks.calibration), recipe)
 
 
-def tune(smoother: Smoother, recipe: Recipe) -> tuple[Smoother, Tuning]:
-    """The smoother at its best scales, with a tree if one was asked for and keeps its promise."""
-    rows, tolerance, tree, reason = smoother.calibration.rows, recipe.tree_tolerance, None, None
-    if tolerance and not (reason := why_no_tree(smoother.weighting, len(rows))):
+def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
+    rows, metric = smoother.calibration.rows, smoother.embedding.projection
+    if recipe.classifier:
+        return "the tree is for regression"
+    if isinstance(metric, LearnedMetric) and metric.kind == "none":
+        return "there is no local correction to sum"
+    if recipe.algorithm == "auto" and len(rows) < _TREE_PAYS:
+        return f"under {_TREE_PAYS:,} calibration rows, growing and measuring a tree hardly pays"
+    return why_no_tree(smoother.weighting, len(rows))
+
+
+def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tuple[Smoother, Tuning]:
+    """The smoother at its best scales, with a tree if one is wanted and keeps its promise.
+
+    A learned metric brings its held-out ``score``, and needs no bandwidth beside it.
+    """
+    rows, tolerance, tree, reason = smoother.calibration.rows, recipe.approx_tol, None, None
+    if recipe.algorithm != "exact" and not (reason := _why_exact(smoother, recipe)):
         sample = replace(smoother.holdout, most=_SAMPLE_ROWS).sample(rows).gather("sampling")
         sums = TreeSums.planned(sample, tolerance / 4)
         chunk = tree_chunk(len(rows), rows.width, recipe.chunks.calibration)
         ordered = kept(ordered_for_trees(rows, sums, chunk), recipe.store, "growing trees")
         tree = TreeEngine(sums, ordered, chunk)
 
-    search = _choose_scales(smoother, recipe, tree)
+    if score is not None and recipe.is_fixed and recipe.candidates["bandwidth"] == 1:
+        search = Search("metric", np.ones((1, 1)), np.array([score]))
+    else:
+        search = _choose_scales(smoother, recipe, tree)
     scales = search.candidates[search.best]
     smoother = with_safe_precision(replace(smoother, weighting=smoother.weighting.scaled(*scales)))
 
-    if tree and tolerance:
+    if tree:
         squared = tied(search.scores)[search.best]
         if recipe.loss.name != "mse":
             (squared,) = _tree_scorer(smoother, tree, Loss("mse")).along(scales)
@@ -93,6 +112,6 @@ def tune(smoother: Smoother, recipe: Recipe) -> tuple[Smoother, Tuning]:
             reason = found
         else:
             smoother = replace(smoother, engine=found)
-    if reason:
+    if reason and recipe.algorithm == "tree":
         logger.warning("Using the exact sum: %s", reason)
     return smoother, Tuning(list(recipe.candidates), search, recipe.loss, reason)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kfc_dask.arrays.labels import encode, find_classes
-from kfc_dask.arrays.numbers import as_numbers, largest_magnitude
+from kfc_dask.arrays.numbers import advising_on_raw_tables, as_numbers, largest_magnitude
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.fitting.data import Tables
 
@@ -27,7 +27,8 @@ class Targets:
         else:
             largest, *_ = [largest_magnitude(part.y, f"y{end}") for end, part in parts]
             found = cls(largest=largest)
-        inputs = [largest_magnitude(part.X, f"X{end}") for end, part in parts if numeric]
+        with advising_on_raw_tables():
+            inputs = [largest_magnitude(part.X, f"X{end}") for end, part in parts if numeric]
         return replace(found, largest_input=inputs[0]) if inputs else found
 
     def coded(self, y: Rows) -> Rows:

@@ -1,6 +1,7 @@
 """From blocks of inputs and predictions to points in the space where distances are taken."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from kfc_dask.arrays.labels import MOST_CLASSES, distinct_labels, encode
 from kfc_dask.arrays.numbers import as_finite, as_numbers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.registry import positive
+from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.state import stored
 
 
@@ -44,6 +46,17 @@ class Space:
 @stored("labels", "scale")
 class InputSpace(Space):
     """The columns of X, where they stand in for predictions."""
+
+
+@stored("labels", "coder")
+@dataclass(frozen=True, eq=False)
+class CodedSpace(Space):
+    """A coded table as dense columns."""
+
+    coder: Any = None
+
+    def __call__(self, block: Block) -> np.ndarray:
+        return self.coder.dense(block)
 
 
 @stored("labels", "dtype", "known")
@@ -98,14 +111,33 @@ class Projection:
         return (z - self.centre) * self.scales
 
 
-@stored("predictions", "inputs", "projection")
+@stored("centre", "spreads", "matrix", "kind", "names")
+@dataclass(frozen=True, eq=False)
+class LearnedMetric:
+    """The map A (z - centre) / spreads. ``names`` has the columns of z as users know them."""
+
+    centre: np.ndarray
+    spreads: np.ndarray
+    matrix: np.ndarray
+    kind: str
+    names: list[str]
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        return (z - self.centre) @ (self.matrix / self.spreads).T
+
+
+@stored("predictions", "inputs", "projection", "stack")
 @dataclass(frozen=True)
 class Embedding:
-    """A row's point: its scaled inputs, if they count, and predictions, maybe projected."""
+    """A row's point: its scaled inputs, if they count, and predictions, maybe projected.
+
+    With a ``stack``, the row also gets that stack's answer as its ``base``.
+    """
 
     predictions: Space
     inputs: Space | None = None
-    projection: Projection | None = None
+    projection: Projection | LearnedMetric | None = None
+    stack: LinearStack | LogisticStack | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -118,7 +150,7 @@ class Embedding:
 
     def transform(self, X: Rows, P: Rows, positions: Rows | None = None) -> Rows:
         """The rows as ``Records``. With their ``positions``, a value that is not finite raises."""
-        like = Records(np.empty((0, len(self.labels))))
+        like = self.of_columns(np.empty((0, len(self.labels))))
         return P.map(
             self._records, X if self.inputs else None, positions, like=like, label="points"
         )
@@ -128,4 +160,8 @@ class Embedding:
         z = np.hstack([self.inputs(X), z]) if self.inputs else z
         if positions is not None:
             as_finite(z, positions, self.labels)
-        return Records(self.projection(z) if self.projection else z)
+        return self.of_columns(z)
+
+    def of_columns(self, z: np.ndarray) -> Records:
+        base = self.stack(z[:, self.split :]) if self.stack else None
+        return Records(self.projection(z) if self.projection else z, base=base)

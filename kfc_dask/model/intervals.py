@@ -45,7 +45,7 @@ class Spread:
 
     def parts(self, sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
         """The prediction, the models' disagreement with it, the mass and the local variance."""
-        guess, near = aggregator.finalize(sums[:, 0], queries.points)[:, None], sums[:, 1:]
+        guess, near = aggregator.finalize(sums[:, 0], queries.features)[:, None], sums[:, 1:]
         members = guess if self.unit is None else queries.points[:, self.split :] * self.unit
         disagreement = ((members - guess) ** 2).mean(axis=1, keepdims=True)
         totals, offset = near.totals, aggregator.ratios(sums[:, 0], 1)[:, None]
@@ -115,13 +115,13 @@ def _held_parts(sums: Sums, held: Records, aggregator: Aggregator, spread: Sprea
 
 
 def _scores(
-    validation: Validation, spread: Spread, weighting: Weighting
+    validation: Validation, spread: Spread, weighting: Weighting, squared_error: float | None = None
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The held-out rows' errors and spreads, a column a factor, and their squared error."""
     sums = validation.reduce(_held_sums, spread, validation.summation.block_sums, weighting)
     found = validation.results(sums, _held_parts, spread, stage="calibrating intervals")
     parts = np.concatenate(found, axis=1)
-    squared_error = float(np.mean(parts[0] ** 2))
+    squared_error = float(np.mean(parts[0] ** 2)) if squared_error is None else squared_error
     return np.abs(parts[0]), _widths(parts, squared_error), squared_error
 
 
@@ -132,6 +132,14 @@ def best_factor(validation: Validation, spread: Spread, weighting: Weighting) ->
     return replace(spread, factors=(spread.factors[np.argmax(misfit <= misfit.min() + 1e-6)],))
 
 
-def conformalise(validation: Validation, spread: Spread, weighting: Weighting) -> Conformal:
+def conformalise(
+    validation: Validation, spread: Spread, weighting: Weighting, probes: list[Validation]
+) -> Conformal:
+    """The scores shrink by as much as the first ``probes`` err less than the second."""
     errors, widths, squared_error = _scores(validation, spread, weighting)
-    return Conformal(spread, squared_error, np.sort((errors / widths)[:, 0]))
+    scores = np.sort((errors / widths)[:, 0])
+    if probes:
+        found = (_scores(each, spread, weighting, squared_error) for each in probes)
+        better, worse = ((errors / widths).mean() for errors, widths, _ in found)
+        scores *= better / worse if worse else 1.0
+    return Conformal(spread, squared_error, scores)

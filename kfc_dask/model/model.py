@@ -19,6 +19,7 @@ from kfc_dask.model.queries import Answers, Queries, Result
 from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
 from kfc_dask.state import stored
+from kfc_dask.tables.coding import TableCoder
 from kfc_dask.tuning.search import Search
 
 
@@ -39,14 +40,24 @@ class Tuning:
 
 
 @stored(
-    "pool", "space", "combiner", "checksums", "classes", "tuning", "numeric", "needs_P", "P_names"
+    "pool",
+    "space",
+    "combiner",
+    "checksums",
+    "classes",
+    "tuning",
+    "numeric",
+    "needs_P",
+    "P_names",
+    "coder",
 )
 @dataclass(frozen=True, eq=False)
 class Model:
     """What ``fit`` leaves in ``model_``. Each result is a method from rows to rows.
 
     Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
-    finite numbers alone. ``checksums`` tell this fit from others, but not from a repeat of it.
+    finite numbers alone, and one with a ``coder`` a raw table.
+    ``checksums`` tell this fit from others, but not from a repeat of it.
     """
 
     pool: Pool | None
@@ -58,6 +69,7 @@ class Model:
     numeric: bool = False
     needs_P: bool = False
     P_names: list[str] | None = None
+    coder: TableCoder | None = None
     # These belong to this process, and are not saved.
     chunks: ChunkSettings = field(default_factory=ChunkSettings)
     lazy_views: bool = True
@@ -84,6 +96,8 @@ class Model:
     def queries(self, X: Rows, pred_X: Any = None) -> Queries:
         if self.chunks.query != "auto":
             X = X.recut(self.chunks.query)
+        if self.coder:
+            X = self.coder.apply(X)
         if self.numeric:  # before a base estimator complains without naming the column
             X = checked_finite(X, "X")
         if pred_X is not None:

@@ -11,10 +11,11 @@ import numpy as np
 from sklearn.utils import check_scalar
 
 from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.pairwise import pairwise_matrix, pairwise_reduce
 from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.components.aggregators import Aggregator, ResidualMean
+from kfc_dask.components.aggregators import Aggregator, LocalCorrection, ResidualMean
 from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
@@ -22,7 +23,7 @@ from kfc_dask.engines import neighbors
 from kfc_dask.engines.base import Engine, Summation, Terms
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
-from kfc_dask.model.embedding import Embedding, InputSpace
+from kfc_dask.model.embedding import Embedding
 from kfc_dask.model.intervals import Conformal, Deferred, Spread, best_factor, conformalise
 from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.state import stored
@@ -34,7 +35,7 @@ _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 
 def _aggregate(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
-    return aggregator.finalize(sums, queries.points)
+    return aggregator.finalize(sums, queries.features)
 
 
 def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records) -> np.ndarray:
@@ -175,10 +176,15 @@ class Smoother:
             )
 
         space = embedding.predictions
-        unit = None if isinstance(space, InputSpace) else 1 / space.scale
+        unit = None if embedding.projection else 1 / space.scale
         spread = Spread((1.0,), embedding.split, unit)
-        if isinstance(self.aggregator, ResidualMean):
+        if isinstance(self.aggregator, ResidualMean | LocalCorrection):
             # Where the stack leaves nothing local, the bandwidth says nothing of the errors' size.
             spread = replace(spread, factors=_SPREAD_FACTORS)
             spread = best_factor(held_out(_CHOOSING_ROWS), spread, self.weighting)
-        return conformalise(held_out(self.holdout.most or _HELD_OUT_ROWS), spread, self.weighting)
+        terms = self.holdout.terms(self.aggregator)
+        probes = [
+            Validation(from_memory(p), summation, terms, chunk) for p in self.holdout.probes or ()
+        ]
+        validation = held_out(self.holdout.most or _HELD_OUT_ROWS)
+        return conformalise(validation, spread, self.weighting, probes)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from kfc_dask.arrays.blocks import spans_of
-from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.pool.members import Pool
@@ -37,8 +36,7 @@ def out_of_fold(
         if not sum(inside.counts):
             continue
         P = fit_without(fold).predict(inside.of(X), numbers=inside.of(numbers))
-        stage = "predicting out of fold"
-        P = from_memory(P.gather(stage)) if X.eager else scratch.keep(P, stage)
+        P = scratch.keep_like(P, X, "predicting out of fold")
         for block, (start, stop) in zip(pieces, spans_of(inside.counts), strict=True):
             block += [P.window(start, stop)] if stop > start else []
     by_fold = chain([piece for block in pieces for piece in block]).with_sizes(X.sizes)

@@ -50,7 +50,7 @@ def class_shares(name: str, estimator: Any, X: Block, classes: np.ndarray) -> np
     return apply_estimator(name, estimator, X, "predict_proba") @ places.astype(np.float64)
 
 
-def _member_columns(name: str, estimator: Any, X: Block, classes: np.ndarray | None) -> np.ndarray:
+def member_columns(name: str, estimator: Any, X: Block, classes: np.ndarray | None) -> np.ndarray:
     if classes is None:
         return apply_estimator(name, estimator, X)[:, None]
     return class_shares(name, estimator, X, classes)
@@ -77,7 +77,7 @@ def _predictions(
 ) -> np.ndarray:
     columns = []
     for member in members.items():
-        attempt = partial(_member_columns, *member, classes=classes)
+        attempt = partial(member_columns, *member, classes=classes)
         try:
             columns.append(attempt(X))
         except Exception as error:
@@ -105,6 +105,18 @@ class Pool:
         each = 1 if self.classes is None else len(self.classes)
         return [f"the predictions of {name!r}" for name in self.members for _ in range(each)]
 
+    @property
+    def column_names(self) -> list[str]:
+        ends = [""] if self.classes is None else [f": {label}" for label in self.classes]
+        return [name + end for name in self.members for end in ends]
+
+    def spread(self, X: Rows, chunk: ChunkSetting = "auto") -> Rows:
+        """The rows in blocks that spread the members' work over the cores."""
+        work = Workload(len(X), 1, 1, 0, X.width, len(self.members), self.shared.nbytes)
+        rows = choose_chunks(work, chunk, "auto").query
+        X = X.limit(rows) if chunk == "auto" else X.recut(rows)
+        return X if work.is_small else X.scheduled()
+
     def predict(
         self,
         X: Rows,
@@ -112,10 +124,7 @@ class Pool:
         dtype: Any = np.float64,
         numbers: Rows | None = None,
     ) -> Rows:
-        """P, in blocks that spread the work over the cores. Errors name rows by ``numbers``."""
-        work = Workload(len(X), 1, 1, 0, X.width, len(self.members), self.shared.nbytes)
-        rows = choose_chunks(work, chunk, "auto").query
-        X = X.limit(rows) if chunk == "auto" else X.recut(rows)
-        X, like = X if work.is_small else X.scheduled(), np.empty((0, len(self.labels)), dtype)
+        """P. Errors name rows by ``numbers``."""
+        X, like = self.spread(X, chunk), np.empty((0, len(self.labels)), dtype)
         numbers = numbers or X.positions()
         return X.map(Configured(_predictions), numbers, self.shared, self.classes, like=like)

@@ -42,7 +42,7 @@ class Encoder:
         if type(value) is dict and all(isinstance(key, str) for key in value):
             return {"dict": {key: self(item) for key, item in value.items()}}
         if isinstance(value, pd.DataFrame):
-            return {"frame": self({name: value[name].to_numpy() for name in value})}
+            return {"frame": self({name: np.asarray(value[name]) for name in value})}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufUO":
             return self._array(value)
         if isinstance(value, Rows):

@@ -35,6 +35,7 @@ SUMMARISED = (
     "bandwidth_",
     "alpha_",
     "beta_",
+    "metric_kind_",
     "algorithm_",
     "algorithm_reason_",
     "approximation_error_",

@@ -63,6 +63,10 @@ class Scratch:
             while self.folders:
                 weakref.finalize(rows, self.folders.pop().remove)
 
+    def keep_like(self, rows: Rows, source: Rows, stage: str) -> Rows:
+        """In this process if the ``source`` that they were made from is."""
+        return from_memory(rows.gather(stage)) if source.eager else self.keep(rows, stage)
+
     def keep(self, rows: Rows, stage: str) -> Rows:
         if rows.eager or not rows.sizes:
             return rows

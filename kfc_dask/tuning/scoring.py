@@ -33,7 +33,7 @@ def _extent(held: Records, block: Records, terms: Terms, ray: Weighting) -> np.n
 
 
 def total_losses(sums: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
-    return loss.totals(held.target, aggregator.finalize(sums, held.points), held.weight)
+    return loss.totals(held.target, aggregator.finalize(sums, held.features), held.weight)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _slope_sums(held: Records, block: Records, terms: Terms, weighting: Weightin
 def _loss_and_gradient(both: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
     totals, *slopes = np.hsplit(both.totals, both.totals.shape[1] // aggregator.width)
     sums = Sums(totals, both.shift)
-    guess = aggregator.finalize(sums, held.points)
+    guess = aggregator.finalize(sums, held.features)
     pull = loss.slopes(held.target, guess) * held.weight
     gradient = [pull @ aggregator.derivative(sums, slope) for slope in slopes]
     return np.array([*loss.totals(held.target, guess[:, None], held.weight), *gradient])

@@ -82,7 +82,7 @@ def _exact(held: Records, block: Records, terms: Terms, weighting: Weighting) ->
 
 
 def _answers(sums: Sums, held: Records, aggregator: Aggregator) -> np.ndarray:
-    return aggregator.finalize(sums, held.points)
+    return aggregator.finalize(sums, held.features)
 
 
 def _answers_and_costs(trials: tuple[Sums, np.ndarray], *arguments: Any) -> Any:

@@ -40,14 +40,19 @@ class FoldTerms:
         return Terms(self.aggregator.learn(others), fold)
 
 
-@stored("seed", "statistics", "most")
+@stored("seed", "statistics", "most", "probes")
 @dataclass(frozen=True, eq=False)
 class HoldOut:
-    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
+    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold.
+
+    Where queries get better predictions than the calibration rows had, ``probes`` has the same rows
+    twice: predicted as queries are, and as calibration rows were.
+    """
 
     seed: int
     statistics: np.ndarray
     most: int | None
+    probes: tuple[Records, Records] | None = None
 
     def sample(self, rows: Rows) -> Rows:
         """The first rows of the shuffle that deals the folds, so that each fold has its share."""

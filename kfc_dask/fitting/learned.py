@@ -1,0 +1,139 @@
+"""An embedding whose metric, and with residuals its stack too, is learned from the rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.execute import active_client
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import sample_of, shuffled_ranks
+from kfc_dask.arrays.threads import one_blas_thread
+from kfc_dask.components.aggregators import (
+    Aggregator,
+    LocalCorrection,
+    WeightedMean,
+    as_probabilities,
+)
+from kfc_dask.components.losses import Loss
+from kfc_dask.components.stack import LinearStack, LogisticStack
+from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.metric.learning import Checkpoint, Freedom, MetricSearch
+from kfc_dask.metric.objective import Objective
+from kfc_dask.metric.starts import fine_scales
+from kfc_dask.model.embedding import Embedding, LearnedMetric
+from kfc_dask.store.scratch import Scratch
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000
+# The first step of a slope, in standard deviations of the stack's residuals.
+_SLOPE_STEP = 0.12
+# A direction along which the points spread less than this hardly moves a weight.
+_FAINTEST_DIRECTION = 0.05
+_BLOCK_ROWS = 250_000
+
+
+@dataclass(frozen=True)
+class Learned:
+    """``guesses`` has the held-out rows' answers by the ``stack`` alone, and by the whole model."""
+
+    embedding: Embedding
+    aggregator: Aggregator
+    score: float
+    stack: LinearStack | LogisticStack
+    held: Records
+    guesses: tuple[np.ndarray, np.ndarray]
+
+
+def _for_learning(
+    block: Records, ranks: np.ndarray, scaling: Any, stack: Any, split: int, own_folds: bool
+) -> Records:
+    """Standardised, in single precision, and sorted by rank. Without folds each row is its own."""
+    z = ((block.points - scaling[0]) / scaling[1]).astype(np.float32)
+    fold = block.fold.astype(np.int64) if own_folds else ranks
+    return Records(z, block.target, fold, ranks, base=stack(block.points[:, split:]))[
+        np.argsort(ranks)
+    ]
+
+
+def _whole_matrix(best: Checkpoint, z: np.ndarray) -> np.ndarray:
+    """A over all columns of z, without the directions that do not matter."""
+    matrix, used = best.smoothing.matrix, z[:, best.columns]
+    if matrix.ndim == 1:
+        matrix = np.diag(matrix)
+    elif best.kind == "full":
+        points = used @ matrix.T
+        variances, axes = np.linalg.eigh(points.T @ points / len(points))
+        count = int(np.count_nonzero(variances > _FAINTEST_DIRECTION**2)) or 1
+        matrix = axes[:, ::-1][:, :count].T @ matrix
+        matrix *= np.where(matrix[np.arange(count), np.abs(matrix).argmax(axis=1)] < 0, -1, 1)[
+            :, None
+        ]
+    whole = np.zeros((len(matrix), z.shape[1]))
+    whole[:, best.columns] = matrix
+    return whole
+
+
+def learn_embedding(
+    plain: Embedding,
+    rows: Rows,
+    names: list[str],
+    classes: int,
+    effort: int,
+    recipe: Recipe,
+    scratch: Scratch,
+) -> Learned:
+    """``rows`` are the calibration rows under the ``plain`` embedding, whose columns are z."""
+    size, split = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 2000)), plain.split
+    sample = sample_of(rows, size, recipe.seed, "metric").gather("sampling")
+    centre = sample.points[0] + (sample.points - sample.points[0]).mean(axis=0)
+    spreads = np.where(np.ptp(sample.points, axis=0) > 0, sample.points.std(axis=0), 1.0)
+
+    P, y, residual = (
+        sample.points[:, split:],
+        sample.target,
+        not isinstance(recipe.aggregator, WeightedMean),
+    )
+    stack: Any = LinearStack(centre[split:], np.zeros(P.shape[1]), float(y.mean()))
+    if residual:
+        stack = LogisticStack.fitted(P, y, classes) if classes else LinearStack.fitted(P, y)
+    objective = Objective(recipe.weighting.kernel, Loss("mse") if classes else recipe.loss, classes)
+    truth, base = objective.truth(sample), stack(P)
+    objective = replace(objective, unit=float(objective.losses(truth, base).mean()) or 1.0)
+    slopes = np.zeros(rows.width)
+    if residual and not classes and P.shape[1] <= 16:
+        slopes[split:] = _SLOPE_STEP * (truth - base).std()
+    learns = residual and not recipe.metric_keeps_prior
+    freedom = Freedom(getattr(recipe.aggregator, "prior", 0.0), learns, residual, slopes)
+
+    z, ranks = (sample.points - centre) / spreads, shuffled_ranks(rows, recipe.seed, "metric")
+    # In the shuffle's order, so that equal values do not stand in the file's.
+    order = np.argsort(sample_of(ranks, size, recipe.seed, "metric").gather("sampling"))
+    fine = fine_scales(z[order].astype(np.float32), (truth - base)[order])
+
+    how = (centre, spreads), stack, split, recipe.cv is not None
+    rows = rows.recut(_BLOCK_ROWS) if rows.eager or max(rows.sizes) < _BLOCK_ROWS // 8 else rows
+    like = _for_learning(rows.like, np.empty(0, np.int64), *how)
+    shuffled = rows.map(_for_learning, ranks, *how, like=like)
+    shuffled = scratch.keep(
+        shuffled.scheduled() if active_client() else shuffled, "learning the metric"
+    )
+    with one_blas_thread:  # so that the sums, and with them every step, are the same anywhere
+        search = MetricSearch(shuffled, objective, freedom, recipe.seed)
+        held = search.held
+        best = search.run(recipe.metric, effort, fine)
+
+    matrix = _whole_matrix(best, z)
+    metric, found = LearnedMetric(centre, spreads, matrix, best.kind, names), best.smoothing
+    aggregator, guesses, alone = recipe.aggregator, best.guesses, stack
+    if residual:
+        aggregator = LocalCorrection(aggregator.min_weight, prior=found.prior, gain=found.gain)
+    if classes:
+        guesses = as_probabilities(held.base, guesses)
+    elif residual:  # the slopes join the stack, which has the same centre
+        slopes[:], slopes[best.columns] = 0.0, found.slopes[:, 0]
+        stack = replace(stack, coefficients=stack.coefficients + (slopes / spreads)[split:])
+    embedding = replace(plain, projection=metric, stack=stack if residual else None)
+    held = replace(held, points=held.points * spreads + centre)
+    score = float(objective.losses(objective.truth(held), guesses).mean())
+    return Learned(embedding, aggregator, score, alone, held, (held.base, guesses))

@@ -1,0 +1,102 @@
+"""From the calibration rows' predictions to a model: embed, calibrate, tune."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kfc_dask.arrays.inputs import column_names
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.aggregators import ResidualMean
+from kfc_dask.engines.patterns import patterns_if_repeating
+from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, summarise
+from kfc_dask.fitting.data import Part
+from kfc_dask.fitting.learned import Learned, learn_embedding
+from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.fitting.searching import tune
+from kfc_dask.model.calibration import CalibrationSet
+from kfc_dask.model.embedding import CodedSpace, Embedding
+from kfc_dask.model.model import Model
+from kfc_dask.model.smoother import Smoother
+from kfc_dask.pool.members import Pool
+from kfc_dask.store.records import StoredRecords
+from kfc_dask.store.scratch import Scratch
+from kfc_dask.tuning.validation import HoldOut
+
+# Their median is a point amid the data, even if one of them is wild.
+_ANCHOR_ROWS = 101
+
+
+@dataclass(frozen=True)
+class Calibrating:
+    """The calibration part with its predictions, coded targets and tuning folds."""
+
+    part: Part
+    P: Rows
+    y: Rows
+    folds: Rows
+    classes: np.ndarray | None
+    pool: Pool | None
+
+    def rows(self, embedding: Embedding) -> Rows:
+        points = embedding.transform(self.part.X, self.P)
+        return calibration_rows(points, self.y, self.folds, self.part.numbers)
+
+    def column_names(self, embedding: Embedding) -> list[str]:
+        """Of the inputs and the predictions side by side, as users know them."""
+
+        def own(rows: Rows, letter: str) -> list[str]:
+            return column_names(rows) or [f"{letter}{i}" for i in range(rows.width)]
+
+        if isinstance(embedding.inputs, CodedSpace):
+            inputs = embedding.inputs.coder.dense_names
+        else:
+            inputs = own(self.part.X, "x") if embedding.inputs else []
+        return inputs + (
+            self.pool.column_names if self.pool else own(self.P, "p" if inputs else "x")
+        )
+
+
+def _learn(
+    recipe: Recipe, data: Calibrating, plain: Embedding, effort: int, scratch: Scratch
+) -> Learned:
+    plain, regression = replace(plain, projection=None), data.classes is None
+    rows = data.rows(plain)
+    check_rows(rows, plain, regression, isinstance(recipe.aggregator, ResidualMean), rescaled=True)
+    names, classes = data.column_names(plain), 0 if data.classes is None else len(data.classes)
+    return learn_embedding(plain, rows, names, classes, effort, recipe, scratch)
+
+
+def fit_smoother(
+    recipe: Recipe, data: Calibrating, embedding: Embedding, scratch: Scratch, effort: int = 2
+) -> tuple[Model, Learned | None]:
+    """``effort`` is a learned metric's rounds for each start."""
+    aggregator, learned, classes = recipe.aggregator, None, data.classes
+    if recipe.metric != "fixed":
+        data = replace(data, P=scratch.keep_like(data.P, data.part.X, "predicting"))
+        learned = _learn(recipe, data, embedding, effort, scratch)
+        embedding, aggregator = learned.embedding, learned.aggregator
+    rows = kept(data.rows(embedding), recipe.store, "calibrating")
+    scratch.last_as_long_as(rows)
+    if not learned:
+        stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
+        check_rows(rows, embedding, classes is None, stacked, rescaled)
+
+    first = rows.window(0, min(len(rows), _ANCHOR_ROWS)).gather("calibrating")
+    anchor = np.median(first.points, axis=0), float(np.median(first.target))
+    aggregator = aggregator.anchored(*anchor, embedding.split)
+    aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
+    statistics, checksums = summarise(rows, aggregator)
+    smoother = Smoother(
+        embedding,
+        CalibrationSet((rows,)),
+        replace(recipe.weighting, split=embedding.split),
+        aggregator.learn(statistics.sum(axis=0)),
+        HoldOut(recipe.seed, statistics, recipe.max_validation_rows),
+    )
+    if recipe.classifier and not learned:
+        smoother = replace(smoother, engine=patterns_if_repeating(rows))
+    smoother, tuning = tune(smoother, recipe, learned.score if learned else None)
+    checksums = [*smoother.weighting.scales, *checksums]
+    stored_at = rows.source.where.url if isinstance(rows.source, StoredRecords) else None
+    model = Model(data.pool, embedding.predictions, smoother, checksums, classes, tuning)
+    return replace(model, store_path=stored_at), learned
