@@ -5,10 +5,12 @@ from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.displays import (
     BaseModelsDisplay,
+    MetricDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
     TuningDisplay,
 )
+from kfc_dask.estimators.auto import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.format_1 import register_old_modules
@@ -28,6 +30,8 @@ register_old_modules()
 
 __version__ = "0.1.0"
 __all__ = [
+    "AutoCOBRAClassifier",
+    "AutoCOBRARegressor",
     "BaseModelsDisplay",
     "ChunkTuning",
     "CombinedClassifier",
@@ -37,6 +41,7 @@ __all__ = [
     "KFCProcedure",
     "KFCRegressor",
     "KernelSmoother",
+    "MetricDisplay",
     "MixCOBRARegressor",
     "PredictionDisplay",
     "ReliabilityDisplay",

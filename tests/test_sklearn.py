@@ -13,6 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from kfc_dask import (
+    AutoCOBRAClassifier,
+    AutoCOBRARegressor,
     CombinedClassifier,
     GradientCOBRA,
     KernelSmoother,
@@ -32,6 +34,8 @@ FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
         GradientCOBRA(estimators_params=FEW_TREES),
         MixCOBRARegressor(estimators_params=FEW_TREES),
         CombinedClassifier(),
+        AutoCOBRARegressor(),
+        AutoCOBRAClassifier(),
         KernelSmoother(),
         SuperLearner(base_params=FEW_TREES, n_fold=3),
         KFCRegressor(n_init=2),

@@ -1,7 +1,14 @@
 """Pictures of a fitted model, in scikit-learn's Display style. They need the plot extra."""
 
 from kfc_dask.displays.accuracy import BaseModelsDisplay, PredictionDisplay
+from kfc_dask.displays.metric import MetricDisplay
 from kfc_dask.displays.reliability import ReliabilityDisplay
 from kfc_dask.displays.tuning import TuningDisplay
 
-__all__ = ["BaseModelsDisplay", "PredictionDisplay", "ReliabilityDisplay", "TuningDisplay"]
+__all__ = [
+    "BaseModelsDisplay",
+    "MetricDisplay",
+    "PredictionDisplay",
+    "ReliabilityDisplay",
+    "TuningDisplay",
+]

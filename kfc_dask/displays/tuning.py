@@ -27,7 +27,7 @@ class TuningDisplay(Display):
     def suits(estimator: Any) -> bool:
         """Whether the estimator, or KFC's combiner, has tuned anything."""
         outputs = getattr(getattr(estimator, "cstep_", estimator), "optimization_outputs_", {})
-        return outputs.get("evaluations", 0) > 0
+        return outputs.get("evaluations", 0) > 0 and outputs["method"] != "metric"
 
     @classmethod
     def from_estimator(cls, estimator: Any, *, ax: Any = None) -> Self:
