@@ -22,6 +22,12 @@ def read_flights() -> pd.DataFrame:
     return pd.read_csv(Path(package.origin).parent / "data" / "flights.csv.zip")
 
 
+def raw_flights() -> tuple[pd.DataFrame, pd.Series]:
+    """The columns that are known at take-off, as they are in the file, and the arrival delays."""
+    flights = read_flights().dropna(subset="arr_delay")
+    return flights.drop(columns=["arr_delay", "arr_time", "air_time"]), flights["arr_delay"]
+
+
 def load_flights(seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Standardised features and arrival delays in minutes, in a seeded shuffle."""
     flights = read_flights().dropna(subset="arr_delay").sample(frac=1, random_state=seed)

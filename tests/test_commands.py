@@ -279,3 +279,24 @@ def test_layout_flags_and_unseen_categories(houses, run):
     for command in (["predict", "m", "odd.txt", "new.csv"], ["score", "m", "odd.txt"]):
         assert run(*command, *layout)["unseen_categories"] == {"town": 3}
     assert "--sep takes" in run("tune-chunks", "m", "odd.txt", "--sep", "ab", fails=True)
+
+
+@pytest.mark.parametrize(("target", "task"), [("price", "Regressor"), ("band", "Classifier")])
+def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
+    other = ({"price", "band"} - {target}).pop()
+    flags = ["--estimator", "auto", "--target", target, "--drop", other, "--seed", 0]
+    fitted = run("fit", "houses.csv", "--model", "m", *flags)
+    assert fitted["estimator"] == fitted["summary"][-1]["model"] == f"AutoCOBRA{task}"
+    run("predict", "m", "houses.parquet", "out.parquet")
+    known = houses.dropna(subset=target)
+    model = type(kfc_dask.load("m"))(random_state=0).fit(
+        known.drop(columns=["price", "band"]), known[target]
+    )
+    found, expected = (
+        pd.read_parquet("out.parquet")["prediction"],
+        model.predict(houses.iloc[:, :4]),
+    )
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-6)
+    assert (
+        run("score", "m", "houses.csv", "--plot", "score.png")["scores"][0]["model"] == "lightgbm"
+    )

@@ -21,8 +21,8 @@ def run(*command, cwd):
 
 def test_the_demo(tmp_path):
     printed = run(Path(sys.executable).parent / "kfc-dask", "demo", "--rows", 2000, cwd=tmp_path)
-    assert "svr" in printed
-    assert "GradientCOBRA" in printed
+    assert "lightgbm" in printed
+    assert "AutoCOBRARegressor" in printed
     stored = zarr.open_array(tmp_path / "demo-output/flights.zarr")[:]
     assert stored.shape == (400,)
     assert np.isfinite(stored).all()

@@ -1,24 +1,23 @@
 """``kfc-dask demo``: from the flights table to predictions in Zarr."""
 
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import dask.array as da
+import numpy as np
 import typer
 from rich.table import Table
 
-from kfc_dask.cli.console import duration, out, showing_progress
+from kfc_dask.arrays.progress import duration
+from kfc_dask.cli.console import out, showing_progress
 from kfc_dask.cluster.connect import connect
-from kfc_dask.cobra import GradientCOBRA
-from kfc_dask.flights import load_flights
+from kfc_dask.displays import MetricDisplay
+from kfc_dask.estimators.auto import AutoCOBRARegressor
+from kfc_dask.flights import raw_flights
 from kfc_dask.store.locations import Location
 from kfc_dask.store.outputs import existing_output
-
-_BLOCK_ROWS = 16_384
 
 
 def demo(
@@ -39,29 +38,30 @@ def demo(
         times.add_row(name, duration(time.perf_counter() - started))
 
     with stage("read the flights"):
-        X, y = (
-            da.from_array(array[:rows], (_BLOCK_ROWS, -1)[: array.ndim]) for array in load_flights()
-        )
-    cut = int(0.8 * len(y))
+        X, y = raw_flights()
+        order = np.random.default_rng(0).permutation(len(y))[:rows]
+        train, test = np.split(order, [int(0.8 * len(order))])
+        (X, queries), (y, truth) = ((table.iloc[train], table.iloc[test]) for table in (X, y))
     with ExitStack() as stack:
         with stage("start the cluster"):
             stack.enter_context(connect())
         stack.enter_context(showing_progress())
-        with stage("fit, calibrate and tune"):
-            model = GradientCOBRA(random_state=0).fit(X[:cut], y[:cut])
+        with stage("fit the pool and learn the metric"):
+            model = AutoCOBRARegressor(random_state=0).fit(X, y)
         with stage("predict into Zarr"):
-            stored = model.predict_to_zarr(X[cut:], output, overwrite=overwrite)
-        with stage("score the base models"), tempfile.TemporaryDirectory() as scratch:
-            P = da.from_zarr(model.predict_to_zarr(X[cut:], scratch, "prediction_space"))
-            guesses = da.concatenate([P, da.from_zarr(stored)[:, None]], axis=1)
-            rmse = da.sqrt(((guesses - y[cut:, None]) ** 2).mean(axis=0)).compute()
+            stored = model.predict_to_zarr(queries, output, overwrite=overwrite)
+        with stage("score the members"):
+            P = model.prediction_space(queries)
+    guesses = np.column_stack([P, model.stack_(P), stored[:]])
+    rmse = np.sqrt(((guesses - truth.to_numpy()[:, None]) ** 2).mean(axis=0))
 
-    scores = Table("Model", "Training rows", "Test RMSE (minutes)")
-    for (name, seen), error in zip(model.train_rows_.items(), rmse, strict=False):
-        scores.add_row(name, f"{seen:,}", f"{error:.2f}")
-    scores.add_row(
-        "GradientCOBRA", f"{len(model.y_l_):,} calibrate", f"{rmse[-1]:.2f}", style="bold"
-    )
-    out.print(f"{len(y):,} flights: {cut:,} to fit on, {len(y) - cut:,} to test.")
+    scores = Table("Model", "Test RMSE (minutes)", "Against LightGBM")
+    for name, error in zip(model.summary().index, rmse, strict=True):
+        scores.add_row(name, f"{error:.2f}", f"{error / rmse[0] - 1:+.1%}")
+    out.print(f"{len(order):,} raw flights: {len(y):,} to fit on, {len(truth):,} to test.")
     out.print(scores, times)
-    out.print(f"Bandwidth {model.bandwidth_:.4g}. Predictions are in {output.resolve()}")
+    if MetricDisplay.suits(model):
+        out.print(
+            f"The metric leans on: {', '.join(MetricDisplay(model.metric_).lengths.index[:4])}."
+        )
+    out.print(f"Predictions are in {output.resolve()}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pandas as pd
 import typer
 import yaml
 from sklearn.base import is_classifier
@@ -18,6 +19,7 @@ from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.components.registry import look_up
+from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
 from kfc_dask.fitting.data import FitData
 from kfc_dask.kfc import KFCClassifier, KFCRegressor
@@ -25,9 +27,13 @@ from kfc_dask.store.locations import Location
 from kfc_dask.store.models import check_destination, holds_model
 from kfc_dask.tables.preprocessing import Preprocessing
 from kfc_dask.tables.selection import choose_features, find_columns, labelled, with_rows
+from kfc_dask.tables.sources import Table
 
 logger = logging.getLogger("kfc_dask")
 _ESTIMATORS = {
+    "auto": AutoCOBRARegressor,  # or the classifier, once the target is known
+    "auto-regressor": AutoCOBRARegressor,
+    "auto-classifier": AutoCOBRAClassifier,
     "gradient": GradientCOBRA,
     "mix": MixCOBRARegressor,
     "classifier": CombinedClassifier,
@@ -82,6 +88,24 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
     return model
 
 
+def _distinct(block: pd.DataFrame) -> set[Any]:
+    return set(block.iloc[:, 0].dropna().unique()[:3])
+
+
+def _for_the_target(regressor: Any, table: Table, target: str, kind: str) -> Any:
+    """The classifier for text, or for just two whole numbers. Counts and grades are regressed."""
+    reason, classes = f"holds {kind} values", kind == "text"
+    if kind == "number":
+        values = set().union(*table.typed({target: kind}).survey(_distinct, stage="checking y"))
+        if classes := len(values) == 2 and all(value % 1 == 0 for value in values):
+            reason = "has just two values"
+    task, other = ("classification", "regressor") if classes else ("regression", "classifier")
+    logger.info(
+        "The target %r %s: %s. Otherwise pass --estimator auto-%s", target, reason, task, other
+    )
+    return AutoCOBRAClassifier(**regressor.get_params(deep=False)) if classes else regressor
+
+
 def _set_algorithm(model: Any, algorithm: str) -> None:
     if hasattr(model, "algorithm"):
         model.algorithm = algorithm
@@ -95,7 +119,11 @@ def _set_algorithm(model: Any, algorithm: str) -> None:
 
 def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
     listed = getattr(model, "bandwidth_list", getattr(model, "alpha_list", None))
-    tuned = model.smooths() and (listed is None or np.size(listed) > 1)
+    tuned = (
+        model.smooths()
+        and getattr(model, "metric", "fixed") == "fixed"
+        and (listed is None or np.size(listed) > 1)
+    )
     if tuned and getattr(model, "algorithm", "exact") == "exact" and not is_classifier(model):
         rows = min(rows, model.max_calibration_rows or rows)
         pairs = rows * min(rows, model.max_validation_rows or rows)
@@ -137,7 +165,8 @@ def fit(
         list[str] | None, typer.Option("--set", help="An estimator's argument, as NAME=VALUE.")
     ] = None,
     algorithm: Annotated[
-        Literal["exact", "tree"] | None, typer.Option(help="The tree is faster, within approx_tol.")
+        Literal["exact", "tree", "auto"] | None,
+        typer.Option(help="The tree is faster, within approx_tol."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="By default drawn, and saved.")] = None,
     as_json: options.Json = False,
@@ -156,6 +185,10 @@ def fit(
     ensemble, where = _configured(estimator, settings or [], seed), Location.of(model)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
         raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
+    if (auto := isinstance(ensemble, AutoCOBRA)) and (as_predictions or split_ratio is not None):
+        raise ValueError(
+            "Auto cross-fits its own pool: it takes no --as-predictions or --split-ratio."
+        )
     if algorithm:
         _set_algorithm(ensemble, algorithm)
     check_destination(where)
@@ -166,8 +199,11 @@ def fit(
     with setting.opened(data, [target]) as (table, working):
         if holds_model(where):
             logger.info("The model in %s will be replaced once the new one is whole", where)
-        target, classes = find_columns(table, [target])[0], is_classifier(ensemble)
+        (target,) = find_columns(table, [target])
         kind = "text" if target in find_columns(table, text or []) else table.kinds[target]
+        if estimator.lower() == "auto":
+            ensemble = _for_the_target(ensemble, table, target, kind)
+        classes = is_classifier(ensemble)
         if kind != "number" and not classes:
             raise ValueError(
                 f"The target {target!r} holds {kind} values, and a regressor needs numbers. "
@@ -177,14 +213,15 @@ def fit(
         if as_predictions:
             labels = kind != "number" and ensemble.response == "predict"
             kinds = dict.fromkeys(kinds, "text" if labels else "number")
-        whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target)
+        whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target, raw=auto)
         X, y, numbers = labelled(
             table, whole, target, "number" if kind == "number" else "text", classes
         )
-        if not as_predictions:
+        if not (as_predictions or auto):
             preprocessing = preprocessing.fitted(X, seed)
         rows = FitData(preprocessing.apply(X), y, as_predictions=as_predictions, numbers=numbers)
         _fit(ensemble, rows, preprocessing, split_ratio, working.url)
         ensemble.save(model)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
-    show(counts | describe_model(where), as_json)
+    summary = {"summary": ensemble.summary().reset_index()} if auto else {}
+    show(counts | describe_model(where) | summary, as_json)

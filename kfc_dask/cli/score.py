@@ -11,6 +11,7 @@ from kfc_dask.cli.console import show
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.displays import (
     BaseModelsDisplay,
+    MetricDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
     TuningDisplay,
@@ -36,13 +37,14 @@ def _check_picture(file: Path) -> None:
 
 
 def _draw(model: Any, X: Any, y: Any, scores: Any, file: Path) -> None:
-    count = 2 + TuningDisplay.suits(model)
+    more: list[Any] = [kind for kind in (TuningDisplay, MetricDisplay) if kind.suits(model)]
+    count = 2 + len(more)
     figure, axes = pyplot().subplots(1, count, figsize=(5 * count, 4.2), layout="constrained")
     BaseModelsDisplay(scores).plot(axes[0])
     answers = ReliabilityDisplay if is_classifier(model) else PredictionDisplay
     answers.from_estimator(model, X, y, ax=axes[1])
-    if count == 3:
-        TuningDisplay.from_estimator(model, ax=axes[2])
+    for kind, ax in zip(more, axes[2:], strict=True):
+        kind.from_estimator(model, ax=ax)
     figure.savefig(file)
 
 

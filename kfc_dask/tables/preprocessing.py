@@ -61,7 +61,7 @@ def _date_parts(column: pd.Series) -> list[pd.Series]:
     return [days, moments.dt.month, moments.dt.day_of_week, moments.dt.hour]
 
 
-@stored("columns", "target", "transformer")
+@stored("columns", "target", "transformer", "raw")
 @dataclass(frozen=True)
 class Preprocessing:
     """What ``kfc-dask fit`` puts before a model.
@@ -73,11 +73,14 @@ class Preprocessing:
     target : str
     transformer : ColumnTransformer or None
         Imputes, encodes and scales. None when the columns are predictions.
+    raw : bool
+        The model prepares the columns itself, so they are only picked by name.
     """
 
     columns: dict[str, str]
     target: str
     transformer: Any = None
+    raw: bool = False
 
     def fitted(self, rows: Rows, seed: int) -> "Preprocessing":
         """With a transformer fitted on a uniform sample of the rows."""
@@ -108,6 +111,8 @@ class Preprocessing:
         else:
             names = match_columns(self.columns, rows.like.columns, "X")
             rows = rows.map(_renamed, names, list(self.columns))
+        if self.raw:
+            return rows.map(self._as_declared, like=pd.DataFrame(columns=list(self.columns)))
         if self.transformer is None:
             return rows.map(self._plain, like=self._plain(pd.DataFrame(columns=list(self.columns))))
         width = max(part.stop for part in self.transformer.output_indices_.values())
@@ -119,6 +124,10 @@ class Preprocessing:
         """For each text column, given in order, its values that the fit's sample did not hold."""
         known = self.transformer.named_transformers_["onehotencoder"].categories_
         return np.sum(text.survey(_count_unseen, known, stage="checking categories"), 0).tolist()
+
+    def _as_declared(self, block: pd.DataFrame) -> pd.DataFrame:
+        text = [name for name, kind in self.columns.items() if kind == "text"]
+        return block.assign(**{name: as_text(block[name]) for name in text})
 
     def _plain(self, block: pd.DataFrame) -> pd.DataFrame:
         if "text" in self.columns.values():
