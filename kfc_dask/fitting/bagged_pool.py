@@ -16,7 +16,7 @@ from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.fitting.data import Part
 from kfc_dask.pool.bagging import UNSEEN, Bagged, EstimatorModel, in_form, out_of_fold_columns
-from kfc_dask.pool.booster import fit_booster
+from kfc_dask.pool.booster import Booster, fit_booster
 from kfc_dask.pool.budgets import row_budgets
 from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool
@@ -171,8 +171,7 @@ def fit_bagged_pool(
 def boosting_rounds(members: dict[str, Any]) -> float:
     """The booster's mean number of trees, or 0 if the pool has none of ours."""
     models = members["lightgbm"].models if "lightgbm" in members else []
-    trees = [m.rounds * (m.classes if m.classes > 2 else 1) for m in models if hasattr(m, "rounds")]
-    return float(np.mean(trees or 0))
+    return float(np.mean([m.tree_count for m in models if isinstance(m, Booster)] or 0))
 
 
 def out_of_fold(pool: Pool, X: Rows, folds: Rows) -> Rows:

@@ -83,9 +83,9 @@ class MetricSearch:
         return Checkpoint("none", smoothing, self.columns, held.base, losses)
 
     def _beats_none(self, best: Checkpoint) -> bool:
-        """By over a standard error, since the best of several checkpoints is partly luck."""
+        """By over half a standard error, since the best of several checkpoints is partly luck."""
         gains = self.none().losses - best.losses
-        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
+        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) / 2)
 
     def _starts(self, fine: np.ndarray | None) -> list[Parameters]:
         """A broad kernel, a narrow one, and any that is ``fine`` in single columns."""

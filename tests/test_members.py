@@ -1,0 +1,44 @@
+"""The Auto estimators' own members."""
+
+import lightgbm
+import numpy as np
+import pytest
+
+from kfc_dask.pool.booster import fit_booster
+from kfc_dask.pool.network import fit_network
+
+
+def table(rows, seed, gaps_in):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([rng.normal(size=(rows, 3)), rng.integers(70, size=(rows, 2))])
+    y = np.sin(2 * X[:, 0]) + X[:, 1] * (X[:, 2] > 0) + 2 * (X[:, 3] % 7 == 0) + 2 * (X[:, 4] == 64)
+    X[:, gaps_in] += np.where(rng.random((rows, len(gaps_in))) < 0.1, np.nan, 0)
+    return X, y
+
+
+@pytest.mark.parametrize("classes", [0, 2, 3])
+@pytest.mark.parametrize("constant", [False, True])
+def test_our_walk_through_the_trees_gives_lightgbms_answers(classes, constant, monkeypatch):
+    def train_and_keep(*arguments, **options):
+        grown.append(train(*arguments, **options))
+        return grown[0]
+
+    train, grown = lightgbm.train, []
+    monkeypatch.setattr(lightgbm, "train", train_and_keep)
+    X, y = table(3000, 0, [0, 3])
+    X, y = X * (not constant), np.digitize(y, [0, 1][: classes - 1]) if classes else y
+    ours = fit_booster((X[:2500], y[:2500]), (X[2500:], y[2500:]), classes, [3, 4], 0, 1)
+    Q = table(700, 1, [0, 1, 2, 3, 4])[0]
+    Q[:9, 3] = 99
+    theirs = grown[0].predict(Q).reshape(len(Q), -1)
+    expected = theirs if classes else ours.centre + ours.spread * theirs
+    np.testing.assert_allclose(ours(Q)[:, classes == 2 :], expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("classes", [0, 2])
+def test_the_network_learns_a_smooth_law(classes):
+    X = np.random.default_rng(0).normal(size=(4000, 3))
+    law = np.sin(2 * X[:, 0]) * X[:, 1]
+    y = 1.0 * (law > 0) if classes else 1e6 + law
+    network = fit_network((X[:3000], y[:3000]), (X[3000:3500], y[3000:3500]), classes, 600, 0)
+    assert np.mean((network(X[3500:])[:, -1] - y[3500:]) ** 2) < 0.1 * y.var()
