@@ -206,7 +206,10 @@ def test_a_long_exact_job_is_announced(houses, run, monkeypatch):
         in fit_prices(run, "houses.csv", "--algorithm", "tree")["algorithm_reason"]
     )
     run("predict", "m", "houses.csv", "out.zarr")
-    assert any("7.8e+04 pairs" in line and "--algorithm tree" in line for line in said)
+    fit_prices(run, "houses.csv")
+    run("predict", "m", "houses.csv", "again.zarr")
+    # Only the model that has not asked for the tree is advised to.
+    assert ["--algorithm tree" in line for line in said if "7.8e+04 pairs" in line] == [False, True]
 
 
 @pytest.mark.parametrize("response", ["predict", "predict_proba"])
@@ -285,7 +288,7 @@ def test_layout_flags_and_unseen_categories(houses, run):
 def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
     other = ({"price", "band"} - {target}).pop()
     flags = ["--estimator", "auto", "--target", target, "--drop", other, "--seed", 0]
-    fitted = run("fit", "houses.csv", "--model", "m", *flags)
+    fitted = run("fit", "houses.csv", "--model", "m", "--text", "id", *flags)
     assert fitted["estimator"] == fitted["summary"][-1]["model"] == f"AutoCOBRA{task}"
     run("predict", "m", "houses.parquet", "out.parquet")
     known = houses.dropna(subset=target)
@@ -296,7 +299,7 @@ def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
         pd.read_parquet("out.parquet")["prediction"],
         model.predict(houses.iloc[:, :4]),
     )
-    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-6)
+    pd.testing.assert_series_equal(found, pd.Series(expected, name="prediction"), rtol=1e-6)
     assert (
         run("score", "m", "houses.csv", "--plot", "score.png")["scores"][0]["model"] == "lightgbm"
     )
