@@ -188,3 +188,17 @@ def test_intervals_from_mix_cobra_and_kfc():
     kfc = KFCRegressor(random_state=0).fit(P, y)
     for low, high in (mix.predict_interval(Q**2, pred_X=Q).T, kfc.predict_interval(Q).T):
         assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.9, abs=0.03)
+
+
+def test_intervals_after_cross_fitting_allow_for_the_refitted_models():
+    def rows(count, seed):
+        X = np.random.default_rng(seed).random((count, 1))
+        return X, X[:, 0]
+
+    # The nearest neighbour's error is in proportion to the gap between rows, so intervals from the
+    # out-of-fold errors alone would cover 97%.
+    (X, y), (Q, truth) = rows(6000, 0), rows(10_000, 1)
+    options = {"aggregator": "residual_mean", "bandwidth_list": [1e-3], "random_state": 0}
+    model = GradientCOBRA([KNeighborsRegressor(1)], cross_fit=3, **options).fit(X, y)
+    low, high = model.predict_interval(Q).T
+    assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.9, abs=0.025)

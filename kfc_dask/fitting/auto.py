@@ -7,20 +7,17 @@ import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
 
-from kfc_dask.arrays.blocks import Records, concatenate
-from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sampling import Subset
 from kfc_dask.components.losses import Loss
-from kfc_dask.fitting.bagged_pool import FOLDS, boosting_rounds, fit_bagged_pool, out_of_fold
+from kfc_dask.fitting.bagged_pool import boosting_rounds, fit_bagged_pool, out_of_fold
 from kfc_dask.fitting.data import Tables
 from kfc_dask.fitting.learned import Learned
 from kfc_dask.fitting.pools import computed_once
+from kfc_dask.fitting.probes import bagging_probes
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.model.embedding import CodedSpace, Embedding, Space
 from kfc_dask.model.model import Model
-from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
 from kfc_dask.store.scratch import Scratch
 from kfc_dask.tables.coding import TableCoder
 from kfc_dask.tuning.folds import assign_folds
@@ -47,25 +44,6 @@ def _summary(learned: Learned, model: Model, name: str) -> pd.DataFrame:
         n: Loss(n).totals(held.target, guesses, counts) for n in ("brier", "log_loss", "zero_one")
     }
     return pd.DataFrame(losses, index).rename(columns={"zero_one": "error_rate"})
-
-
-def _probes(
-    data: Calibrating, member_folds: Rows, embedding: Embedding
-) -> tuple[Records, Records] | None:
-    """The rows that no member saw, as predicted by the folds' mean and by each fold's model."""
-    assert data.pool is not None
-    unseen = Subset.where(member_folds.map(np.equal, UNSEEN))
-    if not sum(unseen.counts):
-        return None
-    X, y, folds = (unseen.of(rows).gather("sampling") for rows in (data.part.X, data.y, data.folds))
-    inputs, found = embedding.inputs(X) if embedding.inputs else X[:, :0], []
-    for fold in range(FOLDS):
-        found.append(out_of_fold_columns(X, np.full(len(X), fold), data.pool.members))
-    mean, *singles = (
-        replace(embedding.of_columns(np.hstack([inputs, P])), target=y, fold=folds.astype(np.int32))
-        for P in (np.mean(found, axis=0), *found)
-    )
-    return mean, concatenate(*singles)
 
 
 def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[str, Any]:
@@ -105,10 +83,9 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
             recipe, data, plain, scratch, _effort(boosting_rounds(pool.members))
         )
         assert learned is not None
-        smoother = model.smoother
-        probes = None if given else _probes(data, member_folds, smoother.embedding)
-    smoother = replace(smoother, holdout=replace(smoother.holdout, probes=probes))
-    model = replace(model, combiner=smoother, coder=coder, lazy_views=tables.is_lazy)
+        if not given:
+            model = model.with_probes(bagging_probes(data, member_folds, model.smoother.embedding))
+    model = replace(model, coder=coder, lazy_views=tables.is_lazy)
     return {
         "model_": model,
         "stack_": learned.stack,

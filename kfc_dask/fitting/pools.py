@@ -1,6 +1,7 @@
 """Fitting the pool, and getting its predictions for rows that it has not seen."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -25,6 +26,12 @@ def computed_once(tables: Tables, scratch: Scratch) -> Tables:
     return replace(tables, whole=replace(tables.whole, X=X, y=y, P=P))
 
 
+def fitted_pool(recipe: PoolRecipe, classes: np.ndarray | None, seed: int, part: Part) -> Pool:
+    estimators = recipe.estimators(seed)
+    pool = fit_pool(estimators, recipe.max_train_rows, part.X, part.y, seed, recipe.n_jobs)
+    return replace(pool, classes=classes if recipe.soft else None)
+
+
 def pool_and_predictions(
     recipe: PoolRecipe,
     split: Split,
@@ -39,11 +46,7 @@ def pool_and_predictions(
     if training is None:
         assert calibration.P is not None
         return None, calibration.P
-    estimators = recipe.estimators(seed)
-
-    def fitted(part: Part) -> Pool:
-        pool = fit_pool(estimators, recipe.max_train_rows, part.X, part.y, seed, recipe.n_jobs)
-        return replace(pool, classes=classes if recipe.soft else None)
+    fitted = partial(fitted_pool, recipe, classes, seed)
 
     def fitted_without(fold: int) -> Pool:
         assert training.folds is not None

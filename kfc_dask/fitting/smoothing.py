@@ -1,6 +1,7 @@
 """The fit of the COBRA estimators: split the rows, fit the pool, and then the smoother."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from kfc_dask.arrays.inputs import column_names
 from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.fitting.data import Tables
-from kfc_dask.fitting.pools import computed_once, pool_and_predictions
+from kfc_dask.fitting.pools import computed_once, fitted_pool, pool_and_predictions
+from kfc_dask.fitting.probes import refit_probes
 from kfc_dask.fitting.recipe import Material, Recipe
 from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.split import Split, split_rows
@@ -52,6 +54,10 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
             recipe.weighting.distance.check_width(len(space.labels))
         data = Calibrating(part, P, y, folds, classes, pool)
         model, learned = fit_smoother(recipe, data, embedding, scratch)
+        if recipe.cross_fit and split.training and not recipe.classifier:
+            fit, embedding = partial(fitted_pool, recipe.pool, None, seed), model.smoother.embedding
+            probes = refit_probes(data, split.training, fit, recipe.cross_fit, embedding, seed)
+            model = model.with_probes(probes)
 
     # Without a tuning pass over the pairs, intervals wait for their first use.
     smoother, scores = model.smoother, model.tuning.search.scores if model.tuning else [np.nan]

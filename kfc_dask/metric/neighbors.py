@@ -1,7 +1,7 @@
 """Batches of rows, each with neighbours that stand in for its sum over all rows.
 
-A row's list has its nearest rows among all, then its nearest among an eighth of them that lie
-farther out, each counted eight times, and so on. Near rows are exact and far ones are sampled, so
+A row's list has its nearest rows among all, then its nearest among a sixth of them that lie
+farther out, each counted six times, and so on. Near rows are exact and far ones are sampled, so
 a few hundred pairs estimate a narrow kernel's sum as well as a broad one's.
 
 The rows here are numbered by their ranks in a shuffle, and each block is sorted by them.

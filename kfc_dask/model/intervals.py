@@ -132,14 +132,11 @@ def best_factor(validation: Validation, spread: Spread, weighting: Weighting) ->
     return replace(spread, factors=(spread.factors[np.argmax(misfit <= misfit.min() + 1e-6)],))
 
 
-def conformalise(
-    validation: Validation, spread: Spread, weighting: Weighting, probes: list[Validation]
-) -> Conformal:
-    """The scores shrink by as much as the first ``probes`` err less than the second."""
+def conformalise(validation: Validation, spread: Spread, weighting: Weighting) -> Conformal:
     errors, widths, squared_error = _scores(validation, spread, weighting)
-    scores = np.sort((errors / widths)[:, 0])
-    if probes:
-        found = (_scores(each, spread, weighting, squared_error) for each in probes)
-        better, worse = ((errors / widths).mean() for errors, widths, _ in found)
-        scores *= better / worse if worse else 1.0
-    return Conformal(spread, squared_error, scores)
+    return Conformal(spread, squared_error, np.sort((errors / widths)[:, 0]))
+
+
+def mean_score(conformal: Conformal, validation: Validation, weighting: Weighting) -> float:
+    errors, widths, _ = _scores(validation, conformal.spread, weighting, conformal.squared_error)
+    return float((errors / widths).mean())

@@ -21,6 +21,7 @@ from kfc_dask.pool.members import Pool
 from kfc_dask.state import stored
 from kfc_dask.tables.coding import TableCoder
 from kfc_dask.tuning.search import Search
+from kfc_dask.tuning.validation import Probes
 
 
 class Combiner(Protocol):
@@ -80,6 +81,10 @@ class Model:
         if not isinstance(self.combiner, Smoother):
             raise ValueError("This model combines its predictions without calibration rows.")
         return self.combiner
+
+    def with_probes(self, probes: Probes | None) -> "Model":
+        holdout = replace(self.smoother.holdout, probes=probes)
+        return replace(self, combiner=replace(self.smoother, holdout=holdout))
 
     def with_chunks(self, **sizes: Any) -> "Model":
         return replace(self, chunks=self.chunks._replace(**sizes))

@@ -24,7 +24,14 @@ from kfc_dask.engines.base import Engine, Summation, Terms
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.embedding import Embedding
-from kfc_dask.model.intervals import Conformal, Deferred, Spread, best_factor, conformalise
+from kfc_dask.model.intervals import (
+    Conformal,
+    Deferred,
+    Spread,
+    best_factor,
+    conformalise,
+    mean_score,
+)
 from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
@@ -182,9 +189,16 @@ class Smoother:
             # Where the stack leaves nothing local, the bandwidth says nothing of the errors' size.
             spread = replace(spread, factors=_SPREAD_FACTORS)
             spread = best_factor(held_out(_CHOOSING_ROWS), spread, self.weighting)
+        found = conformalise(held_out(self.holdout.most or _HELD_OUT_ROWS), spread, self.weighting)
+        if (probes := self.holdout.probes) is None:
+            return found
         terms = self.holdout.terms(self.aggregator)
-        probes = [
-            Validation(from_memory(p), summation, terms, chunk) for p in self.holdout.probes or ()
-        ]
-        validation = held_out(self.holdout.most or _HELD_OUT_ROWS)
-        return conformalise(validation, spread, self.weighting, probes)
+        better, worse = (
+            mean_score(
+                found, Validation(from_memory(rows), summation, terms, chunk), self.weighting
+            )
+            for rows in (probes.better, probes.worse)
+        )
+        return replace(
+            found, scores=found.scores * (better / worse if worse else 1) ** probes.power
+        )

@@ -40,19 +40,28 @@ class FoldTerms:
         return Terms(self.aggregator.learn(others), fold)
 
 
+@stored("better", "worse", "power")
+@dataclass(frozen=True, eq=False)
+class Probes:
+    """The same held-out rows, predicted by a better and by a worse pool.
+
+    A query errs less than a calibration row did: by the ratio of these rows' errors, to ``power``.
+    """
+
+    better: Records
+    worse: Records
+    power: float = 1.0
+
+
 @stored("seed", "statistics", "most", "probes")
 @dataclass(frozen=True, eq=False)
 class HoldOut:
-    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold.
-
-    Where queries get better predictions than the calibration rows had, ``probes`` has the same rows
-    twice: predicted as queries are, and as calibration rows were.
-    """
+    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
 
     seed: int
     statistics: np.ndarray
     most: int | None
-    probes: tuple[Records, Records] | None = None
+    probes: Probes | None = None
 
     def sample(self, rows: Rows) -> Rows:
         """The first rows of the shuffle that deals the folds, so that each fold has its share."""

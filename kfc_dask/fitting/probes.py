@@ -1,0 +1,74 @@
+"""How much better queries are predicted than cross-fitted rows were, which intervals allow for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset, sample_of
+from kfc_dask.fitting.bagged_pool import FOLDS
+from kfc_dask.fitting.data import Part
+from kfc_dask.fitting.smoother_fit import Calibrating
+from kfc_dask.model.embedding import Embedding
+from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
+from kfc_dask.pool.members import Pool
+from kfc_dask.tuning.validation import Probes
+
+# With fewer rows the measurement is noisier than what it measures.
+_FEWEST_ROWS, _MOST_ROWS = 400, 4000
+
+
+def _embedded(embedding: Embedding, X: Rows, P: Rows, y: Rows, folds: Rows) -> Records:
+    points = embedding.transform(X, P).gather("predicting")
+    return replace(points, target=y.gather(), fold=folds.gather().astype(np.int32))
+
+
+def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) -> Probes | None:
+    """The rows that no member saw, as predicted by the folds' mean and by each fold's model."""
+    assert data.pool is not None
+    unseen = Subset.where(member_folds.map(np.equal, UNSEEN))
+    if not sum(unseen.counts):
+        return None
+    X, y, folds = (
+        from_memory(unseen.of(rows).gather("sampling"))
+        for rows in (data.part.X, data.y, data.folds)
+    )
+    found = [
+        out_of_fold_columns(X.gather(), np.full(len(X), fold), data.pool.members)
+        for fold in range(FOLDS)
+    ]
+    mean, *singles = (
+        _embedded(embedding, X, from_memory(P), y, folds) for P in (np.mean(found, axis=0), *found)
+    )
+    return Probes(mean, concatenate(*singles))
+
+
+def refit_probes(
+    data: Calibrating,
+    training: Part,
+    fit: Callable[[Part], Pool],
+    count: int,
+    embedding: Embedding,
+    seed: int,
+) -> Probes | None:
+    """One fold's rows, as predicted out of fold and by a pool that lacks a second fold too.
+
+    The gain from that fold is extrapolated, as if errors fell with a power of the rows.
+    """
+    assert training.folds is not None and data.part.folds is not None
+    inside = Subset.where(data.part.folds.map(np.equal, 0))
+    if count < 3 or sum(inside.counts) < _FEWEST_ROWS:
+        return None
+    X, P, y, folds = (
+        from_memory(sample_of(inside.of(rows), _MOST_ROWS, seed, "probes").gather("sampling"))
+        for rows in (data.part.X, data.P, data.y, data.folds)
+    )
+    smaller = fit(training.subset(Subset.where(training.folds.map(np.greater, 1))))
+    better, worse = (_embedded(embedding, X, each, y, folds) for each in (P, smaller.predict(X)))
+    return Probes(
+        better, worse, math.log(count / (count - 1)) / math.log((count - 1) / (count - 2))
+    )
