@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.frozen import FrozenEstimator
 
 from kfc_dask.components.losses import Loss
-from kfc_dask.fitting.bagged_pool import boosting_rounds, fit_bagged_pool, out_of_fold
+from kfc_dask.fitting.bagged_pool import bagged_predictions, boosting_rounds, fit_bagged_pool
 from kfc_dask.fitting.data import Tables
 from kfc_dask.fitting.learned import Learned
 from kfc_dask.fitting.pools import computed_once
@@ -70,7 +70,7 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
         P = (
             pool.predict(part.X, numbers=part.numbers)
             if given
-            else out_of_fold(pool, part.X, member_folds)
+            else bagged_predictions(pool, part.X, member_folds)
         )
 
         y = targets.coded(part.y)

@@ -174,7 +174,7 @@ def boosting_rounds(members: dict[str, Any]) -> float:
     return float(np.mean([m.tree_count for m in models if isinstance(m, Booster)] or 0))
 
 
-def out_of_fold(pool: Pool, X: Rows, folds: Rows) -> Rows:
+def bagged_predictions(pool: Pool, X: Rows, folds: Rows) -> Rows:
     like = np.empty((0, len(pool.labels)))
     return pool.spread(X).map(
         Configured(out_of_fold_columns), folds, pool.shared, like=like, label="predictions"

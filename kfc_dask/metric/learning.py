@@ -66,7 +66,12 @@ class MetricSearch:
         with Steps("learning the metric", (len(starts) + 4) * effort) as self.progress:
             ends = [self._descend(start, effort, 0.2)[-1] for start in starts]
             found = [self._checkpoint(end) for end in ends]
-            at = self._narrowed(ends[int(np.argmin([each.losses.mean() for each in found]))])
+            scores = [each.losses.mean() for each in found]
+            # At the least effort, a search whose every start does harm is given up.
+            if kind == "auto" and effort == 1 and min(scores) >= self.none().losses.mean():
+                self.progress.advance(4)
+                return self.none()
+            at = self._narrowed(ends[int(np.argmin(scores))])
             if kind != "diagonal":
                 at = replace(at, mix=np.eye(len(self.columns)))
             later = list(

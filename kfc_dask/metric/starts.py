@@ -1,6 +1,7 @@
 """Where the descent starts. The loss often has several optima, and a start finds the nearest."""
 
 import numpy as np
+from joblib import Parallel, delayed
 
 _LAGS = 2 ** np.arange(12)
 # A covariance counts as found beyond this many standard errors.
@@ -44,8 +45,10 @@ def fine_scales(z: np.ndarray, residuals: np.ndarray) -> np.ndarray | None:
     A descent cannot find those from afar: at a broad scale such errors average out.
     """
     residuals = np.clip(residuals, *np.quantile(residuals, [0.005, 0.995], axis=0))
-    centred = residuals - residuals.mean(axis=0)
-    lengths = np.array([_correlation_length(column, centred) for column in z.T])
+    # Of two classes' residuals, one is the other negated.
+    centred = (residuals - residuals.mean(axis=0))[:, : 1 if residuals.shape[1] == 2 else None]
+    each = (delayed(_correlation_length)(column, centred) for column in z.T)
+    lengths = np.array(Parallel(-1 if z.size > 1_000_000 else 1, prefer="threads")(each))
     if np.isinf(lengths).all():
         return None
     return np.maximum(1 / np.maximum(lengths, 1e-4), broad_scales(z) / 3)
