@@ -17,7 +17,7 @@ from sklearn.metrics import root_mean_squared_error as rmse
 
 from benchmarks import tables
 from benchmarks.measure import report
-from kfc_dask import CombinedClassifier, GradientCOBRA
+from kfc_dask import AutoCOBRAClassifier, CombinedClassifier, GradientCOBRA
 from kfc_dask.estimators import classifier, gradient
 from kfc_dask.pool.specs import resolve_estimators
 
@@ -90,6 +90,7 @@ def _classify(X, y, seed):
         "probabilities": CombinedClassifier(
             pool, response="predict_proba", cross_fit=5, random_state=seed
         ),
+        "Auto": AutoCOBRAClassifier(n_jobs=1, random_state=seed),
     }
     happened = truth[:, None] == np.unique(y)
     errors = {name: model.fit(X, y).predict_proba(Q) - happened for name, model in models.items()}
@@ -124,9 +125,12 @@ def main(extra):
         if "coverage" in found:
             _report_intervals(f"{name}, cross_fit=5", found)
             _report_intervals(f"{name}, default split", _means(_cover, X, y))
-    report(
-        "table", "stacking", "labels", "probabilities", "stacking on our space", "against stacking"
-    )
+    classifiers()
+
+
+def classifiers():
+    ours = "labels", "probabilities", "Auto", "stacking on our space"
+    report("table", "stacking", *ours, "probabilities against stacking")
     for name, load in tables.CLASSIFICATION.items():
         found = _means(_classify, *load())
         change = f"{found['probabilities'] / found['stacking'] - 1:+.2%}"

@@ -78,7 +78,16 @@ def classify(X, y, seed):
         "log loss": logs / its_logs,
         "our seconds": ours,
         "its seconds": theirs,
+        "MB": _megabytes(model),
     }
+
+
+def compare_boosters(X, y, seed):
+    _, numbers, truth = _split(X, y, seed)
+    theirs, rival = timed(lambda: baseline.bagged(*numbers))
+    other, guess = timed(lambda: baseline.bagged(*numbers, booster=baseline.scikit_learn))
+    ratio = rmse(truth, guess) / rmse(truth, rival)
+    return {"scikit-learn": ratio, "our seconds": other, "its seconds": theirs}
 
 
 def _own(path):
@@ -91,12 +100,14 @@ def main():
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", help="the tables to run")
+    parser.add_argument("--boosters", action="store_true", help="run scikit-learn's as ours")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     warm = tables.RAW_REGRESSION["diabetes"]()
     AutoCOBRARegressor().fit(*warm).predict(warm[0])
     own = {path.stem: lambda path=path: _own(path) for path in options.files}
-    for run, group in (regress, own | tables.RAW_REGRESSION), (classify, tables.RAW_CLASSIFICATION):
+    jobs = [(regress, own | tables.RAW_REGRESSION), (classify, tables.RAW_CLASSIFICATION)]
+    for run, group in [(compare_boosters, jobs[0][1])] if options.boosters else jobs:
         for name in filter(lambda name: name in (options.only or group), group):
             X, y = group[name]()
             found = pd.DataFrame(run(X, y, seed) for seed in options.seeds)
