@@ -1,4 +1,4 @@
-"""One block of rows in memory: a NumPy array, a pandas DataFrame or ``Records``."""
+"""One block of rows in memory: a NumPy array, a pandas DataFrame, sparse rows or ``Records``."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from kfc_dask.arrays.sparse import SparseRows, for_estimators
 from kfc_dask.state import stored
 
 Block: TypeAlias = Any
@@ -21,7 +23,9 @@ class Records:
 
     ``number`` is a row's position in the data given to ``fit``, and ``weight`` how many rows it
     stands for. Rows in tree order list their block's ``splits``. ``base`` is a stack's prediction,
-    where the points no longer show the predictions.
+    where the points no longer show the predictions. While a metric is learned, rows of one
+    ``group`` do not see each other. A ``blank`` query has no prediction at all, and a ``label`` is
+    the user's own name for a row.
     """
 
     points: np.ndarray
@@ -31,6 +35,9 @@ class Records:
     weight: Any = None
     splits: Any = None
     base: Any = None
+    group: Any = None
+    blank: Any = None
+    label: Any = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -40,6 +47,11 @@ class Records:
     def features(self) -> np.ndarray:
         """What an aggregator reads of a row beside its target."""
         return self.points if self.base is None else self.base
+
+    @property
+    def weights(self) -> np.ndarray:
+        """``weight``, or ones."""
+        return np.ones(len(self)) if self.weight is None else self.weight
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,6 +77,8 @@ def concatenate(*blocks: Block) -> Block:
         return first
     if isinstance(first, Records):
         return Records(**{n: np.concatenate([b.arrays[n] for b in blocks]) for n in first.arrays})
+    if isinstance(first, SparseRows):
+        return SparseRows(sparse.vstack(list(map(for_estimators, blocks)), "csr"))
     if not isinstance(first, pd.DataFrame):
         return np.concatenate(blocks)
     # Partitions may each know only their own categories, and pandas then drops the type.

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sparse import SparseRows
 
 RAW_TABLE_ADVICE = (
     "X has text, dates or gaps. AutoCOBRARegressor and AutoCOBRAClassifier take such a table as "
@@ -16,6 +18,8 @@ RAW_TABLE_ADVICE = (
 
 
 def has_text_or_gaps(block: Block) -> bool:
+    if isinstance(block, SparseRows):
+        return False
     frame = pd.DataFrame(block)
     return any(dtype.kind not in "fiub" for dtype in frame.dtypes) or bool(
         frame.isna().any(axis=None)
@@ -34,6 +38,8 @@ def as_numbers(block: Block, labels: Sequence[str]) -> np.ndarray:
     """The block in float64, with NaN for what is missing."""
     if isinstance(block, np.ndarray) and block.dtype.kind in "fiub":
         return block.astype(np.float64, copy=False)
+    if isinstance(block, SparseRows):
+        raise TypeError(f"Expected dense numbers in {labels[0]}, and it is sparse: call toarray().")
     frame = pd.DataFrame(block)
     numbers = np.empty(frame.shape)
     for index, label in enumerate(labels):
@@ -112,15 +118,19 @@ def largest_magnitude(rows: Rows, name: str) -> float:
     return max(largest for largest, _ in found)
 
 
-def _moments(numbers: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+def _moments(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[Any, ...]:
     # From the first row, so that a constant column has exactly its value and no spread.
     gaps = numbers - numbers[0]
-    return len(numbers), numbers[0] + gaps.mean(axis=0), gaps.var(axis=0)
+    mean = np.average(gaps, axis=0, weights=weights)
+    variance = np.average((gaps - mean) ** 2, axis=0, weights=weights)
+    return len(numbers) if weights is None else weights.sum(), numbers[0] + mean, variance
 
 
-def means_and_spreads(rows: Rows, name: str) -> tuple[np.ndarray, np.ndarray]:
+def means_and_spreads(
+    rows: Rows, name: str, weights: Rows | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean and standard deviation, which is 1 for a constant column."""
-    found = finite_rows(rows, name).survey(_moments, stage="scaling")
+    found = finite_rows(rows, name).survey(_moments, weights, stage="scaling")
     counts, means, variances = map(np.array, zip(*found, strict=True))
     mean = means[0] + np.average(means - means[0], axis=0, weights=counts)
     spread = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))

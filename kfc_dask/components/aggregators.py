@@ -39,7 +39,10 @@ class Aggregator(ABC):
         return replace(self, classes=count)  # type: ignore[call-arg]
 
     @abstractmethod
-    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
+    def statistics(
+        self, points: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """``weights`` is passed, by name, only where the rows have any."""
 
     @abstractmethod
     def learn(self, statistics: np.ndarray) -> Self: ...
@@ -75,13 +78,21 @@ class Aggregator(ABC):
         return self.ratios(Sums(np.column_stack([sums.totals[:, 0], change]), sums.shift), 1)
 
 
+def _count_and_totals(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    if weights is None:
+        return np.append(len(values), values.sum(axis=0))
+    return np.append(weights.sum(), weights @ values)
+
+
 @stored("min_weight", "learned")
 @dataclass(frozen=True, eq=False)
 class WeightedMean(Aggregator):
     """The weighted mean of the targets, or their plain mean where no weight arrives."""
 
-    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.array([len(targets), targets.sum()])
+    def statistics(
+        self, points: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        return _count_and_totals(targets[:, None], weights)
 
     def learn(self, statistics: np.ndarray) -> Self:
         return replace(self, learned=statistics[1:] / statistics[0])
@@ -121,8 +132,10 @@ class ResidualMean(Aggregator):
     def _predictions(self, points: np.ndarray) -> np.ndarray:
         return points[:, 1 - len(self.origin) :]
 
-    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return gram(np.column_stack([self._predictions(points), targets]) - self.origin)
+    def statistics(
+        self, points: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        return gram(np.column_stack([self._predictions(points), targets]) - self.origin, weights)
 
     def learn(self, statistics: np.ndarray) -> Self:
         means, coefficients = ridge(statistics)
@@ -158,8 +171,10 @@ class WeightedVote(Aggregator):
     def width(self) -> int:
         return self.classes
 
-    def statistics(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.bincount(targets.astype(np.intp), minlength=self.classes).astype(np.float64)
+    def statistics(
+        self, points: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        return np.bincount(targets.astype(np.intp), weights, self.classes).astype(np.float64)
 
     def learn(self, statistics: np.ndarray) -> Self:
         return replace(self, learned=statistics / statistics.sum())
@@ -201,8 +216,10 @@ class LocalCorrection(Aggregator):
         column = targets[:, None]
         return 1.0 * (column == np.arange(self.classes)) if self.classes else column
 
-    def statistics(self, base: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.append(len(targets), self._truth(targets).sum(axis=0))
+    def statistics(
+        self, base: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        return _count_and_totals(self._truth(targets), weights)
 
     def learn(self, statistics: np.ndarray) -> Self:
         return replace(self, learned=statistics[1:] / statistics[0])

@@ -69,8 +69,12 @@ class Loss:
         if self.function is None:
             return counts @ _FORMULAS[self.name](y[:, None], guesses, self.parameter)
         truth = y.astype(np.intp) if guesses.ndim == 3 else y
-        means = [np.mean(self.function(truth, guess)) for guess in guesses.swapaxes(0, 1)]
-        return np.array(means) * len(y)
+        losses = [self.function(truth, guess) for guess in guesses.swapaxes(0, 1)]
+        if (counts == counts[0]).all():
+            return np.array(list(map(np.mean, losses))) * counts.sum()
+        if np.shape(losses[0]) != y.shape:
+            raise ValueError("With weights, your loss must return one value for each row.")
+        return np.array(losses) @ counts
 
     def each(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """Each row's loss, for a built-in one."""

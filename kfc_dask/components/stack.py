@@ -13,10 +13,10 @@ from kfc_dask.state import stored
 _PENALTIES = np.geomspace(1e-11, 1.0, 45)
 
 
-def gram(columns: np.ndarray) -> np.ndarray:
+def gram(columns: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """The products of [1, columns]; the last column is the target."""
     table = np.column_stack([np.ones(len(columns)), columns])
-    return table.T @ table
+    return table.T @ (table if weights is None else table * weights[:, None])
 
 
 def ridge(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,10 +48,10 @@ class LinearStack:
     intercept: float
 
     @classmethod
-    def fitted(cls, P: np.ndarray, y: np.ndarray) -> Self:
+    def fitted(cls, P: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> Self:
         table = np.column_stack([P, y])
-        centre = table.mean(axis=0)
-        return cls(centre[:-1], ridge(gram(table - centre))[1], float(centre[-1]))
+        centre = np.average(table, axis=0, weights=weights)
+        return cls(centre[:-1], ridge(gram(table - centre, weights))[1], float(centre[-1]))
 
     def __call__(self, P: np.ndarray) -> np.ndarray:
         return (self.intercept + (P - self.centre) @ self.coefficients)[:, None]
@@ -75,7 +75,10 @@ class LogisticStack:
     biases: np.ndarray
 
     @classmethod
-    def fitted(cls, P: np.ndarray, codes: np.ndarray, classes: int) -> Self:
+    def fitted(
+        cls, P: np.ndarray, codes: np.ndarray, classes: int, weights: np.ndarray | None = None
+    ) -> Self:
+        counts = 1.0 if weights is None else weights[:, None]
         logs, happened = _log_probabilities(P, classes), codes[:, None] == np.arange(classes)
         models = logs.shape[2]
         # A weak pull towards the models' plain mean, for classes with few rows or none wrong.
@@ -83,9 +86,10 @@ class LogisticStack:
 
         def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
             scores = log_softmax(logs @ theta[:models] + theta[models:], axis=1)
-            errors, gap = np.exp(scores) - happened, theta - usual
+            errors, gap = (np.exp(scores) - happened) * counts, theta - usual
             slopes = np.append(np.tensordot(errors, logs, 2), errors.sum(axis=0))
-            return (2 * gap @ gap - scores[happened].sum()) / len(P), (slopes + 4 * gap) / len(P)
+            total = 2 * gap @ gap - (scores * counts)[happened].sum()
+            return total / len(P), (slopes + 4 * gap) / len(P)
 
         bounds = [(0, None)] * models + [(None, None)] * classes
         theta = minimize(loss, usual, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-12).x

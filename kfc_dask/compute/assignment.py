@@ -68,9 +68,11 @@ def best_centroids(rows: np.ndarray, planes: np.ndarray) -> np.ndarray:
     return from_tiles(out, len(rows)).astype(np.int64)
 
 
-def cluster_totals(rows: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    """For each clustering and centroid: its rows' column sums, count and summed score."""
-    tiles = to_tiles(np.column_stack([rows, np.ones(len(rows))]))
+def cluster_totals(
+    rows: np.ndarray, planes: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """For each clustering and centroid: its rows' column sums, weight and summed score."""
+    tiles = to_tiles(np.column_stack([rows, np.ones(len(rows)) if weights is None else weights]))
     lanes = tiles.shape[-1]
     tiles[-1, -1, len(rows) % lanes or lanes :] = 0  # padding must not add to the counts
     totals = aligned_zeros((*planes.shape[:2], rows.shape[1] + 2, lanes))

@@ -20,7 +20,7 @@ class Tree(NamedTuple):
     ``links`` has each node's rows and its right child, 0 for a leaf. ``vectors`` has its bounding
     box, its centroid, and the first moment of the second value. ``numbers`` has the rows' mean
     squared distance from the centroid, half the box's diagonal, and the second value's sum of
-    squared deviations. ``totals`` has the sums of the values, of which the first must be 1.
+    squared deviations. ``totals`` has the sums of the values; the first is the row's weight.
     """
 
     rows: np.ndarray
@@ -110,10 +110,11 @@ def _summarise(tree: Tree) -> None:
             continue
         # A leaf is summarised from its rows, and any other node from its two children.
         first, last, step = (node + 1, right + 1, right - node - 1) if right else (start, stop, 1)
-        sums, count = totals if right else values, stop - start
+        sums = totals if right else values
         for part in range(first, last, step):
             for k in range(totals.shape[1]):
                 totals[node, k] += sums[part, k]
+        count = totals[node, 0]
         mean, variance, diagonal, scatter = totals[node, 1] / count, 0.0, 0.0, 0.0
         for m in range(rows.shape[1]):
             low, high, centre, moment = np.inf, -np.inf, 0.0, 0.0

@@ -187,7 +187,7 @@ def _walk(
                     # Use the first walk's sums (the last two lines) until this walk's are larger.
                     mass = maximum(load(sums, 0), load(sums, width))
                     moment = where_less(load(sums, 0), mass, load(sums, width + 1), load(sums, 1))
-                    count, noise = stop - start, np.sqrt(tree.numbers[node, SCATTER])
+                    count, noise = tree.totals[node, 0], np.sqrt(tree.numbers[node, SCATTER])
                     pull = absolute(mass * tree.totals[node, 1] - moment * count)
                     risk = (
                         largest

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.aggregators import Aggregator
@@ -15,8 +16,11 @@ from kfc_dask.engines.exact import exact_sums
 
 
 def plain_and_squared(queries: Records, block: Records, weighting: Weighting, terms: Terms) -> Sums:
-    both = weighting, replace(weighting, squared=True)
-    return side_by_side([exact_sums(queries, block, each, terms) for each in both])
+    # A numbered row is one row whatever its weight; a pattern's weight counts its copies.
+    weighted = block.weight is not None and block.number is not None
+    squares = replace(block, weight=block.weight**2) if weighted else block
+    both = (block, weighting), (squares, replace(weighting, squared=True))
+    return side_by_side([exact_sums(queries, *each, terms) for each in both])
 
 
 def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
@@ -28,7 +32,7 @@ def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.n
 
 @dataclass(frozen=True)
 class Nearest(Sums):
-    """The usual sums, and each query's nearest ``rows`` as (scaled distance, number)."""
+    """The usual sums, and each query's nearest ``rows`` as (distance, number, weight)."""
 
     rows: np.ndarray
 
@@ -47,7 +51,12 @@ def nearest_sums(
         routine, queries.points, block.points, block.number[:, None], merge_nearest
     )
     sums = exact_sums(queries, block, weighting, terms)
-    return Nearest(sums.totals, sums.shift, np.concatenate(found))
+    rows = np.concatenate(found)
+    weights = np.ones(rows.shape[:2])
+    if block.weight is not None:
+        places = pd.Index(block.number).get_indexer(rows[..., 1].astype(np.int64).ravel())
+        weights = block.weight[places].reshape(weights.shape)
+    return Nearest(sums.totals, sums.shift, np.dstack([rows, weights]))
 
 
 def numbers_and_shares(
@@ -58,4 +67,4 @@ def numbers_and_shares(
     logs = weighting.kernel.log2(nearest.rows[reached, :, 0]) + nearest.shift[reached, None]
     shares = np.zeros(nearest.rows.shape[:2])
     shares[reached] = np.exp2(logs) / aggregator.mass(nearest)[reached, None]
-    return np.hstack([nearest.rows[..., 1], shares])
+    return np.hstack([nearest.rows[..., 1], shares * nearest.rows[..., 2]])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import BlockSums, Terms
+from kfc_dask.engines.base import BlockSums, Terms, answers_of
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import Validation
 
@@ -22,12 +23,13 @@ class Spread:
     """Sums at the fitted scales, and at those times each of ``factors``, and what they say.
 
     ``unit`` takes a point's predictions, from column ``split`` on, back to the targets' unit. It
-    is None where the points hold no predictions.
+    is None where the points hold no predictions. A blank query is ``blank_variance`` less certain.
     """
 
     factors: tuple[float, ...]
     split: int
     unit: float | None
+    blank_variance: float = 0.0
 
     def sums(
         self,
@@ -45,9 +47,11 @@ class Spread:
 
     def parts(self, sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
         """The prediction, the models' disagreement with it, the mass and the local variance."""
-        guess, near = aggregator.finalize(sums[:, 0], queries.features)[:, None], sums[:, 1:]
+        guess, near = answers_of(sums[:, 0], queries, aggregator)[:, None], sums[:, 1:]
         members = guess if self.unit is None else queries.points[:, self.split :] * self.unit
         disagreement = ((members - guess) ** 2).mean(axis=1, keepdims=True)
+        if queries.blank is not None:
+            disagreement[queries.blank] += self.blank_variance
         totals, offset = near.totals, aggregator.ratios(sums[:, 0], 1)[:, None]
         squares = totals[..., 2] - 2 * offset * totals[..., 1] + offset**2 * totals[..., 0]
         variance = np.maximum(squares, 0) / np.maximum(totals[..., 0], 1e-300)
@@ -62,14 +66,15 @@ def _widths(parts: np.ndarray, squared_error: float) -> np.ndarray:
     return np.sqrt(np.maximum(spread, 1e-300))
 
 
-@stored("spread", "squared_error", "scores")
+@stored("spread", "squared_error", "scores", "weights")
 @dataclass(frozen=True, eq=False)
 class Conformal:
-    """``scores`` has the held-out rows' errors over their spreads, sorted."""
+    """``scores`` has the held-out rows' errors over their spreads, sorted, with ``weights``."""
 
     spread: Spread
     squared_error: float
     scores: np.ndarray
+    weights: np.ndarray | None = None
 
     def multiple(self, coverage: float) -> float:
         if positive("coverage", coverage) >= 1:
@@ -80,6 +85,9 @@ class Conformal:
             raise ValueError(
                 f"{count:,} held-out rows allow a coverage of at most {count / (count + 1):.5g}."
             )
+        if self.weights is not None:
+            shares = np.cumsum(self.weights) / self.weights.sum()
+            place = min(int(np.searchsorted(shares, place / count - 1e-12)) + 1, count)
         return float(self.scores[max(place, 1) - 1])
 
     def bounds(
@@ -111,32 +119,47 @@ def _held_sums(
 def _held_parts(sums: Sums, held: Records, aggregator: Aggregator, spread: Spread) -> np.ndarray:
     parts = spread.parts(sums, held, aggregator)
     parts[0] -= held.target[:, None]
-    return parts
+    return np.concatenate([parts, np.broadcast_to(held.weight[:, None], parts[:1].shape)])
+
+
+class _Scores(NamedTuple):
+    """The held-out rows' errors and spreads, a column a factor, and their squared error."""
+
+    errors: np.ndarray
+    widths: np.ndarray
+    weights: np.ndarray
+    squared_error: float
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return np.average(values, axis=0, weights=self.weights)
 
 
 def _scores(
     validation: Validation, spread: Spread, weighting: Weighting, squared_error: float | None = None
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The held-out rows' errors and spreads, a column a factor, and their squared error."""
+) -> _Scores:
     sums = validation.reduce(_held_sums, spread, validation.summation.block_sums, weighting)
     found = validation.results(sums, _held_parts, spread, stage="calibrating intervals")
-    parts = np.concatenate(found, axis=1)
-    squared_error = float(np.mean(parts[0] ** 2)) if squared_error is None else squared_error
-    return np.abs(parts[0]), _widths(parts, squared_error), squared_error
+    parts, (weights,) = np.split(np.concatenate(found, axis=1), [-1])
+    if squared_error is None:
+        squared_error = float(np.average(parts[0] ** 2, weights=weights))
+    return _Scores(np.abs(parts[0]), _widths(parts, squared_error), weights[:, 0], squared_error)
 
 
 def best_factor(validation: Validation, spread: Spread, weighting: Weighting) -> Spread:
     """The factor whose spreads explain the errors best, by Laplace likelihood."""
-    errors, widths, _ = _scores(validation, spread, weighting)
-    misfit = np.log((errors / widths).mean(axis=0) + 1e-300) + np.log(widths).mean(axis=0)
+    held = _scores(validation, spread, weighting)
+    misfit = np.log(held.mean(held.errors / held.widths) + 1e-300) + held.mean(np.log(held.widths))
     return replace(spread, factors=(spread.factors[np.argmax(misfit <= misfit.min() + 1e-6)],))
 
 
 def conformalise(validation: Validation, spread: Spread, weighting: Weighting) -> Conformal:
-    errors, widths, squared_error = _scores(validation, spread, weighting)
-    return Conformal(spread, squared_error, np.sort((errors / widths)[:, 0]))
+    held = _scores(validation, spread, weighting)
+    scores = (held.errors / held.widths)[:, 0]
+    order = np.argsort(scores)
+    weights = held.weights[order] if np.ptp(held.weights) else None
+    return Conformal(spread, held.squared_error, scores[order], weights)
 
 
 def mean_score(conformal: Conformal, validation: Validation, weighting: Weighting) -> float:
-    errors, widths, _ = _scores(validation, conformal.spread, weighting, conformal.squared_error)
-    return float((errors / widths).mean())
+    held = _scores(validation, conformal.spread, weighting, conformal.squared_error)
+    return float(held.mean(held.errors / held.widths).mean())

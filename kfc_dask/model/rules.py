@@ -26,18 +26,20 @@ def features_of(P: Rows, classes: np.ndarray | None) -> Rows:
     return P.map(_one_hot, classes, like=np.empty((0, P.width * len(classes))))
 
 
-def _block_triangle(P: np.ndarray, y: np.ndarray) -> Any:
-    return np.linalg.qr(np.column_stack([P, y.astype(np.float64)]), mode="r")
+def _block_triangle(P: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> Any:
+    table = np.column_stack([P, y.astype(np.float64)])
+    return np.linalg.qr(table if weights is None else table * np.sqrt(weights)[:, None], mode="r")
 
 
-def triangle(features: Rows, y: Rows) -> np.ndarray:
+def triangle(features: Rows, y: Rows, weights: Rows | None) -> np.ndarray:
     """A few rows of [P, y] with the same least squares. By QR, as the columns are nearly equal."""
-    return np.concatenate(features.survey(_block_triangle, y, stage="fitting the combiner"))
+    found = features.survey(_block_triangle, y, weights, stage="fitting the combiner")
+    return np.concatenate(found)
 
 
-def convex_weights(P: Rows, y: Rows) -> np.ndarray:
+def convex_weights(P: Rows, y: Rows, row_weights: Rows | None) -> np.ndarray:
     """The weights of least squared error that are zero or more and sum to one."""
-    errors = triangle(P.map(_errors, y), y)[:, :-1]
+    errors = triangle(P.map(_errors, y), y, row_weights)[:, :-1]
     errors /= np.linalg.norm(errors, axis=0).min() or 1.0
     # Least squares with one more row, which asks for a sum of one, gives them up to a factor.
     wanted = np.append(np.zeros(len(errors)), 1.0)
