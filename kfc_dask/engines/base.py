@@ -17,30 +17,33 @@ from kfc_dask.compute.sums import Sums
 WORTH_COLLAPSING = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Terms:
     """Makes a calibration block into the points and values of a sum.
 
-    Tuning leaves out the rows of one ``fold``. With ``squares`` the squared target is a value too.
+    Tuning sums only the folds that are ``seen``. With ``squares`` the squared target is one too.
     """
 
     aggregator: Aggregator
-    fold: int | None = None
+    seen: np.ndarray | None = None
     squares: bool = False
 
     def kept(self, block: Records) -> np.ndarray:
-        return block.fold != (-1 if self.fold is None else self.fold)
+        return np.ones(len(block), bool) if self.seen is None else self.seen[block.fold]
 
     def of(self, block: Records, queries: int) -> tuple[np.ndarray, np.ndarray]:
         """Equal points are merged if there are enough queries for that to pay."""
-        if self.fold is not None:
+        if self.seen is not None:
             block = block[self.kept(block)]
         points, values = block.points, self.aggregator.values(block.features, block.target)
         if self.squares:
             values = np.column_stack([values, values[:, 1] ** 2])
         if block.weight is not None:
-            return collapse(points, values * block.weight[:, None])
-        return collapse(points, values) if queries >= WORTH_COLLAPSING else (points, values)
+            values = values * block.weight[:, None]
+        # Counted patterns, which have no numbers, repeat for each class and fold.
+        repeats = queries and block.weight is not None and block.number is None
+        worth = repeats or queries >= WORTH_COLLAPSING
+        return collapse(points, values) if worth else (points, values)
 
 
 BlockSums: TypeAlias = Callable[[Records, Records, Weighting, Terms], Sums]
@@ -50,8 +53,8 @@ BlockSums: TypeAlias = Callable[[Records, Records, Weighting, Terms], Sums]
 class Summation:
     """``block_sums(queries, block of rows, weighting, terms)``, added up over ``rows``.
 
-    Trees fix the ``chunk`` of their blocks, and give a query the ``cost`` of that many rows.
-    ``counted`` rows are distinct ones, each with the number of its copies as its weight.
+    Trees fix their blocks, of at most ``chunk`` rows, and give a query the ``cost`` of that many
+    rows. ``counted`` rows are distinct ones, each with the number of its copies as its weight.
     """
 
     rows: Rows
@@ -60,6 +63,9 @@ class Summation:
     cost: float | None = None
     counted: bool = False
 
+    def blocks(self, chunk: int) -> Rows:
+        return self.rows if self.chunk else self.rows.recut(chunk)
+
 
 class Engine(Protocol):
     def summation(self, calibration: Rows, queries: int) -> Summation:
@@ -67,3 +73,16 @@ class Engine(Protocol):
 
     def exact(self) -> "Engine":
         """The engine for sums that must have no error."""
+
+    def updated(
+        self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]
+    ) -> "Engine":
+        """After rows were ``added`` and the oldest ``dropped``, leaving ``calibration()``."""
+
+
+def answers_of(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
+    """The aggregate, or the overall one for queries that are blank."""
+    answers = aggregator.finalize(sums, queries.features)
+    if queries.blank is not None:
+        answers[queries.blank] = aggregator.learned if answers.ndim == 2 else aggregator.learned[0]
+    return answers

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_scalar
 
+from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, lowest_ranks, shuffled_ranks
 from kfc_dask.fitting.data import Part, Tables, one_way
-from kfc_dask.tuning.folds import fold_ranks
 
 _NO_RANKS = np.empty(0, np.int64)
 
@@ -25,19 +25,19 @@ class Split(NamedTuple):
         return [tables.view(rows) for rows in (*training, self.calibration.X)]
 
 
-def _split_points(rows: int, split_ratio: float, overlap: float) -> tuple[int, int]:
+def _split_points(ranking: Ranking, split_ratio: float, overlap: float) -> tuple[int, int]:
     """Where in the shuffle the training part ends, and where the calibration part starts."""
     check_scalar(
         split_ratio, "split_ratio", Real, min_val=0, max_val=1, include_boundaries="neither"
     )
-    widest = 2 * min(split_ratio, 1 - split_ratio)
+    rows, widest = ranking.size, 2 * min(split_ratio, 1 - split_ratio)
     check_scalar(overlap, "overlap", Real, min_val=0, max_val=widest + 1e-12)
     end, start = int(rows * (split_ratio + overlap / 2)), int(rows * (split_ratio - overlap / 2))
     if not end or start >= rows:
-        raise ValueError(
-            f"Too few rows to split: n_samples={rows} with split_ratio={split_ratio} leaves "
-            "a part empty."
+        found = (
+            f"groups to split: {rows}" if ranking.grouped else f"rows to split: n_samples={rows}"
         )
+        raise ValueError(f"Too few {found} with split_ratio={split_ratio} leaves a part empty.")
     return end, start
 
 
@@ -60,6 +60,26 @@ def _chosen(
     return inside & ~np.isin(ranks, never) | np.isin(ranks, always) if len(always) else inside
 
 
+def _cross_fitted(whole: Part, folds: int, ordered: bool, seed: int) -> Split:
+    # The shuffle of the tuning folds: a validation row and its neighbours then come from
+    # different base models, as a query and its neighbours will.
+    ranking = Ranking.of(whole.X, whole.groups, ordered, seed, "folds")
+    ranking.require(folds, f"cross_fit={folds}")
+    whole = replace(whole, folds=(numbers := ranking.folds(folds)))
+    return Split(
+        whole, whole.subset(Subset.where(numbers.map(np.greater, 0))) if ordered else whole
+    )
+
+
+def _capped(part: Part, most: int | None, seed: int) -> Part:
+    size = len(part.X)
+    if size <= (most or size):
+        return part
+    return part.subset(
+        Subset.ranked(shuffled_ranks(part.X, seed, "split"), size - (most or 0), size)
+    )
+
+
 def split_rows(
     tables: Tables,
     seed: int,
@@ -67,33 +87,26 @@ def split_rows(
     most: int | None = None,
     cross_fit: int | None = None,
     every_class: bool = False,
+    ordered: bool = False,
 ) -> Split:
     """Apply the fit mode, and sample the calibration part down to ``most`` rows.
 
     With ``every_class``, a class's first row in the shuffle trains and its last calibrates; a
-    lone row does both.
+    lone row does both. The same then holds for those rows' groups.
     """
     whole, given = tables.whole, "as_predictions" if tables.as_predictions else "pred_features"
     one_way(**{given: bool(whole.P)}, X_l=bool(tables.calibration), cross_fit=bool(cross_fit))
     if cross_fit is not None:
-        if len(whole.X) < cross_fit:
-            raise ValueError(f"Too few rows: n_samples={len(whole.X)} and cross_fit={cross_fit}.")
-        # The shuffle of the tuning folds: a validation row and its neighbours then come from
-        # different base models, as a query and its neighbours will.
-        whole = replace(whole, folds=fold_ranks(whole.X, seed).map(np.remainder, cross_fit))
-    training, calibration = None if whole.P else whole, tables.calibration or whole
-    size, start, firsts, lasts = len(calibration.X), 0, _NO_RANKS, _NO_RANKS
-    is_split = not (whole.P or tables.calibration or cross_fit)
-    if not is_split and size <= (most or size):
-        return Split(training, calibration)
+        training, calibration = _cross_fitted(whole, cross_fit, ordered, seed)
+        return Split(training, _capped(calibration, most, seed))
+    if whole.P or tables.calibration:
+        return Split(None if whole.P else whole, _capped(tables.calibration or whole, most, seed))
 
-    ranks = shuffled_ranks(calibration.X, seed, "split")
-    if is_split:
-        end, start = _split_points(size, tables.split_ratio, tables.overlap)
-        if every_class:
-            firsts, lasts = _class_ends(whole.y, ranks)
-        training = whole.subset(Subset.where(ranks.map(_chosen, 0, end, firsts, lasts)))
-    start = max(start, size - (most or size))
-    return Split(
-        training, calibration.subset(Subset.where(ranks.map(_chosen, start, size, lasts, firsts)))
-    )
+    ranking = Ranking.of(whole.X, whole.groups, ordered, seed, "split")
+    ranks, size, plain = ranking.ranks, ranking.size, not (ordered or ranking.grouped)
+    end, start = _split_points(ranking, tables.split_ratio, tables.overlap)
+    firsts, lasts = _class_ends(whole.y, ranks) if every_class else (_NO_RANKS, _NO_RANKS)
+    training = whole.subset(Subset.where(ranks.map(_chosen, 0, end, firsts, lasts)))
+    start = max(start, size - (most or size)) if plain else start
+    calibration = whole.subset(Subset.where(ranks.map(_chosen, start, size, lasts, firsts)))
+    return Split(training, calibration if plain else _capped(calibration, most, seed))

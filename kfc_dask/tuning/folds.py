@@ -1,13 +1,24 @@
 """Cross-validation folds of the calibration rows."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.model_selection import check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
+from kfc_dask.arrays.groups import GroupRanks
 from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sampling import shuffled_ranks
+from kfc_dask.arrays.sampling import Subset
+from kfc_dask.tuning.splits import SCORED, SEEN, Splits
+
+_MOST_FOLDS = 50_000
+# Without groups, a metric is learned for rows as far ahead as one of this many periods.
+_PERIODS = 256
 
 
 class Fold(NamedTuple):
@@ -18,36 +29,134 @@ class Fold(NamedTuple):
     fold_id: int
 
 
-def fold_ranks(rows: Rows, seed: int) -> Rows:
-    """The shuffle that deals the rows into folds; its first rows are the validation rows."""
-    return shuffled_ranks(rows, seed, "folds")
+@dataclass(frozen=True)
+class Folds:
+    """Each calibration row's fold, numbered from zero, and how the folds make ``splits``.
+
+    ``units`` numbers the groups or periods whose rows must not learn from each other. ``dealer``
+    gives a group that comes back in an update its fold. ``own`` says that the user chose the folds.
+    """
+
+    rows: Rows
+    splits: Splits
+    units: Rows | None = None
+    dealer: GroupRanks | None = None
+    own: bool = False
+
+    def subset(self, chosen: Subset) -> "Folds":
+        return replace(self, rows=chosen.of(self.rows), units=self.units and chosen.of(self.units))
 
 
-def assign_folds(targets: Rows, cv: Any, n_cv: int, seed: int, classifier: bool) -> Rows:
-    """Each calibration row's fold, numbered from zero."""
-    if cv is None:
-        return fold_ranks(targets, seed).map(np.remainder, n_cv)
-    size, y = len(targets), targets.gather()
+def _units(ranking: Ranking) -> Rows | None:
+    if ranking.ordered and not ranking.grouped:
+        return ranking.folds(min(_PERIODS, ranking.size - 1))
+    return ranking.ranks if ranking.grouped else None
+
+
+def dealt_folds(ranking: Ranking, count: int) -> Folds:
+    """``count`` folds, or as many as there are rows or groups."""
+    count = min(count, ranking.size - ranking.ordered)
+    splits = Splits(np.zeros(count + ranking.ordered, np.int64), ranking.ordered)
+    return Folds(ranking.folds(count), splits, _units(ranking), ranking.dealer)
+
+
+def _as_partition(pairs: Iterable[Any], size: int) -> np.ndarray | None:
+    """Each row's test fold, if every row has one and is trained on in all the other splits."""
     folds, count = np.full(size, -1, np.int32), 0
-    rule = "cv's test folds must partition the calibration rows"
-    for train, test in check_cv(cv, y, classifier=classifier).split(np.empty((size, 0)), y):
-        if len(train) + len(test) != size:
-            raise ValueError(
-                f"{rule}, each trained on all the others, but a split covers "
-                f"{len(train) + len(test):,} rows and there are {size:,} calibration rows."
-            )
-        if (folds[test] >= 0).any():
-            raise ValueError(f"{rule}, but some rows are in two of them.")
+    for train, test in pairs:
+        if len(train) + len(test) != size or (folds[test] >= 0).any():
+            return None
         folds[test], count = count, count + bool(len(test))
-    if (folds < 0).any():
-        raise ValueError(f"{rule}, but row {folds.argmin()} is in none of them.")
-    if count < 2:
-        raise ValueError("cv must have at least two folds.")
-    return from_memory(folds)
+    return None if (folds < 0).any() else folds
 
 
-def list_folds(folds: np.ndarray) -> list[Fold]:
+def _by_roles(pairs: Iterable[Any], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Folds of the rows that every split treats alike, and each split's role for them."""
+    folds, roles = np.zeros(size, np.int64), np.zeros((0, 1), np.int8)
+    for train, test in pairs:
+        role = np.zeros(size, np.int8)
+        role[train], role[test] = SEEN, SCORED
+        folds, kinds = pd.factorize(3 * folds + role)
+        if len(kinds) > _MOST_FOLDS:
+            raise ValueError(
+                f"cv's splits treat the rows in over {_MOST_FOLDS:,} different ways, which is the "
+                "limit. Use fewer splits or repeats."
+            )
+        roles = np.vstack([roles[:, kinds // 3], (kinds % 3).astype(np.int8)])
+    return folds.astype(np.int32), roles
+
+
+def _checked(pairs: Iterable[Any], size: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+    for pair in pairs:
+        train, test = (
+            np.flatnonzero(side) if side.dtype == bool else side.astype(np.intp)
+            for side in map(np.asarray, pair)
+        )
+        if max(train.max(initial=0), test.max(initial=0)) >= size:
+            raise ValueError(f"cv must index the {size:,} calibration rows, and goes beyond them.")
+        yield train, test
+
+
+def splitter_folds(
+    cv: Any, targets: Rows, groups: Rows | None, ranking: Ranking, classifier: bool
+) -> Folds:
+    """The folds of a scikit-learn splitter, which needs the targets and groups in this process."""
+    size, y = len(targets), targets.gather()
+    splitter = check_cv(cv, y, classifier=classifier)
+    hashes = None if groups is None else groups.gather()
+    if (predefined := getattr(splitter, "test_fold", None)) is not None and len(predefined) != size:
+        raise ValueError(
+            f"cv covers {len(predefined):,} rows, and there are {size:,} calibration rows."
+        )
+    given = {}
+    if hashes is not None and _takes_groups(splitter):
+        given["groups"] = pd.factorize(hashes)[0]  # numbered in the rows' order
+
+    def pairs() -> Iterable[Any]:
+        return _checked(splitter.split(np.empty((size, 0)), y, **given), size)
+
+    folds, roles = _as_partition(pairs(), size), None
+    if folds is None:
+        folds, roles = _by_roles(pairs(), size)
+    splits = Splits(np.bincount(folds), ranking.ordered and roles is not None, roles)
+    if not splits.usable:
+        raise ValueError("cv must have at least two folds: a split with training and test rows.")
+    dealer = None
+    if hashes is not None:
+        listed, firsts, codes = np.unique(hashes, return_index=True, return_inverse=True)
+        dealer = GroupRanks(0, listed, folds[firsts].astype(np.int64))
+        if not splits.hides(folds, folds[firsts][codes]).all() or (
+            not splits.hides(folds[firsts][codes], folds).all()
+        ):
+            raise ValueError(
+                "cv scores a row against rows of its own group. Use a splitter that keeps groups "
+                "together, such as GroupKFold, or leave cv out."
+            )
+    if ranking.ordered and not _looks_back(splits, folds):
+        raise ValueError(
+            "With split='ordered', cv must score rows against earlier ones alone, as "
+            "TimeSeriesSplit does."
+        )
+    return Folds(from_memory(folds), splits, _units(ranking), dealer, own=True)
+
+
+def _takes_groups(splitter: Any) -> bool:
+    """scikit-learn's other splitters warn that they ignore them."""
+    if not type(splitter).__module__.startswith("sklearn."):
+        return True
+    return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
+
+
+def _looks_back(splits: Splits, folds: np.ndarray) -> bool:
+    pairs = (
+        [np.flatnonzero(side[folds]) for side in (splits.seen(split), splits.scored(split))]
+        for split in splits.usable
+    )
+    return all(seen[-1] < scored[0] for seen, scored in pairs)
+
+
+def list_folds(folds: np.ndarray, splits: Splits) -> list[Fold]:
     return [
-        Fold(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold), fold)
-        for fold in range(int(folds.max()) + 1)
+        Fold(np.flatnonzero(splits.seen(at)[folds]), np.flatnonzero(splits.scored(at)[folds]), at)
+        for at in splits.usable
     ]

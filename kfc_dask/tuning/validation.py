@@ -20,6 +20,7 @@ from kfc_dask.engines.base import Summation, Terms
 from kfc_dask.engines.patterns import count_patterns
 from kfc_dask.state import stored
 from kfc_dask.store.scratch import hold
+from kfc_dask.tuning.splits import Splits
 
 # A validation row has bins and a result for each candidate: some 12 kB for each value.
 _ROWS_X_VALUES = 2048
@@ -28,16 +29,17 @@ _SMALL_PAIRS = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class FoldTerms:
-    """The terms for held-out rows: the other folds', by an aggregator that learned from those."""
+    """The terms for held-out rows: those of the folds that they see, by an aggregator of those."""
 
     aggregator: Aggregator
     statistics: np.ndarray  # a row for each fold
+    splits: Splits
 
     def __call__(self, held: Records) -> Terms:
-        fold = int(held.fold[0])
+        """The ``fold`` of held-out rows is the number of the split that scores them."""
+        seen = self.splits.seen(int(held.fold[0]))
         # Added up, not taken from the total, where one fold's huge value would leave only noise.
-        others = np.delete(self.statistics, fold, axis=0).sum(axis=0)
-        return Terms(self.aggregator.learn(others), fold)
+        return Terms(self.aggregator.learn(self.statistics[seen].sum(axis=0)), seen)
 
 
 @stored("better", "worse", "power")
@@ -53,7 +55,7 @@ class Probes:
     power: float = 1.0
 
 
-@stored("seed", "statistics", "most", "probes")
+@stored("seed", "statistics", "most", "splits", "probes")
 @dataclass(frozen=True, eq=False)
 class HoldOut:
     """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
@@ -61,16 +63,19 @@ class HoldOut:
     seed: int
     statistics: np.ndarray
     most: int | None
+    splits: Splits
     probes: Probes | None = None
 
     def sample(self, rows: Rows) -> Rows:
         """The first rows of the shuffle that deals the folds, so that each fold has its share."""
+        if first := self.splits.first_scored_row:
+            rows = rows.window(first, len(rows))
         if self.most is None or self.most >= len(rows):
             return rows
         return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
 
     def terms(self, aggregator: Aggregator) -> FoldTerms:
-        return FoldTerms(aggregator, self.statistics)
+        return FoldTerms(aggregator, self.statistics, self.splits)
 
 
 def _pair(held: Records, block: Records, terms: FoldTerms, function: Any, *others: Any) -> Any:
@@ -81,12 +86,20 @@ def _finish(sums: Any, held: Records, terms: FoldTerms, function: Any, *others: 
     return function(sums, held, terms(held).aggregator, *others)
 
 
-def _in_fold(block: Records, fold: int) -> np.ndarray:
-    return block.fold == fold
+def _in_folds(block: Records, wanted: np.ndarray) -> np.ndarray:
+    return wanted[block.fold]
+
+
+def _of_split(block: Records, split: int) -> Records:
+    return replace(block, fold=np.full(len(block), split, np.int32))
+
+
+def _total_weight(block: Records) -> float:
+    return float(block.weight.sum())
 
 
 def _weighted(block: Records) -> Records:
-    return block if block.weight is not None else replace(block, weight=np.ones(len(block)))
+    return replace(block, weight=block.weights)
 
 
 class Validation:
@@ -102,6 +115,7 @@ class Validation:
     ) -> None:
         patterns = count_patterns(sample) if summation.counted and not whole_folds else None
         sample = sample if patterns is None else from_memory(patterns)
+        weighted = sample.like.weight is not None
         self.sample = sample = sample.map(_weighted, like=_weighted(sample.like))
         self.summation, self.terms, rows = summation, terms, summation.rows
         small = len(sample) * len(rows) <= _SMALL_PAIRS and calibration_chunk == "auto"
@@ -111,7 +125,7 @@ class Validation:
         most = max(_ROWS_X_VALUES // terms.aggregator.width, 32)
         work = Workload(len(sample), len(rows), rows.width, terms.aggregator.width)
         chunk = summation.chunk or choose_chunks(work, most, calibration_chunk, workers).calibration
-        self.calibration = rows.recut(chunk)
+        self.calibration = summation.blocks(chunk)
         # A user's loss may not be a mean, so its blocks must not vary with the workers. Trees make
         # their summaries once a block.
         if whole_folds or summation.chunk:
@@ -120,12 +134,16 @@ class Validation:
             tasks = math.ceil(4 * workers.cores / len(self.calibration.sizes))
             most = min(most, max(math.ceil(len(sample) / tasks), 128))
 
-        subsets = (Subset.where(sample.map(_in_fold, f)) for f in range(len(terms.statistics)))
-        folds = [rows for subset in subsets if len(rows := subset.of(sample))]
-        self.folds = len(terms.statistics)
+        folds, splits = [], terms.splits
+        for split in splits.usable:
+            if len(fold := Subset.where(sample.map(_in_folds, splits.scored(split))).of(sample)):
+                folds.append(fold if splits.roles is None else fold.map(_of_split, split))
+        if not folds:
+            raise ValueError("No validation row is in a test fold: raise max_validation_rows.")
+        self.folds = len(splits.usable)
         self.shares: list[float] = []
         for i, fold in enumerate(folds):
-            count = len(fold) if patterns is None else fold.gather().weight.sum()
+            count = sum(fold.survey(_total_weight, stage="tuning")) if weighted else len(fold)
             folds[i] = fold.recut(len(fold)).limit(most)
             self.shares += [1 / (count * len(folds))] * len(folds[i].sizes)
         self.held = chain(folds) if eager else chain(folds).scheduled()
