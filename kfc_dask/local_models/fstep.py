@@ -21,15 +21,10 @@ from kfc_dask.model.queries import Answers
 from kfc_dask.pool.budgets import row_budget
 from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool, apply_estimator
-from kfc_dask.pool.training import (
-    Sample,
-    candidates,
-    classifies,
-    fit_all,
-    fit_one,
-    fit_pool,
-    joined,
-)
+from kfc_dask.pool.samples import Sample, joined
+from kfc_dask.pool.specs import name_of
+from kfc_dask.pool.training import classifies, fit_all, fit_one, fit_pool
+from kfc_dask.pool.weights import warn_of_unweighted
 from kfc_dask.state import stored
 
 logger = logging.getLogger("kfc_dask")
@@ -96,18 +91,21 @@ def local_pool(kstep: KStep, fstep: FStep) -> Pool:
 
 
 def _by_cluster(
-    X: Block, y: np.ndarray, ranks: np.ndarray, labels: np.ndarray, below: list[int], classes: bool
+    X: Block,
+    y: np.ndarray,
+    ranks: np.ndarray,
+    weights: Any,
+    labels: np.ndarray,
+    below: list[int],
+    classes: bool,
 ) -> list[Sample]:
-    members = (np.flatnonzero(labels == cluster) for cluster in range(len(below)))
-    return [
-        candidates(take(X, some), y[some], ranks[some], limit, classes)
-        for some, limit in zip(members, below, strict=True)
-    ]
+    rows = Sample(X, y, ranks, weights)
+    return [rows[labels == at].candidates(limit, classes) for at, limit in enumerate(below)]
 
 
 def _fit_local(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any, int]:
     """A cluster's model, or None if it has too few rows for one."""
-    X, y, _ = sample
+    X, y = sample.X, sample.y
     one_class = classifies(estimator) and len(y) and (y == y[0]).all()
     # With no more rows than coefficients, a linear model fits exactly and predicts anything.
     if len(y) <= min(X.shape[1] + 1, budget - 1) and not one_class:
@@ -129,7 +127,10 @@ def fit_fstep(
     classes: np.ndarray | None,
     seed: int,
     n_jobs: int | None,
+    weights: Rows | None = None,
 ) -> FStep:
+    if weights is not None:
+        warn_of_unweighted({name_of(estimator): estimator})
     budget = row_budget(estimator, max_train_rows, len(X), X.width)
     ranks, fitted = shuffled_ranks(X, seed, "training"), {}
     # One divergence at a time, since each takes as much memory as all its clusters' samples.
@@ -138,7 +139,8 @@ def fit_fstep(
         wanted = budget + 6 * math.sqrt(budget) + 6
         below = [math.ceil(len(X) * wanted / max(count, 1)) for count in counts]
         clusters = kstep.clusters(X, name)
-        parts = X.map(_by_cluster, y, ranks, clusters, below, classes is not None, like=OPAQUE)
+        columns = y, ranks, weights, clusters
+        parts = X.map(_by_cluster, *columns, below, classes is not None, like=OPAQUE)
         fits = [
             (
                 partial(_fit_local, f"{name} {i}", estimator, budget),
@@ -149,7 +151,7 @@ def fit_fstep(
         fitted[name] = fit_all(fits, n_jobs) if budget else [(None, 0)] * len(counts)
     if lacking := sum(model is None for models in fitted.values() for model, _ in models):
         logger.info("%d clusters are too small for a local model and get a global one", lacking)
-        pool = fit_pool({"global": estimator}, max_train_rows, X, y, seed, n_jobs)
+        pool = fit_pool({"global": estimator}, max_train_rows, X, y, seed, n_jobs, weights)
         fallback = pool.members["global"], pool.train_rows["global"]
         fitted = {n: [fallback if f[0] is None else f for f in fits] for n, fits in fitted.items()}
     return FStep(

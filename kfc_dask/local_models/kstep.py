@@ -1,6 +1,6 @@
 """The K-step: one Bregman k-means for each divergence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -78,8 +78,12 @@ def column_summary(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return low, high, np.clip(found[:, 2].sum(axis=0) / len(X), low, high)
 
 
-def _floors(block: np.ndarray, divergences: list[Divergence], centre: np.ndarray) -> list[float]:
-    return [divergence(block, centre).sum() for divergence in divergences]
+def _floors(
+    block: np.ndarray, weights: Any, divergences: list[Divergence], centre: np.ndarray
+) -> list[float]:
+    """The rows' weight, and then their summed divergences from the centre."""
+    weights = np.ones(len(block)) if weights is None else weights
+    return [weights.sum(), *((each(block, centre) * weights).sum() for each in divergences)]
 
 
 def fit_kstep(
@@ -91,6 +95,7 @@ def fit_kstep(
     max_iter: int,
     tol: float,
     seed: int,
+    weights: Rows | None = None,
 ) -> KStep:
     """``centre`` is any point amid the rows: scores are taken from there, so that none cancel."""
     labels = column_labels(X, "X")
@@ -103,13 +108,16 @@ def fit_kstep(
         starts = (spread_starts(sample, divergence, clusters, rng) for _ in range(restarts))
         groups.append([Clustering(divergence, centroids) for centroids in starts])
 
-    stages = [from_memory(sample), rows.scheduled()][: 1 + (len(sample) < len(rows))]
-    for stage in stages:
-        floors = np.sum(stage.survey(_floors, divergences, centre, stage="clustering"), axis=0)
-        for group, floor in zip(groups, floors / len(stage), strict=True):
+    sampled = weights and from_memory(sample_of(weights, size, seed, "starts").gather("sampling"))
+    stages = [(from_memory(sample), sampled), (rows.scheduled(), weights)]
+    every = [each for group in groups for each in group]
+    for stage, counts in stages[: 1 + (len(sample) < len(rows))]:
+        found = stage.survey(_floors, counts, divergences, centre, stage="clustering")
+        total, *floors = np.sum(found, axis=0)
+        for group, floor in zip(groups, floors, strict=True):
             for clustering in group:
-                clustering.floor, clustering.history = floor, []
-        iterate(stage, [each for group in groups for each in group], centre, sample, max_iter, tol)
+                clustering.floor, clustering.history = floor / total, []
+        iterate(stage, every, centre, sample, max_iter, tol, counts)
 
     best = {}
     for group in groups:
@@ -117,12 +125,15 @@ def fit_kstep(
         enough = min(each.history[-1] for each in group) + 1e-10 * group[0].floor
         winner = next(each for each in group if each.history[-1] <= enough)
         best[winner.divergence.name] = winner
-    measure(stages[-1], list(best.values()), centre)
+    measure(stage, list(best.values()), centre, counts)
+    sizes = [replace(each, history=[]) for each in best.values()]
+    if weights is not None:  # the local models' samples go by rows
+        measure(stage, sizes, centre)
     return KStep(
         {name: each.divergence for name, each in best.items()},
         {name: each.centroids for name, each in best.items()},
         {name: float(each.history[-1]) for name, each in best.items()},
-        {name: each.counts for name, each in best.items()},
+        {name: each.counts.astype(np.int64) for name, each in zip(best, sizes, strict=True)},
         {name: len(each.history) - 1 for name, each in best.items()},
         centre,
         labels,

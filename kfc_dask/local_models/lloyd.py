@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -35,18 +36,21 @@ def spread_starts(
     return np.array(starts)
 
 
-def _totals(block: np.ndarray, centre: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    return cluster_totals(block - centre, planes)
+def _totals(block: np.ndarray, centre: np.ndarray, planes: np.ndarray, weights: Any) -> np.ndarray:
+    return cluster_totals(block - centre, planes, weights)
 
 
-def measure(rows: Rows, clusterings: Sequence[Clustering], centre: np.ndarray) -> np.ndarray:
+def measure(
+    rows: Rows, clusterings: Sequence[Clustering], centre: np.ndarray, weights: Rows | None = None
+) -> np.ndarray:
     """One pass: note each clustering's distortion and counts, and give its clusters' means."""
     planes = np.array([each.divergence.planes(each.centroids, centre) for each in clusterings])
-    totals = rows.map(_totals, centre, planes, like=OPAQUE).total(operator.add, "clustering")
+    blocks = rows.map(_totals, centre, planes, weights, like=OPAQUE)
+    totals = blocks.total(operator.add, "clustering")
     for clustering, own in zip(clusterings, totals, strict=True):
-        clustering.counts = own[:, -2].astype(np.int64)
-        clustering.history.append(max(clustering.floor + own[:, -1].sum() / len(rows), 0.0))
-    return centre + totals[..., :-2] / np.maximum(totals[..., -2:-1], 1)
+        clustering.counts = own[:, -2]
+        clustering.history.append(max(clustering.floor + own[:, -1].sum() / own[:, -2].sum(), 0.0))
+    return centre + totals[..., :-2] / np.maximum(totals[..., -2:-1], 1e-300)
 
 
 def _reseed(clustering: Clustering, sample: np.ndarray) -> None:
@@ -64,12 +68,14 @@ def iterate(
     sample: np.ndarray,
     max_iter: int,
     tol: float,
+    weights: Rows | None = None,
 ) -> None:
     """Improve each clustering until a pass lowers its distortion by at most the share ``tol``."""
     for _ in range(max_iter):
         if not clusterings:
             return
-        for clustering, means in zip(clusterings, measure(rows, clusterings, centre), strict=True):
+        found = measure(rows, clusterings, centre, weights)
+        for clustering, means in zip(clusterings, found, strict=True):
             clustering.centroids = means
             _reseed(clustering, sample)
         clusterings = [

@@ -35,15 +35,20 @@ class EstimatorModel:
         return member_columns(self.name, self.estimator, X, self.classes)
 
 
-@stored("models", "coder", "form", "classes_")
+@stored("models", "coder", "form", "classes_", "ordered")
 @dataclass(frozen=True, eq=False)
 class Bagged:
-    """One model for each fold, fitted without it, on the coded table in one of its forms."""
+    """One model for each fold, fitted without it, on the coded table in one of its forms.
+
+    For ``ordered`` rows, a fold's model knows the earlier folds alone. Nothing precedes the first
+    fold, so its place has the model of all rows, which alone answers queries.
+    """
 
     models: list[Any]
     coder: TableCoder
     form: str
     classes_: np.ndarray | None
+    ordered: bool = False
 
     def _mean(self, X: np.ndarray, models: list[Any]) -> np.ndarray:
         tables = (in_form(self.coder, self.form, X[some]) for some in spans(len(X), _ROWS_A_CALL))
@@ -53,10 +58,10 @@ class Bagged:
             )
 
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
-        return self._mean(X, self.models)
+        return self._mean(X, self.models[:1] if self.ordered else self.models)
 
     def predict(self, X: np.ndarray) -> np.ndarray:
-        answers = self._mean(X, self.models)
+        answers = self.predict_proba(X)
         return answers[:, 0] if self.classes_ is None else most_likely(answers, self.classes_)
 
     def out_of_fold(self, X: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Gradient boosting: LightGBM grows the trees, and compiled code of our own walks them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -75,17 +76,20 @@ def trees_of(model_text: str) -> list[np.ndarray]:
 
 
 def fit_booster(
-    train: tuple[np.ndarray, np.ndarray],
-    stop: tuple[np.ndarray, np.ndarray],
+    train: tuple[Any, ...],
+    stop: tuple[Any, ...] | int,
     classes: int,
     categorical: list[int],
     seed: int,
     threads: int,
 ) -> Booster:
-    """Boost until the loss on the ``stop`` rows no longer falls."""
+    """Boost until the loss on the ``stop`` rows no longer falls, or for that many rounds.
+
+    Rows are X and y, and then their weights if they have any.
+    """
     import lightgbm  # only a fit pays for the import
 
-    (X, y), many = train, len(train[1]) > _MANY_ROWS
+    (X, y, *weights), many = train, len(train[1]) > _MANY_ROWS
     # LightGBM keeps targets in single precision, which a large offset would swamp.
     centre, spread = (0.0, 1.0) if classes else (float(y.mean()), float(y.std()) or 1.0)
     task = {"objective": {0: "l2", 2: "binary"}.get(classes, "multiclass")}
@@ -108,9 +112,16 @@ def fit_booster(
         "verbose": -1,
     }
     rows = lightgbm.Dataset(
-        X, (y - centre) / spread, categorical_feature=categorical, params=settings
+        X,
+        (y - centre) / spread,
+        weight=next(iter(weights), None),
+        categorical_feature=categorical,
+        params=settings,
     )
-    held = rows.create_valid(stop[0], (stop[1] - centre) / spread)
-    stopping = lightgbm.early_stopping(50, verbose=False)
-    trees = lightgbm.train(settings, rows, 1500 if many else 3000, [held], callbacks=[stopping])
+    if isinstance(stop, int):
+        trees = lightgbm.train(settings, rows, stop)
+    else:
+        held = rows.create_valid(stop[0], (stop[1] - centre) / spread, (*stop, None)[2])
+        stopping = lightgbm.early_stopping(50, verbose=False)
+        trees = lightgbm.train(settings, rows, 1500 if many else 3000, [held], callbacks=[stopping])
     return Booster(trees_of(trees.model_to_string()), classes, centre, spread)

@@ -12,6 +12,7 @@ from kfc_dask.arrays.labels import encode
 from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sources import Shared
+from kfc_dask.arrays.sparse import for_estimators
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.components.weighting import spans
 from kfc_dask.pool.config import Configured
@@ -26,7 +27,10 @@ def apply_estimator(name: str, estimator: Any, X: Block, method: str = "predict"
     try:
         with one_thread():
             answer = getattr(estimator, method)
-            parts = [np.asarray(answer(take(X, some))) for some in spans(len(X), _ROWS_A_CALL)]
+            parts = [
+                np.asarray(answer(for_estimators(take(X, some))))
+                for some in spans(len(X), _ROWS_A_CALL)
+            ]
     except Exception as error:
         error.add_note(f"Raised while predicting with the base estimator {name!r}.")
         raise
@@ -112,7 +116,7 @@ class Pool:
 
     def spread(self, X: Rows, chunk: ChunkSetting = "auto") -> Rows:
         """The rows in blocks that spread the members' work over the cores."""
-        work = Workload(len(X), 1, 1, 0, X.width, len(self.members), self.shared.nbytes)
+        work = Workload(len(X), 1, 1, 0, X.cells, len(self.members), self.shared.nbytes)
         rows = choose_chunks(work, chunk, "auto").query
         X = X.limit(rows) if chunk == "auto" else X.recut(rows)
         return X if work.is_small else X.scheduled()

@@ -56,21 +56,25 @@ class Network:
 
 
 def fit_network(
-    train: tuple[np.ndarray, np.ndarray],
-    stop: tuple[np.ndarray, np.ndarray],
+    train: tuple[np.ndarray, ...],
+    stop: tuple[np.ndarray, ...],
     classes: int,
     steps: int,
     seed: int,
 ) -> Network:
-    """Take ``steps`` steps of Adam, and keep the weights that did best on the ``stop`` rows."""
+    """Take ``steps`` steps of Adam, and keep the weights that did best on the ``stop`` rows.
+
+    Rows are X and y, and then how much each counts if they differ in that.
+    """
     rng, y = np.random.default_rng(seed), train[1]
     centre, spread = (0.0, 1.0) if classes else (float(y.mean()), float(y.std()) or 1.0)
 
-    def prepared(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prepared(X: np.ndarray, y: np.ndarray, *given: np.ndarray) -> list[np.ndarray]:
         truth = y[:, None] == np.arange(classes) if classes else (y[:, None] - centre) / spread
-        return X.astype(np.float32), truth.astype(np.float32)
+        counts = given[0] / given[0].mean() if given else np.ones(len(y))
+        return [array.astype(np.float32) for array in (X, truth, counts[:, None])]
 
-    (X, truth), (X_stop, truth_stop) = (
+    (X, truth, counts), (X_stop, truth_stop, counts_stop) = (
         prepared(*train),
         prepared(*(a[:_CHECKED_ROWS] for a in stop)),
     )
@@ -89,9 +93,8 @@ def fit_network(
         order = order if len(order) >= _BATCH_ROWS else rng.permutation(len(X))
         rows, order = order[:_BATCH_ROWS], order[_BATCH_ROWS:]
         *values, output = _forward(X[rows], layers)
-        error = ((np.exp(log_softmax(output, axis=1)) if classes else output) - truth[rows]) / len(
-            rows
-        )
+        guess = np.exp(log_softmax(output, axis=1)) if classes else output
+        error = (guess - truth[rows]) * counts[rows] / len(rows)
         for depth in reversed(range(len(layers))):
             np.matmul(values[depth].T, error, out=gradients[depth][0])
             error.sum(axis=0, out=gradients[depth][1])
@@ -107,7 +110,7 @@ def fit_network(
         weights -= unbiased * mean / np.sqrt(square)
         if (steps - step) % max(steps // _CHECKS, 1) == 0:
             output = _forward(X_stop, layers)[-1]
-            losses = (
+            losses = counts_stop * (
                 -log_softmax(output, axis=1) * truth_stop if classes else (output - truth_stop) ** 2
             )
             if losses.sum() < lowest:

@@ -1,6 +1,7 @@
 """From what the user wrote for base estimators to named, seeded, unfitted ones."""
 
 import inspect
+import pkgutil
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from sklearn.base import clone
 from sklearn.dummy import DummyRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import all_estimators
+from sklearn.utils import all_estimators, get_tags
 
 from kfc_dask.components.registry import look_up
 
@@ -54,8 +55,29 @@ def _required(estimator: type) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
 
 
+def _imported(path: str, kind: str | None) -> Any:
+    """An estimator by its class's dotted name, such as ``lightgbm.LGBMRegressor``."""
+    try:
+        named = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot import the base estimator {path!r}: {error}. Its package must be installed, "
+            "or on PYTHONPATH, here and on every worker."
+        ) from None
+    if not (isinstance(named, type) and hasattr(named, "fit") and hasattr(named, "predict")):
+        raise TypeError(f"The base estimator {path!r} is not a class with fit and predict.")
+    estimator = named(**dict.fromkeys(_required(named)))
+    found = get_tags(estimator).estimator_type if hasattr(named, "__sklearn_tags__") else None
+    if kind and found not in (None, kind):
+        raise ValueError(f"The base estimator {path!r} is a {found}, and a {kind} is needed.")
+    # LightGBM logs to standard output, where a command's result goes.
+    return estimator.set_params(verbose=-1) if path.startswith("lightgbm.") else estimator
+
+
 def _build(spec: Any, kind: str | None) -> tuple[str, Any]:
     if isinstance(spec, str):
+        if "." in spec:
+            return spec.lower(), _imported(spec, kind)
         named = look_up(kind or "estimator", known_estimators(kind), spec)
         return spec.lower(), named(**dict.fromkeys(_required(named)))  # its params follow
     if isinstance(spec, tuple | list) and len(spec) == 2 and isinstance(spec[0], str):

@@ -13,64 +13,45 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
 
-from kfc_dask.arrays.blocks import Block, concatenate, take
+from kfc_dask.arrays.blocks import Block, take
 from kfc_dask.arrays.execute import active_client, compute
 from kfc_dask.arrays.numbers import RAW_TABLE_ADVICE, has_text_or_gaps
 from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
 from kfc_dask.arrays.sources import OPAQUE
+from kfc_dask.arrays.sparse import for_estimators
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.pool.budgets import row_budgets
 from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool
+from kfc_dask.pool.samples import Sample, joined
 from kfc_dask.pool.specs import last_step
+from kfc_dask.pool.weights import fit_weighted
 
 logger = logging.getLogger("kfc_dask")
 # libsvm and liblinear seed one generator a process, so two fits at once would not repeat.
 _GLOBAL_GENERATOR = threading.Lock()
-
-Sample = tuple[Block, np.ndarray, np.ndarray]  # X, y, and each row's rank in a shuffle
 
 
 def classifies(estimator: Any) -> bool:
     return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
 
 
-def candidates(X: Block, y: np.ndarray, ranks: np.ndarray, below: int, classes: bool) -> Sample:
-    """The rows of a block that a sample may need."""
-    wanted = ranks < below
-    if classes:
-        wanted[lowest_ranks(y, ranks)] = True
-    return take(X, wanted), y[wanted], ranks[wanted]
-
-
-def _join(*samples: Sample) -> Sample:
-    X, y, ranks = (concatenate(*parts) for parts in zip(*samples, strict=True))
-    return X, y, ranks
-
-
-def joined(parts: Rows, keep: bool = False) -> Any:
-    """One sample from each block's part of it. It is delayed unless it can be had at once.
-
-    With ``keep`` the parts are computed once, however many fits follow.
-    """
-    if parts.eager and active_client() is None:
-        return _join(*parts.blocks("sampling"))
-    parts = parts.scheduled().persisted() if keep else parts
-    return dask.delayed(_join)(*parts.array().to_delayed(optimize_graph=False))
+def _candidates(X: Block, y: np.ndarray, ranks: np.ndarray, weights: Any, *how: Any) -> Sample:
+    return Sample(X, y, ranks, weights).candidates(*how)
 
 
 def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any, int]:
     """Fit on the ``budget`` lowest ranks, in their input order, and say how many that was."""
-    X, y, ranks = sample
+    X, y, ranks, weights = sample.X, sample.y, sample.ranks, sample.weights
     classifier = classifies(estimator)
     if budget < len(y):
         firsts = lowest_ranks(y, ranks) if classifier else np.empty(0, np.intp)
         priority = ranks.copy()
         priority[firsts] = -1
         chosen = np.sort(np.argsort(priority)[: max(budget, len(firsts))])
-        X, y = take(X, chosen), y[chosen]
+        X, y, weights = take(X, chosen), y[chosen], None if weights is None else weights[chosen]
     # Workers hand tasks of one sample the same arrays, and some estimators write to theirs.
     elif getattr(last_step(estimator), "copy_X", True) is False:
         X = X.copy()
@@ -84,7 +65,7 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
     )
     try:
         with one_thread(), _GLOBAL_GENERATOR if seeds_globally else nullcontext():
-            estimator.fit(X, y)
+            fit_weighted(estimator, for_estimators(X), y, weights)
     except Exception as error:
         error.add_note(f"Raised while fitting the base estimator {name!r} on {len(y):,} rows.")
         if isinstance(error, ValueError | TypeError) and has_text_or_gaps(X):
@@ -120,9 +101,10 @@ def fit_pool(
     y: Rows,
     seed: int,
     n_jobs: int | None = None,
+    weights: Rows | None = None,
 ) -> Pool:
     """Fit each estimator within its row budget. A budget of zero leaves one as it is."""
-    fitted, seen = dict(estimators), row_budgets(estimators, max_train_rows, len(X), X.width)
+    fitted, seen = dict(estimators), row_budgets(estimators, max_train_rows, len(X), X.cells)
     budgets = {name: budget for name, budget in seen.items() if budget}
     if not budgets:
         return Pool(fitted, seen)
@@ -131,7 +113,9 @@ def fit_pool(
             logger.info("Fitting %s on %d of %d rows (max_train_rows)", name, budget, len(X))
     classes = any(map(classifies, estimators.values()))
     ranks = shuffled_ranks(X, seed, "training")
-    sample = joined(X.map(candidates, y, ranks, max(budgets.values()), classes, like=OPAQUE))
+    sample = joined(
+        X.map(_candidates, y, ranks, weights, max(budgets.values()), classes, like=OPAQUE)
+    )
     fits = [(partial(fit_one, n, estimators[n], budget), sample) for n, budget in budgets.items()]
     for name, result in zip(budgets, fit_all(fits, n_jobs), strict=True):
         fitted[name], seen[name] = result
