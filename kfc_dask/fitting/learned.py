@@ -20,10 +20,12 @@ from kfc_dask.components.losses import Loss
 from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.metric.learning import Checkpoint, Freedom, MetricSearch
+from kfc_dask.metric.neighbors import Sight
 from kfc_dask.metric.objective import Objective
 from kfc_dask.metric.starts import fine_scales
 from kfc_dask.model.embedding import Embedding, LearnedMetric
 from kfc_dask.store.scratch import Scratch
+from kfc_dask.tuning.folds import Folds
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000
 # The first step of a slope, in standard deviations of the stack's residuals.
@@ -46,14 +48,20 @@ class Learned:
 
 
 def _for_learning(
-    block: Records, ranks: np.ndarray, scaling: Any, stack: Any, split: int, own_folds: bool
+    block: Records,
+    ranks: np.ndarray,
+    units: Any,
+    scaling: Any,
+    stack: Any,
+    split: int,
+    own_folds: bool,
 ) -> Records:
     """Standardised, in single precision, and sorted by rank. Without folds each row is its own."""
     z = ((block.points - scaling[0]) / scaling[1]).astype(np.float32)
     fold = block.fold.astype(np.int64) if own_folds else ranks
-    return Records(z, block.target, fold, ranks, base=stack(block.points[:, split:]))[
-        np.argsort(ranks)
-    ]
+    base = stack(block.points[:, split:])
+    rows = Records(z, block.target, fold, ranks, block.weight, base=base, group=units)
+    return rows[np.argsort(ranks)]
 
 
 def _whole_matrix(best: Checkpoint, z: np.ndarray) -> np.ndarray:
@@ -77,6 +85,7 @@ def _whole_matrix(best: Checkpoint, z: np.ndarray) -> np.ndarray:
 def learn_embedding(
     plain: Embedding,
     rows: Rows,
+    folds: Folds,
     names: list[str],
     classes: int,
     effort: int,
@@ -94,9 +103,14 @@ def learn_embedding(
         sample.target,
         not isinstance(recipe.aggregator, WeightedMean),
     )
-    stack: Any = LinearStack(centre[split:], np.zeros(P.shape[1]), float(y.mean()))
-    if residual:
-        stack = LogisticStack.fitted(P, y, classes) if classes else LinearStack.fitted(P, y)
+    weights = sample.weight
+    stack: Any = LinearStack(
+        centre[split:], np.zeros(P.shape[1]), float(np.average(y, weights=weights))
+    )
+    if classes:
+        stack = LogisticStack.fitted(P, y, classes, weights)
+    elif residual:
+        stack = LinearStack.fitted(P, y, weights)
     objective = Objective(recipe.weighting.kernel, Loss("mse") if classes else recipe.loss, classes)
     truth, base = objective.truth(sample), stack(P)
     objective = replace(objective, unit=float(objective.losses(truth, base).mean()) or 1.0)
@@ -111,15 +125,16 @@ def learn_embedding(
     order = np.argsort(sample_of(ranks, size, recipe.seed, "metric").gather("sampling"))
     fine = fine_scales(z[order].astype(np.float32), (truth - base)[order])
 
-    how = (centre, spreads), stack, split, recipe.cv is not None
+    how = (centre, spreads), stack, split, folds.own
     rows = rows.recut(_BLOCK_ROWS) if rows.eager or max(rows.sizes) < _BLOCK_ROWS // 8 else rows
-    like = _for_learning(rows.like, np.empty(0, np.int64), *how)
-    shuffled = rows.map(_for_learning, ranks, *how, like=like)
+    like = _for_learning(rows.like, ranks.like, folds.units and folds.units.like, *how)
+    shuffled = rows.map(_for_learning, ranks, folds.units, *how, like=like)
     shuffled = scratch.keep(
         shuffled.scheduled() if active_client() else shuffled, "learning the metric"
     )
     with one_blas_thread:  # so that the sums, and with them every step, are the same anywhere
-        search = MetricSearch(shuffled, objective, freedom, recipe.seed)
+        sight = Sight(recipe.ordered, folds.splits if folds.own else None)
+        search = MetricSearch(shuffled, objective, freedom, recipe.seed, sight)
         held = search.held
         best = search.run(recipe.metric, effort, fine)
 
@@ -135,5 +150,5 @@ def learn_embedding(
         stack = replace(stack, coefficients=stack.coefficients + (slopes / spreads)[split:])
     embedding = replace(plain, projection=metric, stack=stack if residual else None)
     held = replace(held, points=held.points * spreads + centre)
-    score = float(objective.losses(objective.truth(held), guesses).mean())
+    score = float(search.losses(guesses).mean())
     return Learned(embedding, aggregator, score, alone, held, (held.base, guesses))

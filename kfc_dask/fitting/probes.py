@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from kfc_dask.arrays.blocks import Records, concatenate
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, sample_of
-from kfc_dask.fitting.bagged_pool import FOLDS
 from kfc_dask.fitting.data import Part
+from kfc_dask.fitting.member_folds import FOLDS
 from kfc_dask.fitting.smoother_fit import Calibrating
 from kfc_dask.model.embedding import Embedding
 from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
@@ -22,9 +23,17 @@ from kfc_dask.tuning.validation import Probes
 _FEWEST_ROWS, _MOST_ROWS = 400, 4000
 
 
-def _embedded(embedding: Embedding, X: Rows, P: Rows, y: Rows, folds: Rows) -> Records:
-    points = embedding.transform(X, P).gather("predicting")
-    return replace(points, target=y.gather(), fold=folds.gather().astype(np.int32))
+def _in_memory(data: Calibrating, pick: Callable[[Rows], Rows]) -> tuple[Rows, dict[str, Any]]:
+    """Some rows' X, and what they have beside their points."""
+    X, y, folds, weights = (
+        None if rows is None else pick(rows).gather("sampling")
+        for rows in (data.part.X, data.y, data.folds.rows, data.part.weights)
+    )
+    return from_memory(X), {"target": y, "fold": np.array(folds, np.int32), "weight": weights}
+
+
+def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -> Records:
+    return replace(embedding.transform(X, P).gather("predicting"), **columns)
 
 
 def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) -> Probes | None:
@@ -33,16 +42,13 @@ def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) 
     unseen = Subset.where(member_folds.map(np.equal, UNSEEN))
     if not sum(unseen.counts):
         return None
-    X, y, folds = (
-        from_memory(unseen.of(rows).gather("sampling"))
-        for rows in (data.part.X, data.y, data.folds)
-    )
+    X, columns = _in_memory(data, unseen.of)
     found = [
         out_of_fold_columns(X.gather(), np.full(len(X), fold), data.pool.members)
         for fold in range(FOLDS)
     ]
     mean, *singles = (
-        _embedded(embedding, X, from_memory(P), y, folds) for P in (np.mean(found, axis=0), *found)
+        _embedded(embedding, X, from_memory(P), columns) for P in (np.mean(found, axis=0), *found)
     )
     return Probes(mean, concatenate(*singles))
 
@@ -63,12 +69,13 @@ def refit_probes(
     inside = Subset.where(data.part.folds.map(np.equal, 0))
     if count < 3 or sum(inside.counts) < _FEWEST_ROWS:
         return None
-    X, P, y, folds = (
-        from_memory(sample_of(inside.of(rows), _MOST_ROWS, seed, "probes").gather("sampling"))
-        for rows in (data.part.X, data.P, data.y, data.folds)
-    )
+
+    def pick(rows: Rows) -> Rows:
+        return sample_of(inside.of(rows), _MOST_ROWS, seed, "probes")
+
+    (X, columns), P = _in_memory(data, pick), from_memory(pick(data.P).gather("sampling"))
     smaller = fit(training.subset(Subset.where(training.folds.map(np.greater, 1))))
-    better, worse = (_embedded(embedding, X, each, y, folds) for each in (P, smaller.predict(X)))
+    better, worse = (_embedded(embedding, X, each, columns) for each in (P, smaller.predict(X)))
     return Probes(
         better, worse, math.log(count / (count - 1)) / math.log((count - 1) / (count - 2))
     )

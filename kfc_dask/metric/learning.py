@@ -12,7 +12,7 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.metric.descent import Adam, Parameters
-from kfc_dask.metric.neighbors import fetch, find_batch
+from kfc_dask.metric.neighbors import Batch, Sight, fetch, find_batch
 from kfc_dask.metric.objective import Objective, Smoothing
 from kfc_dask.metric.starts import broad_scales, typical_gaps
 
@@ -21,6 +21,8 @@ _HELD_OUT_ROWS, _ROUND_ROWS, _STEP_ROWS, _STEPS_A_ROUND = 3000, 2048, 256, 16
 MOST_COLUMNS = 32
 # In the narrow start, a row's nearest neighbour is this far, in units of the kernel.
 _NARROW_GAP = 1.5
+# One group in this many is held out.
+_HELD_OUT_GROUPS = 4
 _NO_MIX = np.empty((0, 0))
 
 
@@ -52,12 +54,28 @@ def _of_columns(block: Records, columns: np.ndarray) -> Records:
     return replace(block, points=np.ascontiguousarray(block.points[:, columns]))
 
 
-class MetricSearch:
-    """``rows`` are numbered by shuffled ranks, of which the first are held out."""
+def _of_groups(rows: Records, held_out: bool) -> Records:
+    """The rows on one side of the division of the groups, or all if that side has none."""
+    if rows.group is None:
+        return rows
+    # Not the first period, which has no neighbours.
+    wanted = (rows.group % _HELD_OUT_GROUPS == 1) == held_out
+    return rows[wanted] if wanted.any() else rows
 
-    def __init__(self, rows: Rows, objective: Objective, freedom: Freedom, seed: int) -> None:
-        self.rows, self.objective, self.freedom = rows, objective, freedom
-        self.held = fetch(rows, np.arange(max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)))
+
+class MetricSearch:
+    """``rows`` are numbered by shuffled ranks, of which the first are held out: by whole groups."""
+
+    def __init__(
+        self, rows: Rows, objective: Objective, freedom: Freedom, seed: int, sight: Sight
+    ) -> None:
+        self.rows, self.objective, self.freedom, self.sight = rows, objective, freedom, sight
+        count = max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)
+        if rows.like.group is None:
+            self.held, self.first_trained = fetch(rows, np.arange(count)), count
+        else:
+            found = fetch(rows, np.arange(min(_HELD_OUT_GROUPS * count, len(rows))))
+            self.held, self.first_trained = _of_groups(found, held_out=True)[:count], 0
         self.columns, self.rounds, self.rng = np.arange(rows.width), 0, np.random.default_rng(seed)
 
     def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Checkpoint:
@@ -84,18 +102,27 @@ class MetricSearch:
         """No local correction: the base alone."""
         width, held = len(self.columns), self.held
         smoothing = Smoothing(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, held.base.shape[1])))
-        losses = self.objective.losses(self.objective.truth(held), held.base)
-        return Checkpoint("none", smoothing, self.columns, held.base, losses)
+        return Checkpoint("none", smoothing, self.columns, held.base, self.losses(held.base))
+
+    def losses(self, guesses: np.ndarray) -> np.ndarray:
+        """The held-out rows' losses, scaled so that their mean is the weighted one."""
+        weights = self.held.weights / self.held.weights.mean()
+        return self.objective.losses(self.objective.truth(self.held), guesses) * weights
+
+    def _batch(self, queries: Records, matrix: np.ndarray, offset: int) -> Batch:
+        return find_batch(self.rows, queries, matrix, offset, self.sight)
 
     def _beats_none(self, best: Checkpoint) -> bool:
         """By over half a standard error, since the best of several checkpoints is partly luck."""
         gains = self.none().losses - best.losses
+        if self.held.group is not None:  # a group's rows are lucky together
+            gains = np.bincount(np.unique(self.held.group, return_inverse=True)[1], gains)
         return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) / 2)
 
     def _starts(self, fine: np.ndarray | None) -> list[Parameters]:
         """A broad kernel, a narrow one, and any that is ``fine`` in single columns."""
         broad, free = broad_scales(self.held.points), self.freedom
-        batch = find_batch(self.rows, self.held[:_STEP_ROWS], broad, 0)
+        batch = self._batch(self.held[:_STEP_ROWS], broad, 0)
         u = self.objective.distances(broad, batch)
         nearest = np.where((batch.counts > 0) & (u > 0), u, np.inf).min(axis=1)
         narrow = broad * np.clip(_NARROW_GAP / np.median(nearest), 3.0, 100.0)
@@ -120,7 +147,7 @@ class MetricSearch:
 
     def _descend(self, start: Parameters, rounds: int, rate: float) -> list[Parameters]:
         """The parameters after each round."""
-        free, first, total = self.freedom, len(self.held), len(self.rows)
+        free, first, total = self.freedom, self.first_trained, len(self.rows)
         rates = Parameters(
             np.array(rate),
             np.array(rate * free.learns_prior),
@@ -136,10 +163,9 @@ class MetricSearch:
         for _ in range(rounds):
             ranks = first + (self.rounds * size + np.arange(size)) % (total - first)
             offset = int(self.rng.integers(total))
-            batch = find_batch(
-                self.rows, fetch(self.rows, ranks), adam.at.smoothing().matrix, offset
-            )
-            count = -(-size // _STEP_ROWS)
+            queries = _of_groups(fetch(self.rows, ranks), held_out=False)
+            batch = self._batch(queries, adam.at.smoothing().matrix, offset)
+            count = -(-len(queries) // _STEP_ROWS)
             parts = [batch.part(slice(i, None, count)) for i in range(count)]
             for step in range(_STEPS_A_ROUND):
                 adam.step(self.objective.with_gradient(adam.at.smoothing(), parts[step % count])[1])
@@ -150,9 +176,7 @@ class MetricSearch:
 
     def _checkpoint(self, at: Parameters) -> Checkpoint:
         smoothing = at.smoothing()
-        batch = find_batch(self.rows, self.held, smoothing.matrix, len(self.held))
+        batch = self._batch(self.held, smoothing.matrix, len(self.held))
         guesses = self.objective.guesses(smoothing, batch)
-        losses = self.objective.losses(self.objective.truth(self.held), guesses)
-        return Checkpoint(
-            "full" if at.mix.size else "diagonal", smoothing, self.columns, guesses, losses
-        )
+        kind = "full" if at.mix.size else "diagonal"
+        return Checkpoint(kind, smoothing, self.columns, guesses, self.losses(guesses))

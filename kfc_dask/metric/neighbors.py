@@ -18,6 +18,7 @@ from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.compute.nearest import nearest_in_prefixes
+from kfc_dask.tuning.splits import Splits
 
 NEAREST, THINNING = 32, 6
 _STAGE = "learning the metric"
@@ -40,6 +41,25 @@ class Batch:
         return Batch(
             self.rows[needed], place[self.own[some]], place[self.others[some]], self.counts[some]
         )
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which rows may not be a row's neighbours, beside itself and its own group.
+
+    ``ordered`` groups are periods, and hide the later ones too. The user's ``splits`` hide folds.
+    """
+
+    ordered: bool = False
+    splits: Splits | None = None
+
+    def hides(self, rows: Records, own: np.ndarray, others: np.ndarray) -> np.ndarray:
+        mine, theirs = rows.fold[own, None], rows.fold[others]
+        hidden = self.splits.hides(mine, theirs) if self.splits else theirs == mine
+        if rows.group is None:
+            return hidden
+        compare = np.greater_equal if self.ordered else np.equal
+        return hidden | compare(rows.group[others], rows.group[own, None])
 
 
 def _with_ranks(block: Records, ranks: np.ndarray) -> Records:
@@ -84,8 +104,10 @@ def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.take_along_axis(both, order, axis=2)
 
 
-def find_batch(rows: Rows, queries: Records, matrix: np.ndarray, offset: int) -> Batch:
-    """The queries, which are among the rows, with their neighbours from other folds."""
+def find_batch(
+    rows: Rows, queries: Records, matrix: np.ndarray, offset: int, sight: Sight | None = None
+) -> Batch:
+    """The queries, which are among the rows, with the neighbours that they may see."""
     total, sizes = len(rows), [len(rows)]
     while sizes[0] > NEAREST:
         sizes.insert(0, max(sizes[0] // THINNING, NEAREST))
@@ -103,5 +125,8 @@ def find_batch(rows: Rows, queries: Records, matrix: np.ndarray, offset: int) ->
     ranks = (places.astype(np.int64).reshape(counts.shape) + offset) % total
     others, needed = pd.factorize(np.column_stack([queries.number, ranks]).ravel(), sort=True)
     found, others = fetch(rows, needed), others.reshape(len(queries), -1)
-    counts[found.fold[others[:, 1:]] == queries.fold[:, None]] = 0.0
-    return Batch(found, others[:, 0].copy(), others[:, 1:].copy(), counts)
+    own, others = others[:, 0].copy(), others[:, 1:].copy()
+    counts[(sight or Sight()).hides(found, own, others)] = 0.0
+    return Batch(
+        found, own, others, counts if found.weight is None else counts * found.weight[others]
+    )

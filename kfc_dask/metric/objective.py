@@ -82,7 +82,8 @@ class Objective:
         shares, prior_share = self._shares(at, u, batch.counts)
         local = pair_sums(shares, others, residuals)
         guess = base[own] + at.gain * local
-        pull = self.loss.slopes(truth[own], guess) / (len(own) * self.unit)
+        counts = np.ones(len(own)) if rows.weight is None else rows.weight[own]
+        pull = self.loss.slopes(truth[own], guess) * counts[:, None] / (len(own) * self.unit)
 
         # The derivative by the logarithm of each weight, and from that by each squared distance.
         by_mean = (pull * local).sum(axis=1, keepdims=True)
@@ -101,4 +102,4 @@ class Objective:
         gradient = Smoothing(
             by_matrix.astype(np.float64), by_prior, float(by_mean.sum()), by_slopes
         )
-        return float(self.losses(truth[own], guess).mean()) / self.unit, gradient
+        return float((self.losses(truth[own], guess) * counts).mean()) / self.unit, gradient
