@@ -17,12 +17,16 @@ from kfc_dask.pool.members import Pool
 
 @dataclass(frozen=True)
 class Queries:
-    """Rows to predict, and their predictions P, which ``pool`` makes unless they were given."""
+    """Rows to predict, and their predictions P, which ``pool`` makes unless they were given.
+
+    Where gaps in P were filled, ``blank`` marks the rows that had no prediction at all.
+    """
 
     inputs: Rows
     predictions: Rows
     pool: Pool | None
     chunks: ChunkSettings
+    blank: Rows | None = None
 
 
 def _unreached(sums: Sums, aggregator: Aggregator) -> int:

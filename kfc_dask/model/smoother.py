@@ -20,7 +20,7 @@ from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines import neighbors
-from kfc_dask.engines.base import Engine, Summation, Terms
+from kfc_dask.engines.base import Engine, Summation, Terms, answers_of
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.embedding import Embedding
@@ -41,12 +41,22 @@ _HELD_OUT_ROWS, _CHOOSING_ROWS = 10_000, 1000
 _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 
-def _aggregate(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
-    return aggregator.finalize(sums, queries.features)
+def _marked(queries: Records, blank: np.ndarray) -> Records:
+    return replace(queries, blank=blank)
+
+
+def _without_blanks(sums: Sums, queries: Records) -> Sums:
+    """No weight reaches a query that has no prediction."""
+    return replace(sums, totals=(sums.totals.T * ~queries.blank).T)
 
 
 def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records) -> np.ndarray:
-    return weighting.matrix(queries.points, rows.points, weights)
+    matrix = weighting.matrix(queries.points, rows.points, weights)
+    if weights and rows.weight is not None:
+        matrix *= rows.weight
+    if weights and queries.blank is not None:
+        matrix[queries.blank] = 0.0
+    return matrix
 
 
 @stored("embedding", "calibration", "weighting", "aggregator", "holdout", "engine", "conformal")
@@ -93,11 +103,16 @@ class Smoother:
     def predict(self, queries: Queries, like: np.ndarray) -> Answers:
         """The aggregate: a mean, or class shares."""
         summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
-        return self.reduce(queries, summation, _aggregate, like)
+        return self.reduce(queries, summation, answers_of, like)
 
-    def interval(self, queries: Queries, coverage: float, sides: list[int]) -> Answers:
+    def interval(
+        self, queries: Queries, coverage: float, sides: list[int], blank_variance: float = 0.0
+    ) -> Answers:
         """A column for each of ``sides``: -1 is the lower bound, 0 the prediction, 1 the upper."""
         conformal = self.conformal.get(partial(self.conformalise, queries.chunks.calibration))
+        conformal = replace(
+            conformal, spread=replace(conformal.spread, blank_variance=blank_variance)
+        )
         bounds = partial(conformal.bounds, sides=conformal.multiple(coverage) * np.array(sides))
         summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
         sums = partial(conformal.spread.sums, summation.block_sums)
@@ -105,7 +120,10 @@ class Smoother:
         return self.reduce(queries, summation, bounds, np.empty((0, len(sides))), 3)
 
     def support(self, queries: Queries) -> Answers:
-        summation = self.engine.exact().summation(self.calibration.rows, len(queries.inputs))
+        rows = self.calibration.rows
+        # Patterns have the sum of their rows' weights, but not that of the squares.
+        engine = self.engine.exact() if rows.like.weight is None else ExactEngine()
+        summation = engine.summation(rows, len(queries.inputs))
         summation = replace(summation, block_sums=neighbors.plain_and_squared)
         return self.reduce(queries, summation, neighbors.effective_rows, np.empty(0), 2)
 
@@ -132,7 +150,8 @@ class Smoother:
 
     def points(self, queries: Queries) -> Rows:
         P = queries.predictions
-        return self.embedding.transform(queries.inputs, P, P.positions())
+        points = self.embedding.transform(queries.inputs, P, P.positions())
+        return points if queries.blank is None else points.map(_marked, queries.blank)
 
     def reduce(
         self,
@@ -149,7 +168,7 @@ class Smoother:
             rows=len(rows),
             width=rows.width,
             values=self.aggregator.width * sums_a_query,
-            input_width=X.width,
+            input_width=X.cells,
             estimators=len(pool.members) if pool else 0,
             estimator_bytes=pool.shared.nbytes if pool else 0,
             held_bytes=8 * len(rows) * (rows.width + 3) if rows.eager else 0,
@@ -157,11 +176,15 @@ class Smoother:
         )
         chunks = choose_chunks(work, wanted.query, summation.chunk or wanted.calibration)
         X = X.limit(chunks.query) if wanted.query == "auto" else X.recut(chunks.query)
-        points, rows = self.points(queries).with_sizes(X.sizes), rows.recut(chunks.calibration)
+        points, rows = (
+            self.points(queries).with_sizes(X.sizes),
+            summation.blocks(chunks.calibration),
+        )
         if not (work.is_small and rows.eager and len(rows.sizes) == len(points.sizes) == 1):
             points = points.scheduled()
         terms = Terms(self.aggregator)
         sums = pairwise_reduce(summation.block_sums, points, rows, self.weighting, terms)
+        sums = sums if queries.blank is None else sums.map(_without_blanks, points)
         values = sums.map(finish, points, self.aggregator, like=like, label="aggregate")
         return Answers(values, chunks.query, work, sums, self.aggregator)
 
@@ -173,7 +196,7 @@ class Smoother:
 
     def conformalise(self, chunk: ChunkSetting) -> Conformal:
         rows, embedding = self.calibration.rows, self.embedding
-        if len(self.holdout.statistics) < 2:
+        if not self.holdout.splits.usable:
             raise ValueError(f"Intervals need held-out rows, and there are {len(rows)} in all.")
         summation = self.engine.summation(rows, len(rows))
 
