@@ -1,9 +1,5 @@
 """The commands, from files to files."""
 
-import json
-import signal
-import sys
-import warnings
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -17,7 +13,7 @@ import zarr
 from conftest import noisy_labels, snapshot
 
 import kfc_dask
-from kfc_dask.cli import main, predict, projection
+from kfc_dask.cli import predict, projection
 from kfc_dask.tables import export
 
 KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
@@ -47,24 +43,6 @@ def houses(tmp_path, monkeypatch):
     frame.to_csv("houses.csv", index=False)
     frame.to_parquet("houses.parquet", row_group_size=150)
     return frame
-
-
-@pytest.fixture
-def run(cluster, capsys, monkeypatch):
-    """A command's JSON result, or with ``fails`` its error message."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-
-    def run(*arguments, fails=False, as_json=True):
-        flags = ["--scheduler", cluster.scheduler_address, *["--json"] * as_json]
-        monkeypatch.setattr(sys, "argv", ["kfc-dask", *map(str, arguments), *flags])
-        with pytest.raises(SystemExit) as exit:
-            main.main()
-        printed = capsys.readouterr()
-        assert bool(exit.value.code) == fails, printed.err
-        return printed.err if fails else json.loads(printed.out) if as_json else printed.out
-
-    return run
 
 
 def fit_prices(run, data="houses.csv", *more):

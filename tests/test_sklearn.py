@@ -29,6 +29,13 @@ from kfc_dask.store import scratch
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
 
 
+def shuffled_apart(estimator):
+    reason = "Copies of a row fall into different parts of a split, and a weighted row into one."
+    return {
+        f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")
+    }
+
+
 @parametrize_with_checks(
     [
         GradientCOBRA(estimators_params=FEW_TREES),
@@ -42,7 +49,8 @@ FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
         KFCClassifier(n_init=2),
         KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),
         CombinedClassifier(response="predict_proba"),
-    ]
+    ],
+    expected_failed_checks=shuffled_apart,
 )
 def test_checks(estimator, check):
     check(estimator)

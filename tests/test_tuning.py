@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from sklearn.metrics import root_mean_squared_error
-from sklearn.model_selection import KFold, LeaveOneOut, PredefinedSplit, ShuffleSplit
+from sklearn.model_selection import KFold, LeaveOneOut, PredefinedSplit
 
 from kfc_dask import GradientCOBRA
 from kfc_dask.tuning.search import search_range
@@ -94,12 +94,9 @@ def test_own_folds(cv):
     assert_scores(model, y)
 
 
-@pytest.mark.parametrize(
-    "cv", [ShuffleSplit(3), PredefinedSplit(np.arange(300) % 3 - 1), PredefinedSplit([0, 1])]
-)
-def test_folds_must_partition_the_rows(predictions, cv):
-    with pytest.raises(ValueError, match="partition the calibration rows"):
-        tuned(*predictions[:2], cv=cv)
+def test_predefined_folds_must_cover_the_rows(predictions):
+    with pytest.raises(ValueError, match="covers 2 rows, and there are 300 calibration rows"):
+        tuned(*predictions[:2], cv=PredefinedSplit([0, 1]))
 
 
 def test_validation_rows_are_a_sample_scored_against_whole_folds(predictions):

@@ -15,7 +15,7 @@ from kfc_dask.estimators.base import Fitter, keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.auto import fit_auto
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.recipe import recipe_of
+from kfc_dask.fitting.recipe import Recipe, recipe_of
 from kfc_dask.model.model import Model
 from kfc_dask.state import stored
 
@@ -51,10 +51,22 @@ class AutoCOBRA(SmoothingEstimator):
         n_jobs: int | None = None,
         verbose: int = 0,
         random_state: Any = None,
+        split: str = "shuffle",
+        missing: str = "error",
     ) -> None:
         keep_arguments(self, locals())
 
-    def fit(self, X: Any, y: Any, X_l: Any = None, y_l: Any = None) -> Self:  # type: ignore[override]
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any,
+        X_l: Any = None,
+        y_l: Any = None,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        row_ids: Any = None,
+    ) -> Self:
         """Prepare the columns, cross-fit the pool, stack it, and learn the local correction.
 
         Parameters
@@ -64,21 +76,28 @@ class AutoCOBRA(SmoothingEstimator):
         y : array-like, Dask collection or Zarr array of shape (rows,)
         X_l, y_l : optional
             The calibration rows. By default all rows calibrate, predicted out of fold.
+        sample_weight, groups, row_ids : optional
+            As for ``GradientCOBRA.fit``.
 
         Returns
         -------
         self
         """
-        return self.fit_data(FitData(X, y, X_l, y_l))
+        return self.fit_data(
+            FitData(X, y, X_l, y_l, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
+        )
 
-    def fitter(self) -> Fitter:
+    def recipe(self) -> Recipe:
         look_up("metric", dict.fromkeys(["diagonal", "full", "auto"]), self.metric)
         linear = (
             [("logistic_regression", {"max_iter": 300})] if is_classifier(self) else ["ridge_cv"]
         )
         correction = LocalCorrection(classes=2 if is_classifier(self) else 0)
-        recipe = recipe_of(self, None, linear, aggregator=correction, **_SETTINGS)
-        return partial(fit_auto, recipe, self.estimators is None, type(self).__name__)
+        soft = is_classifier(self)
+        return recipe_of(self, None, linear, soft=soft, aggregator=correction, **_SETTINGS)
+
+    def fitter(self) -> Fitter:
+        return partial(fit_auto, self.recipe(), self.estimators is None, type(self).__name__)
 
     def summary(self) -> pd.DataFrame:
         """What each step earned: the loss of each member, the stack and the whole model.
@@ -119,6 +138,11 @@ class AutoCOBRARegressor(RegressorMixin, AutoCOBRA):
     algorithm : {"auto", "exact", "tree"}, default="auto"
     approx_tol, max_train_rows, query_chunk, calibration_chunk, store, n_jobs, verbose, random_state
         As for ``GradientCOBRA``.
+    split : {"shuffle", "ordered"}, default="shuffle"
+        With ``"ordered"`` the rows are in time order. Each fifth of them is predicted by members
+        that learned from the earlier ones, and queries by members that learned from all.
+    missing : {"error", "impute"}, default="error"
+        For gaps in the predictions of your own ``estimators``. Gaps in X are always taken.
 
     Attributes
     ----------
@@ -142,11 +166,32 @@ class AutoCOBRARegressor(RegressorMixin, AutoCOBRA):
 
 @stored()
 class AutoCOBRAClassifier(ClassifierMixin, AutoCOBRA):
-    """``AutoCOBRARegressor`` for class labels, with the same arguments.
+    """``AutoCOBRARegressor`` for class labels, with the same arguments and ``class_weight``.
 
     The stack is a logistic regression on the members' log probabilities, and a residual is a
     class's indicator less its probability.
     """
+
+    def __init__(
+        self,
+        estimators: Any = None,
+        *,
+        estimators_params: dict[str, Any] | None = None,
+        metric: str = "auto",
+        algorithm: str = "auto",
+        approx_tol: float = 0.01,
+        max_train_rows: Any = "auto",
+        query_chunk: int | str = "auto",
+        calibration_chunk: int | str = "auto",
+        store: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        split: str = "shuffle",
+        missing: str = "error",
+        class_weight: Any = None,
+    ) -> None:
+        keep_arguments(self, locals())
 
     def predict_proba(self, X: Any) -> np.ndarray | da.Array:
         """Class probabilities in ``classes_`` order, of shape (queries, classes)."""

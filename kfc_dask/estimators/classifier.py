@@ -1,6 +1,5 @@
 """The combined classifier: a kernel-weighted vote in the space of the base models' answers."""
 
-from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -8,11 +7,10 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from kfc_dask.components.registry import look_up
-from kfc_dask.estimators.base import Fitter, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
-from kfc_dask.fitting.recipe import Material, recipe_of
-from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
 from kfc_dask.model.embedding import Embedding, Space, label_space
 from kfc_dask.model.model import Model
 from kfc_dask.state import stored
@@ -55,6 +53,8 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     loss : str or callable, default="brier"
         Also ``log_loss``, ``zero_one``, ``hinge`` for two classes, or your own
         ``loss(class codes, shares)``.
+    class_weight : dict or "balanced", optional
+        Multiplies each row's weight by its class's, as in scikit-learn.
     **others
         The other arguments are those of ``GradientCOBRA``, without the tree, float32, descent
         and ``metric``.
@@ -77,6 +77,8 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     >>> CombinedClassifier().fit(P, y, as_predictions=True).predict([["cat", "dog"]]).tolist()
     ['dog']
     """
+
+    passes_X_on = True
 
     @explains_peer_names
     def __init__(
@@ -110,16 +112,18 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        split: str = "shuffle",
+        missing: str = "error",
+        class_weight: Any = None,
     ) -> None:
         keep_arguments(self, locals())
 
-    def fitter(self) -> Fitter:
+    def recipe(self) -> Recipe:
         soft = look_up("response", {"predict": False, "predict_proba": True}, self.response)
         embedding, distance = (_probabilities, "euclidean") if soft else (_labels, "hamming")
         if not (isinstance(self.distance, str) and self.distance.lower() == "auto"):
             distance = self.distance
-        recipe = recipe_of(self, embedding, DEFAULT_POOL, soft=soft, distance=distance)
-        return partial(fit_smoothing, recipe)
+        return recipe_of(self, embedding, DEFAULT_POOL, soft=soft, distance=distance)
 
     @property
     def pred_l_(self) -> np.ndarray | da.Array:

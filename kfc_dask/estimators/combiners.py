@@ -12,13 +12,14 @@ from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
-from kfc_dask.fitting.data import FitData, Tables
+from kfc_dask.fitting.data import FitData, Part, Tables
 from kfc_dask.model.embedding import Space
 from kfc_dask.model.model import Combiner, Model
 from kfc_dask.model.rules import MetaLearner, WeightedSum, features_of, triangle
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.specs import resolve_estimators
 from kfc_dask.pool.training import fit_pool
+from kfc_dask.pool.weights import warn_of_unweighted
 from kfc_dask.state import stored
 from kfc_dask.store.fingerprints import table_checksums
 
@@ -26,7 +27,7 @@ from kfc_dask.store.fingerprints import table_checksums
 class RuleEstimator(Estimator):
     """An estimator whose model is the rule that ``learn`` gives."""
 
-    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+    def learn(self, features: Rows, part: Part, classes: np.ndarray | None) -> Combiner:
         """By default every model has the same weight."""
         models = features.width // (1 if classes is None else len(classes))
         return WeightedSum(np.full(models, 1 / models), classes)
@@ -36,7 +37,7 @@ class RuleEstimator(Estimator):
             P, y = tables.whole.X, tables.whole.y
             classes = find_classes([y]) if is_classifier(self) else None
             features, space = features_of(P, classes), Space(column_labels(P, "P"))
-            rule = self.learn(features, y, classes)
+            rule = self.learn(features, tables.whole, classes)
             return {"model_": Model(None, space, rule, table_checksums(features), classes)}
 
         return fit
@@ -75,9 +76,9 @@ class MajorityVote(ClassifierMixin, RuleEstimator):
 class LeastSquares(RegressorMixin, RuleEstimator):
     """The columns weighted by ``coef_``: least squares without an intercept."""
 
-    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+    def learn(self, features: Rows, part: Part, classes: np.ndarray | None) -> Combiner:
         # Columns that are equal but for rounding share a weight.
-        R = triangle(features, y)
+        R = triangle(features, part.y, part.weights)
         return WeightedSum(np.linalg.lstsq(R[:, :-1], R[:, -1], rcond=1e-10)[0])
 
 
@@ -87,7 +88,7 @@ class Stacking(RuleEstimator):
     ) -> None:
         keep_arguments(self, locals())
 
-    def learn(self, features: Rows, y: Rows, classes: np.ndarray | None) -> Combiner:
+    def learn(self, features: Rows, part: Part, classes: np.ndarray | None) -> Combiner:
         usual, kind = "linear_regression", "regressor"
         if classes is not None:
             usual, kind = "logistic_regression", "classifier"
@@ -96,7 +97,9 @@ class Stacking(RuleEstimator):
             usual if self.meta_model is None else self.meta_model,
         )
         learner = resolve_estimators([spec], None, kind, seed)
-        fitted = fit_pool(learner, self.max_train_rows, features, y, seed)
+        if part.weights is not None:
+            warn_of_unweighted(learner)
+        fitted = fit_pool(learner, self.max_train_rows, features, part.y, seed, None, part.weights)
         return MetaLearner(Pool(fitted.members, fitted.train_rows, classes))
 
 

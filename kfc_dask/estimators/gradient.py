@@ -1,17 +1,15 @@
 """Gradient COBRA: a kernel mean of the targets in the space of the base models' predictions."""
 
-from functools import partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from kfc_dask.estimators.base import Fitter, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
-from kfc_dask.fitting.recipe import Material, recipe_of
-from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
 from kfc_dask.model.embedding import Embedding, Space, scale_for
 from kfc_dask.state import stored
 
@@ -34,8 +32,9 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     Parameters
     ----------
     estimators : list, optional
-        Snake-case names of scikit-learn regressors, ``(name, params)`` pairs or objects. By
-        default linear, ridge and lasso regression, nearest neighbours, a forest and an SVR.
+        Snake-case names of scikit-learn regressors, dotted names of other classes,
+        ``(name, params)`` pairs or objects. By default linear, ridge and lasso regression, nearest
+        neighbours, a forest and an SVR.
     estimators_params : dict, optional
         Parameters by estimator name.
     distance, kernel, aggregator, loss : str or callable
@@ -59,7 +58,7 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     n_cv : int, default=5
         The number of shuffled folds.
     cv : cross-validation splitter, optional
-        Replaces those folds. Its test folds must partition the calibration rows.
+        Replaces those folds. It indexes the calibration rows, and gets their ``groups``.
     cross_fit : int, optional
         Instead of splitting the rows, predict each of this many folds from the others. Every row
         then calibrates, and the base estimators are fitted once more on all rows.
@@ -96,6 +95,12 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         rows.
     verbose : int, default=0
         Show the progress of fits and predictions on standard error.
+    split : {"shuffle", "ordered"}, default="shuffle"
+        With ``"ordered"`` the rows are in time order: base estimators learn from earlier rows than
+        they predict, and a validation row sees only earlier ones.
+    missing : {"error", "impute"}, default="error"
+        With ``"impute"`` a gap in the predictions is estimated from the row's other members. A row
+        with none does not calibrate, and as a query it gets the fallback.
 
     Attributes
     ----------
@@ -121,6 +126,8 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         The training part, the calibration part and its scaled predictions. Dask arrays after a
         fit on Dask or Zarr input.
     distance_matrix_ : dask.array.Array
+    row_numbers_, row_ids_ : array
+        Each calibration row's number, as ``neighbors`` gives it, and its label from ``row_ids``.
     cv_folds_ : list
     store_path_ : str or None
 
@@ -132,6 +139,8 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     >>> model.predict(X[:3]).shape
     (3,)
     """
+
+    passes_X_on = True
 
     @explains_peer_names
     def __init__(
@@ -171,11 +180,13 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
         random_state: Any = None,
         metric: str = "fixed",
         verbose: int = 0,
+        split: str = "shuffle",
+        missing: str = "error",
     ) -> None:
         keep_arguments(self, locals())
 
-    def fitter(self) -> Fitter:
-        return partial(fit_smoothing, recipe_of(self, self._embedding, DEFAULT_POOL))
+    def recipe(self) -> Recipe:
+        return recipe_of(self, self._embedding, DEFAULT_POOL)
 
     def _embedding(self, material: Material) -> Embedding:
         scale = scale_for(material.targets.largest, self.norm_constant, 30.0, len(material.labels))

@@ -1,24 +1,22 @@
 """The kernel smoother: the COBRA sum on the inputs themselves, with no base models."""
 
-from functools import partial
 from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import advising_on_raw_tables, means_and_spreads
-from kfc_dask.estimators.base import Fitter, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.recipe import Material, recipe_of
-from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
 from kfc_dask.model.embedding import Embedding, InputSpace, Projection
 from kfc_dask.state import stored
 
 
 def _standardised(material: Material) -> Embedding:
     with advising_on_raw_tables():
-        means, spreads = means_and_spreads(material.P, "X")
+        means, spreads = means_and_spreads(material.P, "X", material.weights)
     return Embedding(InputSpace(material.labels), projection=Projection(means, 1 / spreads))
 
 
@@ -80,10 +78,20 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
         random_state: Any = None,
         metric: str = "fixed",
         verbose: int = 0,
+        split: str = "shuffle",
+        missing: str = "error",
     ) -> None:
         keep_arguments(self, locals())
 
-    def fit(self, X: Any, y: Any) -> Self:  # type: ignore[override]
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        row_ids: Any = None,
+    ) -> Self:
         """Standardise the columns and tune the kernel.
 
         Parameters
@@ -91,12 +99,23 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
         X : array-like, Dask collection or Zarr array of shape (rows, features)
             Finite numbers.
         y : array-like, Dask collection or Zarr array of shape (rows,)
+        sample_weight, groups, row_ids : optional
+            As for ``GradientCOBRA.fit``.
 
         Returns
         -------
         self
         """
-        return self.fit_data(FitData(X, y, as_predictions=True))
+        return self.fit_data(
+            FitData(
+                X,
+                y,
+                as_predictions=True,
+                sample_weight=sample_weight,
+                groups=groups,
+                row_ids=row_ids,
+            )
+        )
 
-    def fitter(self) -> Fitter:
-        return partial(fit_smoothing, recipe_of(self, _standardised))
+    def recipe(self) -> Recipe:
+        return recipe_of(self, _standardised)

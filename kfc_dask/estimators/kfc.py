@@ -11,10 +11,10 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import ClassifierTags, RegressorTags, check_scalar
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.numbers import advising_on_raw_tables, column_labels
+from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.registry import look_up, positive
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
@@ -44,9 +44,10 @@ logger = logging.getLogger("kfc_dask")
 def _fit_combiner(combiner: Any, pool: Pool, part: Part, dtype: Any) -> Any:
     P = pool.predict(part.X, dtype=dtype, numbers=part.numbers)
     P = from_memory(P.gather("predictions")) if part.X.eager else P
+    data = FitData(P, part.y, sample_weight=part.weights, groups=part.groups, numbers=part.numbers)
     if isinstance(combiner, MixCOBRARegressor):
-        return combiner.fit_data(FitData(part.X, part.y, pred_features=P, numbers=part.numbers))
-    return combiner.fit_data(FitData(P, part.y, as_predictions=True, numbers=part.numbers))
+        return combiner.fit_data(replace(data, X=part.X, pred_features=P))
+    return combiner.fit_data(replace(data, as_predictions=True))
 
 
 class BaseKFC(KernelMethods, Estimator):
@@ -74,7 +75,7 @@ class BaseKFC(KernelMethods, Estimator):
     ) -> None:
         keep_arguments(self, locals())
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, *, sample_weight: Any = None, groups: Any = None) -> Self:
         """Cluster the training part, fit its local models, and fit the combiner on the rest.
 
         Parameters
@@ -82,12 +83,14 @@ class BaseKFC(KernelMethods, Estimator):
         X : array-like, Dask collection or Zarr array of shape (rows, features)
             Finite numbers.
         y : array-like, Dask collection or Zarr array of shape (rows,)
+        sample_weight, groups : optional
+            As for ``GradientCOBRA.fit``. Weights reach the clusters, local models and combiner.
 
         Returns
         -------
         self
         """
-        return self.fit_data(FitData(X, y))
+        return self.fit_data(FitData(X, y, sample_weight=sample_weight, groups=groups))
 
     def smooths(self) -> bool:
         """Whether the combiner's answers are sums over calibration rows."""
@@ -139,9 +142,9 @@ class BaseKFC(KernelMethods, Estimator):
             training, calibration = self._parts(used, targets, seed)
 
             search = self.n_clusters, self.n_init, self.max_iter, self.tol, seed
-            kstep = fit_kstep(training.X, divergences, centre, *search)
+            kstep = fit_kstep(training.X, divergences, centre, *search, training.weights)
             say(f"K-step: distortions {kstep.distortions_}")
-            how = self.max_train_rows, targets.classes, seed, self.n_jobs
+            how = self.max_train_rows, targets.classes, seed, self.n_jobs, training.weights
             fstep = fit_fstep(training.X, training.y, kstep, local_model, *how)
             say(f"F-step: training rows {fstep.train_rows_}")
             pool = local_pool(kstep, fstep)
@@ -172,9 +175,8 @@ class BaseKFC(KernelMethods, Estimator):
         shown = {"model_": model, "n_iter_": max(self.kstep_.n_iter_.values())}
         return shown if classes is None else shown | {"classes_": classes}
 
-    def fitted_model(self) -> Model:
-        check_is_fitted(self)
-        return replace(self.model_, chunks=self.cstep_.fitted_model().chunks)
+    def chunk_settings(self) -> ChunkSettings:
+        return self.cstep_.chunk_settings()
 
     def predict(self, X: Any) -> np.ndarray | da.Array:
         """Combine the predictions of the local models whose clusters each row falls in.
@@ -256,12 +258,35 @@ class KFCRegressor(RegressorMixin, BaseKFC):
 
 @stored()
 class KFCClassifier(ClassifierMixin, BaseKFC):
-    """``KFCRegressor`` for class labels, with the same arguments.
+    """``KFCRegressor`` for class labels, with the same arguments and ``class_weight``.
 
     The local model is by default logistic regression, and a cluster of one class predicts that
     class. The combiner is ``combined_classifier`` (the default), ``majority_vote`` or
     ``stacking_classifier``. Both parts of the split hold every class.
     """
+
+    def __init__(
+        self,
+        divergences: Any = None,
+        local_model: Any = None,
+        combiner: Any = None,
+        *,
+        divergences_params: dict[str, Any] | None = None,
+        local_model_params: dict[str, Any] | None = None,
+        combiner_params: dict[str, Any] | None = None,
+        n_clusters: int = 3,
+        n_init: int = 10,
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        rescale: bool = False,
+        split_ratio: float = 0.5,
+        max_train_rows: Any = "auto",
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        class_weight: Any = None,
+    ) -> None:
+        keep_arguments(self, locals())
 
 
 @stored()

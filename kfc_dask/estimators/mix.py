@@ -8,12 +8,11 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import column_labels
-from kfc_dask.estimators.base import Fitter, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.recipe import Candidates, Material, check_candidates, recipe_of
-from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.fitting.recipe import Candidates, Material, Recipe, check_candidates, recipe_of
 from kfc_dask.model.embedding import Embedding, Space, scale_for
 from kfc_dask.model.model import Model
 from kfc_dask.state import stored
@@ -109,6 +108,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         random_state: Any = None,
         metric: str = "fixed",
         verbose: int = 0,
+        split: str = "shuffle",
+        missing: str = "error",
     ) -> None:
         keep_arguments(self, locals())
 
@@ -124,12 +125,15 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         pred_features: Any = None,
         *,
         as_predictions: bool = False,
+        sample_weight: Any = None,
+        groups: Any = None,
+        row_ids: Any = None,
     ) -> Self:
         """Fit the base estimators, build both spaces and tune the kernel.
 
         Parameters
         ----------
-        X, y, X_l, y_l, split_ratio, overlap
+        X, y, X_l, y_l, split_ratio, overlap, sample_weight, groups, row_ids
             As for ``GradientCOBRA.fit``.
         pred_features : array-like, Dask collection or Zarr array, optional
             The predictions for the rows of ``X``. Nothing is trained, every row calibrates, and
@@ -141,12 +145,13 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         -------
         self
         """
-        data = FitData(X, y, X_l, y_l, split_ratio, overlap, pred_features, as_predictions)
-        return self.fit_data(data)
+        mode = X_l, y_l, split_ratio, overlap, pred_features, as_predictions
+        return self.fit_data(
+            FitData(X, y, *mode, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
+        )
 
-    def fitter(self) -> Fitter:
-        recipe = recipe_of(self, self._embedding, DEFAULT_POOL, self._candidates(), numeric=True)
-        return partial(fit_smoothing, recipe)
+    def recipe(self) -> Recipe:
+        return recipe_of(self, self._embedding, DEFAULT_POOL, self._candidates(), numeric=True)
 
     def _candidates(self) -> Candidates:
         if not self.one_parameter:

@@ -63,6 +63,8 @@ class SuperLearner(RegressorMixin, Estimator):
     [1.0, 0.0]
     """
 
+    passes_X_on = True
+
     @explains_peer_names
     def __init__(
         self,
@@ -80,7 +82,15 @@ class SuperLearner(RegressorMixin, Estimator):
         keep_arguments(self, locals())
 
     @explains_peer_names
-    def fit(self, X: Any, y: Any, *, as_predictions: bool = False) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        as_predictions: bool = False,
+        sample_weight: Any = None,
+        groups: Any = None,
+    ) -> Self:
         """Cross-fit the base learners, and fit the meta learner on their predictions.
 
         Parameters
@@ -89,12 +99,16 @@ class SuperLearner(RegressorMixin, Estimator):
         y : array-like, Dask collection or Zarr array of shape (rows,)
         as_predictions : bool, default=False
             ``X`` holds out-of-fold predictions, here and in ``predict``; no base learner is fitted.
+        sample_weight, groups : optional
+            As for ``GradientCOBRA.fit``.
 
         Returns
         -------
         self
         """
-        return self.fit_data(FitData(X, y, as_predictions=as_predictions))
+        return self.fit_data(
+            FitData(X, y, as_predictions=as_predictions, sample_weight=sample_weight, groups=groups)
+        )
 
     def fitter(self) -> Fitter:
         check_scalar(self.n_fold, "n_fold", Integral, min_val=2)
@@ -116,7 +130,7 @@ class SuperLearner(RegressorMixin, Estimator):
             P = finite_rows(P, labels)
             rule: Combiner
             if self.meta_learners is None:
-                rule = WeightedSum(convex_weights(P, y))
+                rule = WeightedSum(convex_weights(P, y, tables.whole.weights))
             else:
                 part = replace(tables.whole, X=P, y=y, P=None)
                 rule = best_meta_learner(meta, part, self.n_fold, seed, scratch)

@@ -2,8 +2,7 @@
 
 import uuid
 from dataclasses import replace
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.numbers import first_fault, raise_first
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.diagnosis import Tails, diagnose, trimmed_rows
 from kfc_dask.model.embedding import Embedding
 from kfc_dask.store.fingerprints import block_checksums
@@ -19,7 +19,9 @@ from kfc_dask.store.records import StoredRecords
 from kfc_dask.store.scratch import hold
 
 
-def _labelled(block: Records, target: np.ndarray, fold: np.ndarray, number: np.ndarray) -> Records:
+def _labelled(
+    block: Records, target: np.ndarray, fold: np.ndarray, number: np.ndarray, weight: Any
+) -> Records:
     # Copies, so that the model does not change with the user's arrays.
     return replace(
         block,
@@ -27,12 +29,27 @@ def _labelled(block: Records, target: np.ndarray, fold: np.ndarray, number: np.n
         target=np.array(target),
         fold=fold.astype(np.int32),
         number=np.array(number),
+        weight=None if weight is None else np.array(weight),
     )
 
 
-def calibration_rows(points: Rows, targets: Rows, folds: Rows, numbers: Rows) -> Rows:
-    like = _labelled(points.like, targets.like, folds.like, numbers.like)
-    return points.map(_labelled, targets, folds, numbers, like=like, label="calibration")
+def calibration_rows(points: Rows, targets: Rows, folds: Rows, part: Part) -> Rows:
+    columns = targets, folds, part.numbers, part.weights
+    weight = None if part.weights is None else part.weights.like
+    like = _labelled(points.like, targets.like, folds.like, part.numbers.like, weight)
+    return points.map(_labelled, *columns, like=like, label="calibration")
+
+
+def _numbered(ids: np.ndarray, numbers: np.ndarray) -> Records:
+    return Records(numbers[:, None], label=ids)
+
+
+def kept_ids(part: Part, store: Any) -> Rows | None:
+    """Apart from the calibration rows, so that no prediction has to read them."""
+    if part.ids is None:
+        return None
+    like = _numbered(part.ids.like, part.numbers.like)
+    return kept(part.ids.map(_numbered, part.numbers, like=like), store, "keeping the ids")
 
 
 def kept(rows: Rows, store: Any, stage: str) -> Rows:
@@ -68,23 +85,31 @@ def check_rows(
         )
 
 
-def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> tuple[Any, Any]:
+class Summary(NamedTuple):
+    """Each fold's statistics and number of rows, and the checksums of all rows."""
+
+    statistics: np.ndarray
+    counts: np.ndarray
+    checksums: list[float]
+
+
+def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> tuple[Any, ...]:
     order = np.argsort(block.fold, kind="stable")
-    folds = (
-        block[rows] for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1)
-    )
-    statistics = {int(f.fold[0]): aggregator.statistics(f.features, f.target) for f in folds}
-    table = np.column_stack([block.points, block.target, block.fold, block.number])
-    return statistics, block_checksums(table, positions)
+    folds, statistics = [], []
+    for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1):
+        fold = block[rows]
+        given = {} if fold.weight is None else {"weights": fold.weight}
+        statistics.append(aggregator.statistics(fold.features, fold.target, **given))
+        folds.append((fold.fold[0], len(fold)))
+    weights = [] if block.weight is None else [block.weight]
+    table = np.column_stack([block.points, block.target, block.fold, block.number, *weights])
+    return np.array(folds), np.array(statistics), block_checksums(table, positions)
 
 
-def _add_by_key(a: dict[int, Any], b: dict[int, Any]) -> dict[int, Any]:
-    return a | {key: a.get(key, 0) + value for key, value in b.items()}
-
-
-def summarise(rows: Rows, aggregator: Aggregator) -> tuple[np.ndarray, list[float]]:
-    """The aggregator's statistics, a row for each fold, and the rows' checksums."""
+def summarise(rows: Rows, aggregator: Aggregator, folds: int) -> Summary:
     found = rows.survey(_summary, rows.positions(), aggregator, stage="summarising")
-    statistics, checksums = zip(*found, strict=True)
-    by_fold = reduce(_add_by_key, statistics)
-    return np.array([by_fold[fold] for fold in sorted(by_fold)]), np.sum(checksums, axis=0).tolist()
+    statistics, counts = np.zeros((folds, *found[0][1].shape[1:])), np.zeros(folds, np.int64)
+    for present, totals, _ in found:
+        statistics[present[:, 0]] += totals
+        counts[present[:, 0]] += present[:, 1]
+    return Summary(statistics, counts, np.sum([each[2] for each in found], axis=0).tolist())

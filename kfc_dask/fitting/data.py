@@ -1,6 +1,7 @@
 """What ``fit`` was given."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import dask
@@ -8,17 +9,23 @@ import dask
 from kfc_dask.arrays.inputs import aligned, as_labelled, as_table
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
+from kfc_dask.arrays.sparse import SparseRows, for_estimators
+from kfc_dask.fitting.row_columns import group_column, id_column, weight_column
+from kfc_dask.model.intake import Intake
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows, their numbers in the user's data, and their predictions where those are given."""
+    """Some rows, their numbers in the user's data, and what else was given for each of them."""
 
     X: Rows
     y: Rows
     numbers: Rows
     P: Rows | None = None
     folds: Rows | None = None  # of cross-fitting
+    weights: Rows | None = None
+    groups: Rows | None = None  # the labels' hashes
+    ids: Rows | None = None
 
     def subset(self, chosen: Subset) -> "Part":
         present = {name: rows for name, rows in vars(self).items() if rows is not None}
@@ -38,6 +45,11 @@ class Tables:
     split_ratio: float = 0.5
     overlap: float = 0.0
     costly: bool = False
+    intake: Intake = field(default_factory=lambda: Intake(0))
+
+    def with_parts(self, change: Callable[[Part], Part]) -> "Tables":
+        calibration = self.calibration and change(self.calibration)
+        return replace(self, whole=change(self.whole), calibration=calibration)
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -52,12 +64,14 @@ class Tables:
         """Rows in the form that the data came in: in memory, or lazy."""
         if rows is None:
             return None
+        if isinstance(rows.like, SparseRows):  # whose blocks no Dask array of ours describes
+            return for_estimators(rows.gather()) if rows.eager else None
         return rows.to_dask() if self.is_lazy else rows.gather()
 
 
 @dataclass(frozen=True)
 class FitData:
-    """The arguments of ``fit``, unread. ``numbers`` says where rows stood in a larger table."""
+    """The arguments of ``fit``, unread. ``numbers`` says where rows stood among ``total``."""
 
     X: Any
     y: Any
@@ -67,7 +81,12 @@ class FitData:
     overlap: float = 0.0
     pred_features: Any = None
     as_predictions: bool = False
-    numbers: Rows | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    sample_weight: Any = None
+    groups: Any = None
+    row_ids: Any = None
+    numbers: Rows | None = None
+    total: int | None = None
 
     def opened(self) -> Tables:
         if (self.X_l is None) != (self.y_l is None):
@@ -89,7 +108,29 @@ class FitData:
             calibration = Part(X_l, y_l, X_l.positions())
         shares = self.split_ratio, self.overlap
         costly = dask.is_dask_collection(self.X)
-        return Tables(whole, calibration, bool(self.as_predictions), *shares, costly)
+        intake = Intake(
+            self.total or len((calibration or whole).X), grouped=self.groups is not None
+        )
+        parts = self._with_columns(whole, calibration)
+        return Tables(*parts, bool(self.as_predictions), *shares, costly, intake)
+
+    def _with_columns(self, whole: Part, calibration: Part | None) -> tuple[Part, Part | None]:
+        """With X_l, weights and groups go on from X's rows to its rows. Ids are its alone."""
+        tables = {"X": whole.X} | ({"X_l": calibration.X} if calibration else {})
+        columns: dict[str, Any] = {}
+        if self.sample_weight is not None:
+            columns["weights"] = weight_column(self.sample_weight, tables)
+        if self.groups is not None:
+            columns["groups"] = group_column(self.groups, tables)
+
+        def filled(part: Part, start: int) -> Part:
+            stop = start + len(part.X)
+            own = {n: r.window(start, stop) if calibration else r for n, r in columns.items()}
+            if self.row_ids is not None and part is (calibration or whole):
+                own["ids"] = id_column(self.row_ids, dict([tables.popitem()]))
+            return replace(part, **{n: rows.with_sizes(part.X.sizes) for n, rows in own.items()})
+
+        return filled(whole, 0), calibration and filled(calibration, len(whole.X))
 
 
 def one_way(**used: bool) -> None:

@@ -12,8 +12,9 @@ from kfc_dask.store.scratch import Scratch
 from kfc_dask.tuning.search import winner
 
 
-def _squared_errors(guesses: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return ((guesses - y[:, None]) ** 2).sum(axis=0)
+def _squared_errors(guesses: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    errors = (guesses - y[:, None]) ** 2
+    return errors.sum(axis=0) if weights is None else weights @ errors
 
 
 def best_meta_learner(
@@ -23,6 +24,6 @@ def best_meta_learner(
     split = split_rows(Tables(part), seed, cross_fit=folds)
     pool, guesses = pool_and_predictions(recipe, split, None, seed, scratch, folds)
     assert pool is not None
-    errors = np.sum(guesses.survey(_squared_errors, part.y, stage="scoring"), axis=0)
+    errors = np.sum(guesses.survey(_squared_errors, part.y, part.weights, stage="scoring"), axis=0)
     name = list(pool.members)[winner(errors)]
     return MetaLearner(Pool({name: pool.members[name]}, {name: pool.train_rows[name]}))

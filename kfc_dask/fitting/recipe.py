@@ -40,6 +40,8 @@ _USUAL = {
     "algorithm": "exact",
     "approx_tol": 0.01,
     "metric": "fixed",
+    "split": "shuffle",
+    "missing": "error",
 }
 
 
@@ -51,6 +53,7 @@ class Material:
     targets: Targets
     P: Rows
     labels: list[str]
+    weights: Rows | None
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ class Recipe:
     approx_tol: float
     metric: str
     metric_keeps_prior: bool
+    ordered: bool
+    imputes: bool
     chunks: ChunkSettings
     max_iter: int
     n_cv: int
@@ -226,6 +231,8 @@ def recipe_of(
         approx_tol=positive("approx_tol", given["approx_tol"]),
         metric=metric,
         metric_keeps_prior="prior" in (given["aggregator_params"] or {}),
+        ordered=_choice("split", given, "shuffle ordered") == "ordered",
+        imputes=_choice("missing", given, "error impute") == "impute",
         chunks=ChunkSettings.of(estimator),
         **{name: given[name] for name in plain},
     )

@@ -6,20 +6,23 @@ import numpy as np
 
 from kfc_dask.arrays.inputs import column_names
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset
 from kfc_dask.components.aggregators import ResidualMean
 from kfc_dask.engines.patterns import patterns_if_repeating
-from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, summarise
+from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, kept_ids, summarise
 from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.learned import Learned, learn_embedding
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.searching import tune
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.embedding import CodedSpace, Embedding
+from kfc_dask.model.intake import Intake
 from kfc_dask.model.model import Model
 from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
 from kfc_dask.store.records import StoredRecords
 from kfc_dask.store.scratch import Scratch
+from kfc_dask.tuning.folds import Folds
 from kfc_dask.tuning.validation import HoldOut
 
 # Their median is a point amid the data, even if one of them is wild.
@@ -33,13 +36,21 @@ class Calibrating:
     part: Part
     P: Rows
     y: Rows
-    folds: Rows
+    folds: Folds
     classes: np.ndarray | None
     pool: Pool | None
 
     def rows(self, embedding: Embedding) -> Rows:
         points = embedding.transform(self.part.X, self.P)
-        return calibration_rows(points, self.y, self.folds, self.part.numbers)
+        return calibration_rows(points, self.y, self.folds.rows, self.part)
+
+    def subset(self, chosen: Subset) -> "Calibrating":
+        part, folds = self.part.subset(chosen), self.folds.subset(chosen)
+        return replace(self, part=part, P=chosen.of(self.P), y=chosen.of(self.y), folds=folds)
+
+    def intake(self, given: Intake) -> Intake:
+        classes = self.classes if given.classes is None else given.classes
+        return replace(given, classes=classes, dealer=self.folds.dealer)
 
     def column_names(self, embedding: Embedding) -> list[str]:
         """Of the inputs and the predictions side by side, as users know them."""
@@ -63,7 +74,7 @@ def _learn(
     rows = data.rows(plain)
     check_rows(rows, plain, regression, isinstance(recipe.aggregator, ResidualMean), rescaled=True)
     names, classes = data.column_names(plain), 0 if data.classes is None else len(data.classes)
-    return learn_embedding(plain, rows, names, classes, effort, recipe, scratch)
+    return learn_embedding(plain, rows, data.folds, names, classes, effort, recipe, scratch)
 
 
 def fit_smoother(
@@ -85,13 +96,14 @@ def fit_smoother(
     anchor = np.median(first.points, axis=0), float(np.median(first.target))
     aggregator = aggregator.anchored(*anchor, embedding.split)
     aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
-    statistics, checksums = summarise(rows, aggregator)
+    statistics, counts, checksums = summarise(rows, aggregator, len(data.folds.splits.counts))
+    splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
-        CalibrationSet((rows,)),
+        CalibrationSet.of(rows, kept_ids(data.part, recipe.store)),
         replace(recipe.weighting, split=embedding.split),
         aggregator.learn(statistics.sum(axis=0)),
-        HoldOut(recipe.seed, statistics, recipe.max_validation_rows),
+        HoldOut(recipe.seed, statistics, recipe.max_validation_rows, splits),
     )
     if recipe.classifier and not learned:
         smoother = replace(smoother, engine=patterns_if_repeating(rows))

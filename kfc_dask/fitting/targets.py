@@ -7,7 +7,7 @@ import numpy as np
 from kfc_dask.arrays.labels import encode, find_classes
 from kfc_dask.arrays.numbers import advising_on_raw_tables, as_numbers, largest_magnitude
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.fitting.data import Tables
+from kfc_dask.fitting.data import Part, Tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +36,24 @@ class Targets:
         if self.classes is None:
             return y.map(as_numbers, ["y"], like=np.empty(0))
         return y.map(encode, self.classes, like=np.empty(0))
+
+
+def _logarithms(y: np.ndarray, numbers: np.ndarray, offset: float) -> np.ndarray:
+    values = as_numbers(y, ["y"])
+    if (outside := (values < 0) | (values + offset == 0)).any():
+        raise ValueError(
+            f"The target of row {numbers[outside.argmax()]} is {values[outside.argmax()]:g}, and "
+            "--log-target cannot take its logarithm."
+        )
+    return np.log(values + offset)
+
+
+def log_offset(y: Rows) -> float:
+    """0 for a positive target, and 1 for one that has zeros."""
+    return float(min(y.survey(np.min, stage="checking y")) <= 0)
+
+
+def logged(part: Part, offset: float | None) -> Part:
+    if offset is None:
+        return part
+    return replace(part, y=part.y.map(_logarithms, part.numbers, offset, like=np.empty(0)))
