@@ -36,6 +36,7 @@ from kfc_dask.store.locations import Location
 from kfc_dask.store.models import SUMMARISED
 from kfc_dask.store.records import held_if_small
 from kfc_dask.tuning.search import Search
+from kfc_dask.tuning.splits import Splits
 from kfc_dask.tuning.validation import HoldOut
 
 State = dict[str, Any]
@@ -99,12 +100,14 @@ def _smoothing_model(old: State) -> Model:
     weighting = Weighting(
         old["distance_"], old["kernel_"], old["_scales"], embedding.split, old["dtype_"]
     )
+    statistics = old["_statistics"]
+    splits = Splits(np.ones(len(statistics), np.int64))  # an update counts the folds' rows
     smoother = Smoother(
         embedding,
-        CalibrationSet((_rows(old["_table"], "number"),)),
+        CalibrationSet.of(_rows(old["_table"], "number")),
         weighting,
         old["aggregator_"],
-        HoldOut(old["_seed"], old["_statistics"], old["max_validation_rows"]),
+        HoldOut(old["_seed"], statistics, old["max_validation_rows"], splits),
         _engine(old),
         Deferred(old.get("_conformal")),
     )

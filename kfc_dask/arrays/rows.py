@@ -13,6 +13,10 @@ from kfc_dask.arrays.blocks import Block, concatenate, edges_of, overlaps, spans
 from kfc_dask.arrays.execute import compute, persist
 from kfc_dask.arrays.layers import Operand, blockwise, merged
 from kfc_dask.arrays.sources import OPAQUE, InMemory, Reader, Reads, Shared, meta_of, regrouped
+from kfc_dask.arrays.sparse import SparseRows
+
+# Rows in memory that follow stored ones travel inside the tasks, up to this many values.
+_CARRIED_CELLS = 500_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,11 @@ class Rows:
     @property
     def width(self) -> int:
         return math.prod(self.like.shape[1:])
+
+    @property
+    def cells(self) -> int:
+        """The numbers that a row takes in memory."""
+        return min(self.like.cells, self.width) if isinstance(self.like, SparseRows) else self.width
 
     # Other blocks of the same rows.
 
@@ -64,6 +73,13 @@ class Rows:
         else:
             source = partial(_shifted, source, start)
         return Rows(source, tuple(sizes), self.like, self.eager)
+
+    def converted(self, function: Callable[..., Block], *others: Any) -> "Rows":
+        """``map`` for a cheap change of each row. Stored rows are still read within tasks."""
+        like = function(self.like, *others)
+        if not callable(self.source):
+            return self.map(function, *others, like=like)
+        return Rows(partial(_converted, self.source, function, others), self.sizes, like)
 
     def scheduled(self) -> "Rows":
         """The same rows, with all work on them left to Dask."""
@@ -170,6 +186,18 @@ def _shifted(reader: Reader, offset: int, start: int, stop: int) -> Callable[[],
     return reader(offset + start, offset + stop)
 
 
+def _read_and_convert(read: Callable[[], Block], function: Any, others: tuple[Any, ...]) -> Block:
+    return function(read(), *others)
+
+
+def _converted(reader: Reader, function: Any, others: Any, start: int, stop: int) -> Any:
+    return partial(_read_and_convert, reader(start, stop), function, others)
+
+
+def _carried(source: InMemory, start: int, stop: int) -> Callable[[], Block]:
+    return partial(_same, source.read(start, stop))
+
+
 def generated(make: Callable[[int, int], np.ndarray], sizes: Sequence[int], eager: bool) -> Rows:
     """Integers that ``make(start, stop)`` computes from the rows' positions alone."""
     like, sizes = np.empty(0, np.int64), tuple(sizes)
@@ -195,6 +223,9 @@ def chain(tables: Sequence[Rows]) -> Rows:
     if all(table.eager for table in tables):
         blocks = [block for table in tables for block in table.blocks("gathering")]
         return Rows(InMemory(blocks, sizes), sizes, like, eager=True)
-    if len(readers := [t.source for t in tables if callable(t.source)]) == len(tables):
+    readers: list[Any] = [table.source for table in tables]
+    if sum(len(t) * t.width for t in tables if t.eager) <= _CARRIED_CELLS:
+        readers = [partial(_carried, r) if isinstance(r, InMemory) else r for r in readers]
+    if all(map(callable, readers)):
         return Rows(partial(_chained, readers, edges_of(list(map(len, tables)))), sizes, like)
     return Rows(regrouped([t.array() for t in tables], list(spans_of(sizes)), like), sizes, like)

@@ -57,6 +57,9 @@ class InMemory:
     def _token(self) -> str:
         return tokenize(self.blocks)
 
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
     def read(self, start: int, stop: int) -> Block:
         parts = overlaps(self._edges, start, stop)
         return concatenate(*(take(self.blocks[i], s) if s else self.blocks[i] for i, s in parts))

@@ -1,5 +1,6 @@
 """The sum over every pair."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -28,4 +29,7 @@ class ExactEngine:
         return Summation(calibration, exact_sums)
 
     def exact(self) -> Self:
+        return self
+
+    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Self:
         return self

@@ -1,6 +1,7 @@
 """The exact sum over rows that repeat, such as hard labels: each distinct row is summed once."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -44,6 +45,16 @@ class PatternEngine:
 
     def exact(self) -> Self:
         return self
+
+    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Engine:
+        found = _merge(self.patterns, count_patterns(added))
+        if found is not None and dropped is not None:
+            gone = count_patterns(dropped)
+            # Only whole counts can be taken away without a remainder.
+            if gone is None or (found.weight % 1).any() or (gone.weight % 1).any():
+                return patterns_if_repeating(calibration())
+            found = _merge(found, replace(gone, weight=-gone.weight))
+        return ExactEngine() if found is None else PatternEngine(found[found.weight > 0])
 
 
 def patterns_if_repeating(rows: Rows) -> Engine:

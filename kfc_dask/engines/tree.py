@@ -2,15 +2,17 @@
 
 Each block is stored in tree order, with its splits. Node summaries take one quick pass, and are
 made by the task that needs them: they depend on the aggregator and on the fold that is left out.
+Rows that an update added, or left over from a block, are put in order by that task too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from kfc_dask.arrays.blocks import Records
-from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tree_building import summarised, tree_order
@@ -77,6 +79,7 @@ class TreeSums:
         alone: bool = False,
     ) -> tuple[Sums, np.ndarray]:
         """Sums of shape (query, setting, value) for each (bandwidth, share), and their costs."""
+        block = self.in_tree_order(block) if block.splits is None else block
         rows, values = terms.of(block, queries=0)
         tree = summarised(block.splits, terms.kept(block), self.turned(rows), values)
         points = self.turned(queries.points)
@@ -95,10 +98,13 @@ class TreeSums:
         return side_by_side([sums for sums, _ in found]), np.array([cost for _, cost in found])
 
 
-@stored("sums", "rows", "chunk", "cost", "rms_error", "worst_error")
+@stored("sums", "rows", "chunk", "cost", "rms_error", "worst_error", "dropped")
 @dataclass(frozen=True)
 class TreeEngine:
-    """``rows`` has a tree in every ``chunk`` of them. The errors were measured, in RMSEs."""
+    """``rows`` has a tree in every ``chunk`` of them. The errors were measured, in RMSEs.
+
+    Updates have since ``dropped`` that many of the oldest calibration rows.
+    """
 
     sums: TreeSums
     rows: Rows
@@ -106,14 +112,28 @@ class TreeEngine:
     cost: float = 0.0
     rms_error: float = 0.0
     worst_error: float = 0.0
+    dropped: int = 0
 
     def summation(self, calibration: Rows, queries: int) -> Summation:
         if queries < _FEWEST_QUERIES:
             return self.exact().summation(calibration, queries)
-        return self.trees()
+        if not self.dropped and len(calibration) == len(self.rows):
+            return self.trees()
+        # Positions among the rows that the trees were grown on: where the whole trees are.
+        start, stop = -(-self.dropped // self.chunk) * self.chunk, len(self.rows)
+        parts = [calibration]
+        if start < stop:
+            ends = (0, start - self.dropped), (stop - self.dropped, len(calibration))
+            parts = [calibration.window(*span) for span in ends if span[0] < span[1]]
+        parts = [rows.recut(self.chunk) for rows in parts]
+        parts += [self.rows.recut(self.chunk).window(start, stop)] if start < stop else []
+        return Summation(chain(parts), self.sums, self.chunk, self.cost)
 
     def trees(self) -> Summation:
-        return Summation(self.rows, self.sums, self.chunk, self.cost)
+        return Summation(self.rows.recut(self.chunk), self.sums, self.chunk, self.cost)
+
+    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Self:
+        return replace(self, dropped=self.dropped + len(dropped or ()))
 
     def exact(self) -> Engine:
         return ExactEngine()

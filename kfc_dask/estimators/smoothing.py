@@ -1,21 +1,29 @@
 """What the estimators that average calibration rows share: their methods and attributes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 import dask.array as da
 import numpy as np
 import pandas as pd
+from sklearn.utils import check_scalar
 
 from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.tree import TreeEngine
-from kfc_dask.estimators.base import Estimator
+from kfc_dask.estimators.base import Estimator, Fitter, copy_of, set_attributes
 from kfc_dask.estimators.methods import KernelMethods
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.fitting.smoothing import fit_smoothing
+from kfc_dask.fitting.targets import logged
+from kfc_dask.fitting.updating import update_model
 from kfc_dask.model.embedding import LearnedMetric
 from kfc_dask.model.model import Model, Tuning
 from kfc_dask.tuning.folds import Fold, list_folds
@@ -56,6 +64,13 @@ class SmoothingEstimator(KernelMethods, Estimator):
     def smooths(self) -> bool:
         return True
 
+    def recipe(self) -> Recipe:
+        """The arguments, checked."""
+        raise NotImplementedError
+
+    def fitter(self) -> Fitter:
+        return partial(fit_smoothing, self.recipe())
+
     @explains_peer_names
     def fit(
         self,
@@ -67,6 +82,9 @@ class SmoothingEstimator(KernelMethods, Estimator):
         overlap: float = 0.0,
         *,
         as_predictions: bool = False,
+        sample_weight: Any = None,
+        groups: Any = None,
+        row_ids: Any = None,
     ) -> Self:
         """Fit the base estimators, build the calibration space and tune the kernel.
 
@@ -80,17 +98,89 @@ class SmoothingEstimator(KernelMethods, Estimator):
             The calibration rows. All of ``X`` and ``y`` then train the base estimators.
         split_ratio : float, default=0.5
             The share of a seeded shuffle that trains the base estimators; the rest calibrates.
+            It may be 0 if they are all frozen.
         overlap : float, default=0.0
             The share of rows that does both.
         as_predictions : bool, default=False
             ``X`` is the prediction matrix, here and in ``predict``; nothing is trained.
+        sample_weight : array-like, Dask collection or Zarr array of shape (rows,), optional
+            How much each row counts, at every stage. Only ratios matter, and a row of weight zero
+            is absent.
+        groups : array-like, Dask collection or Zarr array of shape (rows,), optional
+            Rows with one label stay together in every split and fold. With ``X_l``, this and
+            ``sample_weight`` have the values for ``X`` and then those for ``X_l``.
+        row_ids : array-like, Dask collection or Zarr array of shape (rows,), optional
+            Your own labels for the rows, or for those of ``X_l``. They are saved as ``row_ids_``.
 
         Returns
         -------
         self
         """
-        data = FitData(X, y, X_l, y_l, split_ratio, overlap, as_predictions=as_predictions)
-        return self.fit_data(data)
+        mode = X_l, y_l, split_ratio, overlap, None, as_predictions
+        return self.fit_data(
+            FitData(X, y, *mode, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
+        )
+
+    def update(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        row_ids: Any = None,
+        keep_last: int | None = None,
+        retune: bool = False,
+        pred_features: Any = None,
+    ) -> Self:
+        """Add calibration rows without a new fit. Members, scaling and metric stay.
+
+        The cost follows the rows that come and go, not those that stay. Intervals are calibrated
+        again at their next use. A failure leaves the model as it was.
+
+        Parameters
+        ----------
+        X, y : array-like, Dask collection or Zarr array
+            New rows with the columns of ``fit``. Their numbers go on from the last, and a new
+            class joins ``classes_``.
+        sample_weight, groups, row_ids : optional
+            As for ``fit``. Weights are in the unit of the fit's, and 1 by default.
+        keep_last : int, optional
+            Drop all but this many of the latest calibration rows.
+        retune : bool, default=False
+            Choose the bandwidth again, and grow a tree anew. This reads all rows.
+        pred_features : optional
+            For MixCOBRA, as in its ``fit``.
+
+        Returns
+        -------
+        self
+        """
+        data = FitData(
+            X,
+            y,
+            pred_features=pred_features,
+            sample_weight=sample_weight,
+            groups=groups,
+            row_ids=row_ids,
+        )
+        return self.update_data(data, keep_last, retune)
+
+    def update_data(self, data: FitData, keep_last: int | None, retune: bool) -> Self:
+        """``update``, for rows that may know their numbers."""
+        model, recipe = self.fitted_model(), self.recipe() if retune else None
+        if keep_last is not None:
+            check_scalar(keep_last, "keep_last", Integral, min_val=1)
+        with self.showing_progress():
+            data = flattened(data)
+            tables = replace(data, X=self.model_input(data.X)).opened()
+            tables = tables.with_parts(partial(logged, offset=model.log_offset))
+            model = update_model(model, tables, keep_last, self.store, recipe)
+        fresh = copy_of(self)
+        fresh.model_ = replace(model, log_offset=None)
+        vars(fresh).pop("X_l_", None)  # it would show the fit's rows alone
+        set_attributes(fresh, fresh.shown_attributes())
+        return self.take_over(fresh)
 
     def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
         """Aggregate the targets of the calibration rows that the models predicted alike.
@@ -210,7 +300,18 @@ class SmoothingEstimator(KernelMethods, Estimator):
     @property
     def cv_folds_(self) -> list[Fold]:
         """``(train_idx, eval_idx, fold_id)`` for each fold, indexing the calibration rows."""
-        return list_folds(self.fitted_model().smoother.calibration.column("fold").gather())
+        smoother = self.fitted_model().smoother
+        return list_folds(smoother.calibration.column("fold").gather(), smoother.holdout.splits)
+
+    @property
+    def row_numbers_(self) -> np.ndarray | da.Array:
+        """Each calibration row's number among the rows given to ``fit`` and ``update``."""
+        return self.calibration_view(self.fitted_model().smoother.calibration.column("number"))
+
+    @property
+    def row_ids_(self) -> np.ndarray | da.Array:
+        """Each calibration row's label from ``row_ids``, or else its number."""
+        return self.calibration_view(self.fitted_model().smoother.calibration.ids())
 
     @property
     def adapter_(self) -> Adapter:

@@ -1,6 +1,6 @@
 """From blocks of inputs and predictions to points in the space where distances are taken."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from kfc_dask.arrays.numbers import as_finite, as_numbers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.registry import positive
 from kfc_dask.components.stack import LinearStack, LogisticStack
+from kfc_dask.model.calibration import Recoding
 from kfc_dask.state import stored
 
 
@@ -48,15 +49,20 @@ class InputSpace(Space):
     """The columns of X, where they stand in for predictions."""
 
 
-@stored("labels", "coder")
+@stored("labels", "coder", "clocks")
 @dataclass(frozen=True, eq=False)
 class CodedSpace(Space):
-    """A coded table as dense columns."""
+    """A coded table as dense columns. Its ``clocks`` go on evenly beyond the rows of the fit."""
 
     coder: Any = None
+    clocks: list[int] = field(default_factory=list)
 
     def __call__(self, block: Block) -> np.ndarray:
-        return self.coder.dense(block)
+        dense = self.coder.dense(block)
+        for column in self.clocks:
+            at, median, centre, spread, *_ = self.coder.numbers[column]
+            dense[:, column] = (np.nan_to_num(block[:, int(at)], nan=median) - centre) / spread
+        return dense
 
 
 @stored("labels", "dtype", "known")
@@ -126,18 +132,20 @@ class LearnedMetric:
         return (z - self.centre) @ (self.matrix / self.spreads).T
 
 
-@stored("predictions", "inputs", "projection", "stack")
+@stored("predictions", "inputs", "projection", "stack", "recoding")
 @dataclass(frozen=True)
 class Embedding:
     """A row's point: its scaled inputs, if they count, and predictions, maybe projected.
 
-    With a ``stack``, the row also gets that stack's answer as its ``base``.
+    With a ``stack``, the row also gets that stack's answer as its ``base``. A ``recoding`` makes
+    room there for the classes that came after the fit.
     """
 
     predictions: Space
     inputs: Space | None = None
     projection: Projection | LearnedMetric | None = None
     stack: LinearStack | LogisticStack | None = None
+    recoding: Recoding | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -164,4 +172,5 @@ class Embedding:
 
     def of_columns(self, z: np.ndarray) -> Records:
         base = self.stack(z[:, self.split :]) if self.stack else None
+        base = self.recoding.shares(base) if self.recoding and base is not None else base
         return Records(self.projection(z) if self.projection else z, base=base)

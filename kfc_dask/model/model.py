@@ -14,7 +14,9 @@ from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.registry import look_up
-from kfc_dask.model.embedding import Space
+from kfc_dask.model.embedding import InputSpace, Space
+from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
+from kfc_dask.model.intake import Intake
 from kfc_dask.model.queries import Answers, Queries, Result
 from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
@@ -22,6 +24,15 @@ from kfc_dask.state import stored
 from kfc_dask.tables.coding import TableCoder
 from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import Probes
+
+
+def _unlogged(values: np.ndarray, offset: float) -> np.ndarray:
+    return np.maximum(np.exp(values) - offset, 0.0)
+
+
+def _side_by_side(first: np.ndarray, support: Any, classes: bool, proba: bool) -> np.ndarray:
+    columns = [first.argmax(axis=1), *[first] * proba] if classes else [first]
+    return np.column_stack([*columns, *[support] * (support is not None)]).astype(np.float64)
 
 
 class Combiner(Protocol):
@@ -51,6 +62,8 @@ class Tuning:
     "needs_P",
     "P_names",
     "coder",
+    "imputer",
+    "intake",
 )
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -58,6 +71,7 @@ class Model:
 
     Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
     finite numbers alone, and one with a ``coder`` a raw table.
+    An ``imputer`` fills gaps in P, and ``intake`` serves updates.
     ``checksums`` tell this fit from others, but not from a repeat of it.
     """
 
@@ -71,10 +85,14 @@ class Model:
     needs_P: bool = False
     P_names: list[str] | None = None
     coder: TableCoder | None = None
+    imputer: Imputer | None = None
+    intake: Intake | None = None
     # These belong to this process, and are not saved.
     chunks: ChunkSettings = field(default_factory=ChunkSettings)
     lazy_views: bool = True
     store_path: str | None = None
+    # The model was fitted on log(y + log_offset), and answers in the units of y.
+    log_offset: float | None = None
 
     @property
     def smoother(self) -> Smoother:
@@ -92,6 +110,7 @@ class Model:
     def result_named(self, name: object) -> Callable[..., Result]:
         """The method that a user named, as a function of a model and rows."""
         methods: list[Callable[..., Result]] = [Model.predict, Model.prediction_space]
+        methods += [Model.predict_frame]
         methods += [Model.predict_proba] * (self.classes is not None)
         if isinstance(self.combiner, Smoother):
             methods += [Model.support, Model.neighbors, Model.distances, Model.kernel_weights]
@@ -103,17 +122,29 @@ class Model:
             X = X.recut(self.chunks.query)
         if self.coder:
             X = self.coder.apply(X)
+        if not (self.pool or self.needs_P or pred_X is not None):
+            P, blank = self._filled(X)
+            P = checked_finite(P, "X") if self.numeric else P
+            return Queries(P, P, None, self.chunks, blank)
         if self.numeric:  # before a base estimator complains without naming the column
             X = checked_finite(X, "X")
         if pred_X is not None:
-            return Queries(X, self._given_predictions(X, pred_X), None, self.chunks)
-        if self.needs_P:
+            pool, P = None, self._given_predictions(X, pred_X)
+        elif pool := self.pool:
+            P = pool.predict(X, self.chunks.query, self.space.like.dtype)
+        else:
             raise ValueError(
                 "This model was fitted with pred_features and has no base estimators: "
                 "pass the queries' predictions as pred_X."
             )
-        P = self.pool.predict(X, self.chunks.query, self.space.like.dtype) if self.pool else X
-        return Queries(X, P, self.pool, self.chunks)
+        P, blank = self._filled(P)
+        return Queries(X, P, pool, self.chunks, blank)
+
+    def _filled(self, P: Rows) -> tuple[Rows, Rows | None]:
+        if self.imputer is None:
+            return P, None
+        filled = P.map(self.imputer.__call__, like=self.imputer(P.like), label="impute")
+        return filled, P.map(is_blank, like=np.empty(0, bool))
 
     def _given_predictions(self, X: Rows, pred_X: Any) -> Rows:
         if not self.smoother.embedding.inputs:
@@ -131,12 +162,22 @@ class Model:
         """Predictions, or for a classifier its class shares."""
         like = np.empty(0 if self.classes is None else (0, len(self.classes)))
         combiner = self.smoother.rescaled(**scales) if scales else self.combiner
-        return combiner.predict(queries, like)
+        return self._in_own_units(combiner.predict(queries, like))
+
+    def _in_own_units(self, answers: Answers) -> Answers:
+        if self.log_offset is None:
+            return answers
+        return replace(answers, values=answers.values.map(_unlogged, self.log_offset))
+
+    def _interval(self, queries: Queries, coverage: float, sides: list[int]) -> Answers:
+        unknown = self.imputer.variance if isinstance(self.imputer, LinearImputer) else 0.0
+        return self._in_own_units(self.smoother.interval(queries, coverage, sides, unknown))
 
     def presented(self, queries: Queries) -> Rows:
         """P as users see it: checked, unscaled, and of the labels' own type."""
         P = queries.predictions
-        return P.map(self.space.unscaled, P.positions(), like=self.space.like)
+        P = P.map(self.space.unscaled, P.positions(), like=self.space.like)
+        return P if isinstance(self.space, InputSpace) else self._in_own_units(Answers.of(P)).values
 
     # Results.
 
@@ -161,7 +202,41 @@ class Model:
         if scales:
             raise ValueError("Intervals are calibrated for the fitted parameters, and no others.")
         sides = [0] * with_prediction + [-1, 1]
-        return self.smoother.interval(self.queries(X, pred_X), coverage, sides)
+        return self._interval(self.queries(X, pred_X), coverage, sides)
+
+    def frame_columns(
+        self, interval: float | None = None, proba: bool = False, support: bool = False
+    ) -> list[str]:
+        """The names of the columns of ``predict_frame``."""
+        if interval is not None and self.classes is not None:
+            raise ValueError("An interval needs a regressor, and this is a classifier.")
+        if proba and self.classes is None:
+            raise ValueError("Probabilities need a classifier, and this is a regressor.")
+        if (support or interval is not None) and not isinstance(self.combiner, Smoother):
+            raise ValueError("Intervals and support need a model that has calibration rows.")
+        labels = self.classes.tolist() if proba and self.classes is not None else []
+        names = ["prediction", *["lower", "upper"] * (interval is not None)]
+        return names + [f"proba_{label}" for label in labels] + ["support"] * bool(support)
+
+    def predict_frame(
+        self,
+        X: Rows,
+        interval: float | None = None,
+        proba: bool = False,
+        support: bool = False,
+        pred_X: Any = None,
+    ) -> Answers:
+        """Several results from one pass of the pool. A class is its place in ``classes``."""
+        like = np.empty((0, len(self.frame_columns(interval, proba, support))))
+        queries = self.queries(X, pred_X)
+        first = (
+            self.combine(queries)
+            if interval is None
+            else self._interval(queries, interval, [0, -1, 1])
+        )
+        rows = self.smoother.support(queries).values if support else None
+        how = self.classes is not None, proba
+        return replace(first, values=first.values.map(_side_by_side, rows, *how, like=like))
 
     def support(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
         return self.smoother.rescaled(**scales).support(self.queries(X, pred_X))

@@ -1,0 +1,168 @@
+"""New calibration rows for a fitted model, at a cost that follows the rows that come and go."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.groups import GroupRanks
+from kfc_dask.arrays.numbers import finite_rows
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset, shuffled_ranks
+from kfc_dask.components.aggregators import ResidualMean
+from kfc_dask.engines.exact import ExactEngine
+from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, kept_ids, summarise
+from kfc_dask.fitting.data import Part, Tables
+from kfc_dask.fitting.new_classes import with_classes_of, with_labels_of
+from kfc_dask.fitting.precision import with_safe_precision
+from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.fitting.searching import tune
+from kfc_dask.fitting.targets import Targets
+from kfc_dask.fitting.weights import weighted_like
+from kfc_dask.model.calibration import Segment
+from kfc_dask.model.embedding import LearnedMetric
+from kfc_dask.model.intake import Intake
+from kfc_dask.model.intervals import Deferred
+from kfc_dask.model.model import Model
+from kfc_dask.model.smoother import Smoother
+
+# In time order each update is a period of its own, unless the last one has fewer rows than this.
+_FEWEST_IN_A_PERIOD = 200
+# Statistics are summed anew where taking the dropped rows' away would cost more than two digits.
+_MOST_CANCELLED = 100.0
+
+
+def _last_row(smoother: Smoother) -> Any:
+    rows = smoother.calibration.segments[-1].rows
+    return rows.window(len(rows) - 1, len(rows)).gather("reading the model")
+
+
+def _recounted(smoother: Smoother) -> Smoother:
+    """With each fold's statistics and rows, from a pass over all of them."""
+    holdout = smoother.holdout
+    found = summarise(smoother.calibration.rows, smoother.aggregator, len(holdout.statistics))
+    splits = replace(holdout.splits, counts=found.counts)
+    return replace(smoother, holdout=replace(holdout, statistics=found.statistics, splits=splits))
+
+
+def _new_folds(smoother: Smoother, part: Part, intake: Intake) -> tuple[Rows, int]:
+    """The new rows' folds, and how many folds there are then."""
+    splits, seed = smoother.holdout.splits, smoother.holdout.seed
+    count, numbers = len(splits.counts), part.numbers
+    if part.groups is not None and not splits.ordered:
+        dealer = intake.dealer or GroupRanks(seed, np.empty(0, np.uint64), np.empty(0, np.int64))
+        return part.groups.map(dealer.__call__, like=numbers.like).map(np.remainder, count), count
+    if splits.roles is not None:  # the splitter is not asked again, so they join its latest rows
+        return numbers.map(np.full_like, int(_last_row(smoother).fold[0])), count
+    if splits.ordered:
+        count += bool(splits.counts[-1] >= _FEWEST_IN_A_PERIOD)
+        return numbers.map(np.full_like, count - 1), count
+    ranks = shuffled_ranks(numbers, seed, f"folds from {intake.rows}")
+    return ranks.map(np.add, intake.rows).map(np.remainder, count), count
+
+
+def _embedded(
+    model: Model, part: Part, given_P: bool, intake: Intake
+) -> tuple[Model, Part, Rows, int]:
+    """The model with any new labels, and the part's rows that calibrate, as ``Records``."""
+    queries = model.queries(part.X, part.P if given_P else None)
+    model = with_labels_of(with_classes_of(model, part.y), queries.predictions)
+    smoother, P = model.smoother, queries.predictions
+    y = (
+        Targets(model.classes).coded(part.y)
+        if model.classes is not None
+        else finite_rows(part.y, "y")
+    )
+    points = smoother.embedding.transform(queries.inputs, P, P.positions())
+    if queries.blank is not None:
+        present = Subset.where(queries.blank.map(np.logical_not))
+        if not sum(present.counts):
+            raise ValueError("No row has any prediction: there is nothing to add.")
+        part, y, points = part.subset(present), present.of(y), present.of(points)
+    folds, count = _new_folds(smoother, part, intake)
+    return (
+        model,
+        part,
+        calibration_rows(points, y, folds.with_sizes(points.sizes), _renumbered(part, intake)),
+        count,
+    )
+
+
+def _renumbered(part: Part, intake: Intake) -> Part:
+    return replace(part, numbers=part.numbers.map(np.add, intake.rows))
+
+
+def _with_rows(
+    smoother: Smoother, segment: Segment, folds: int, keep_last: int | None
+) -> tuple[Smoother, list[float]]:
+    """The smoother with these rows added and the oldest dropped, and the new rows' checksums."""
+    holdout, aggregator = smoother.holdout, smoother.aggregator
+    statistics, counts, checksums = summarise(segment.rows, aggregator, folds)
+    known = slice(len(holdout.statistics))
+    statistics[known] += holdout.statistics
+    counts[known] += holdout.splits.counts
+    calibration, dropped, exact = smoother.calibration.appended(segment), None, True
+    if surplus := max(len(calibration) - (keep_last or len(calibration)), 0):
+        dropped, calibration = calibration.first(surplus).rows, calibration.without_first(surplus)
+        if exact := surplus < len(calibration):
+            gone = summarise(dropped, aggregator, folds)
+            statistics, counts = statistics - gone.statistics, counts - gone.counts
+            statistics[counts == 0] = 0.0
+            exact = np.abs(gone.statistics).max() <= _MOST_CANCELLED * np.abs(statistics).max()
+    holdout = replace(holdout, statistics=statistics, splits=replace(holdout.splits, counts=counts))
+    engine = smoother.engine.updated(segment.rows, dropped, lambda: calibration.rows)
+    smoother = replace(smoother, calibration=calibration, holdout=holdout, engine=engine)
+    smoother = smoother if exact else _recounted(smoother)
+    aggregator = aggregator.learn(smoother.holdout.statistics.sum(axis=0))
+    return replace(smoother, aggregator=aggregator, conformal=Deferred()), checksums
+
+
+def _retuned(model: Model, recipe: Recipe) -> Model:
+    smoother, metric = model.smoother, model.smoother.embedding.projection
+    if isinstance(metric, LearnedMetric) and metric.kind == "none":
+        return model
+    if not smoother.holdout.splits.usable:
+        raise ValueError(f"Too few rows to tune on: {len(smoother.calibration)} are left.")
+    if (
+        isinstance(metric, LearnedMetric)
+        and recipe.is_fixed
+        and recipe.candidates["bandwidth"] == 1
+    ):
+        recipe = replace(recipe, candidates={"bandwidth": None})  # a factor on the whole metric
+    engine = smoother.engine.exact() if recipe.classifier else ExactEngine()
+    weighting = replace(smoother.weighting, dtype=recipe.weighting.dtype)
+    smoother, tuning = tune(replace(smoother, engine=engine, weighting=weighting), recipe)
+    return replace(model, combiner=smoother, tuning=tuning)
+
+
+def update_model(
+    model: Model, tables: Tables, keep_last: int | None, store: Any, retuning: Recipe | None
+) -> Model:
+    """Members, scaling and metric stay. Intervals are calibrated again at their first use."""
+    part, intake, before = tables.whole, model.intake, model.classes
+    if intake is None:  # format 1 knows neither the next row's number nor its folds' sizes
+        intake = Intake(int(_last_row(model.smoother).number[0]) + 1, classes=model.classes)
+        model = replace(model, combiner=_recounted(model.smoother))
+    if intake.grouped and part.groups is None and not model.smoother.holdout.splits.ordered:
+        raise ValueError("This model was fitted with groups: pass the new rows' groups too.")
+    if model.needs_P and part.P is None:
+        raise ValueError("This model was fitted with pred_features: pass the new rows' too.")
+    model, part, rows, folds = _embedded(
+        model, weighted_like(part, intake), part.P is not None, intake
+    )
+    smoother = model.smoother if model.classes is before else _recounted(model.smoother)
+    rows, embedding = kept(rows, store, "calibrating"), smoother.embedding
+    if model.classes is None and not isinstance(embedding.projection, LearnedMetric):
+        stacked = isinstance(smoother.aggregator, ResidualMean)
+        check_rows(rows, embedding, True, stacked, rescaled=True)
+    segment = Segment(rows, kept_ids(_renumbered(part, intake), store))
+    smoother, checksums = _with_rows(smoother, segment, folds, keep_last)
+    intake = replace(intake, rows=intake.rows + tables.intake.rows)
+    model = replace(model, combiner=smoother, intake=intake)
+    model = (
+        _retuned(model, retuning)
+        if retuning
+        else replace(model, combiner=with_safe_precision(smoother))
+    )
+    earlier = float(np.sum(model.checksums)), len(smoother.calibration)
+    return replace(model, checksums=[*model.smoother.weighting.scales, *earlier, *checksums])
