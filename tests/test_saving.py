@@ -1,6 +1,7 @@
 """Saved models."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -68,8 +69,8 @@ def test_a_space_on_the_workers_is_saved_from_there(client, tmp_path, monkeypatc
     np.testing.assert_array_equal(kfc_dask.load(tmp_path).pred_l_, P)
 
 
-@pytest.mark.parametrize(("loaded_bytes", "generations"), [(10**6, 1), (100, 2)])
-def test_saving_over_its_own_directory(saved, loaded_bytes, generations, monkeypatch):
+@pytest.mark.parametrize("loaded_bytes", [10**6, 100])
+def test_saving_over_its_own_directory(saved, loaded_bytes, monkeypatch):
     monkeypatch.setattr(records, "LOADED_BYTES", loaded_bytes)
     path, Q, expected = saved
     model = kfc_dask.load(path)
@@ -77,7 +78,8 @@ def test_saving_over_its_own_directory(saved, loaded_bytes, generations, monkeyp
     (link := path.with_name("link")).symlink_to(path)
     for _ in range(3):
         model.save(link)
-    assert len(list(path.glob("parts-*"))) == generations
+    assert len(list(path.glob("parts-*"))) == 2  # the table's folder, and that of the rest
+    assert len(list(path.glob("parts-*/table-*"))) == 1
     assert (path / "notes.txt").read_text() == "mine"
     for each in (model, kfc_dask.load(path)):
         np.testing.assert_array_equal(each.predict(Q), expected)
@@ -88,7 +90,7 @@ def test_saving_over_its_own_directory(saved, loaded_bytes, generations, monkeyp
 )
 def test_an_interrupted_save_leaves_the_previous_model(saved, step, monkeypatch):
     path, Q, expected = saved
-    model = kfc_dask.load(path)
+    model = pickle.loads(pickle.dumps(kfc_dask.load(path)))  # whose table is written anew
 
     def interrupt(*_):
         raise KeyboardInterrupt

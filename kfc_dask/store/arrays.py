@@ -102,7 +102,8 @@ def read_rows(where: Location, start: int = 0, stop: int | None = None) -> np.nd
         except (ValueError, RuntimeError) as error:
             raise DamagedError(f"The chunk {file} is damaged: {error}") from None
         # Zarr reads a missing chunk as the fill value, which true data rarely starts with.
-        if np.array_equal(part.flat[0], array.fill_value, equal_nan=True) and not file.is_file():
+        unwritten = np.array_equal(part.flat[0], array.fill_value, equal_nan=part.dtype.kind == "f")
+        if unwritten and not file.is_file():
             raise DamagedError(f"The chunk {file} is missing.")
     return rows
 

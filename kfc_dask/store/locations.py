@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+from dask.base import tokenize
 
 _REMOVALS_AT_ONCE = 32
+_SIGNS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "updated")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,13 @@ class Location:
         except FileNotFoundError:
             return []
         return [name.rstrip("/").rpartition("/")[2] for name in found if name.rstrip("/") != path]
+
+    def version(self) -> str:
+        """What changes when any file below is written, added or removed."""
+        filesystem, path = self._resolve()
+        found = filesystem.find(path, detail=True)
+        # Not the time of a change of status, which a copy by hard links or a backup also moves.
+        return tokenize([(name, *map(found[name].get, _SIGNS_OF_CHANGE)) for name in sorted(found)])
 
     def read_bytes(self) -> bytes:
         filesystem, path = self._resolve()

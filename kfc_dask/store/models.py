@@ -1,17 +1,15 @@
 """Saved models: ``model.json`` and the folder of parts that it names.
 
-A save writes a new folder, then replaces ``model.json`` in one step, then removes older folders.
-The previous folder stays if loaded models still read from it.
+A save writes a new folder, then replaces ``model.json`` in one step, then removes older parts.
+Tables stay where they are if the new model has them too, or if loaded models still read them.
 """
 
-import hashlib
 import json
 import re
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -22,7 +20,7 @@ from kfc_dask.store.encoding import Decoder, Encoder
 from kfc_dask.store.foreign import dump_objects, load_objects
 from kfc_dask.store.locations import Location
 from kfc_dask.store.overlap import PARTS_FOLDER, check_not_nested
-from kfc_dask.store.records import StoredRecords, held_if_small, is_small
+from kfc_dask.store.tables import SavedTable, are_held, checked_bytes, digest, saved_in
 from kfc_dask.store.writers import WRITERS_FILE, Writer, sole_writer
 
 FORMAT = 2
@@ -46,12 +44,8 @@ _LEFTOVER = re.compile(rf"{PARTS_FOLDER.pattern}|model\.json\.[0-9a-f]{{32}}\.pa
 _LIBRARIES = ("kfc-dask", "scikit-learn", "skops", "numpy", "zarr", "dask")
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def _checksum(contents: Any) -> str:
-    return _digest(json.dumps(contents, sort_keys=True).encode())
+    return digest(json.dumps(contents, sort_keys=True).encode())
 
 
 def holds_model(where: Location) -> bool:
@@ -97,6 +91,11 @@ def _summary(estimator: Any) -> dict[str, Any]:
             "target": estimator.preprocessing_.target,
             "features": estimator.preprocessing_.columns,
         }
+        found |= {
+            f"{role}_column": name for role, name in (estimator.preprocessing_.roles or {}).items()
+        }
+        found["log_offset"] = estimator.preprocessing_.log_offset
+        found = {name: value for name, value in found.items() if value is not None}
     if estimator.smooths():
         found["calibration_rows"] = len(estimator.model_.smoother.calibration)
     values = {name.rstrip("_"): getattr(estimator, name, None) for name in SUMMARISED}
@@ -114,24 +113,30 @@ def _is_stored_in(rows: Rows, where: Location) -> bool:
     return hasattr(rows.source, "where") and rows.source.where.is_within(where)
 
 
-def _folder_in_use(where: Location) -> str | None:
-    """The parts of the model here, if they are too large for a loaded model to hold."""
+def _tables_here(where: Location) -> tuple[list[dict[str, Any]], set[str]]:
+    """The tables of the model that is here, and the paths that loaded models still read."""
     try:
         contents = read_manifest(where)["contents"]
     except (FileNotFoundError, ValueError):
-        return None
-    for table in contents["tables"]:
-        if "shape" in table:  # format 1 has three more columns beside the points
-            length, width = table["shape"][0], table["shape"][1] - 3
-        else:
-            length, width = table["length"], table["widths"]["points"]
-        if not is_small(length, width):
-            return contents["folder"]
-    return None
+        return [], set()
+    layouts = contents["tables"]
+    in_use = {each.get("where", contents["folder"]) for each in layouts}
+    return layouts, set() if are_held(layouts) else in_use
+
+
+def _remove_unused(where: Location, old: set[str], used: set[str]) -> None:
+    for name in old - used:
+        with suppress(OSError):  # a killed save's tasks may still write there; the next tries
+            if not any(path.startswith(f"{name}/") for path in used):
+                (where / name).remove()
+                continue
+            for part in (where / name).names():
+                if f"{name}/{part}" not in used:
+                    (where / name / part).remove()
 
 
 def save_model(model: Any, where: Location) -> Any:
-    """Save, and if the model's rows were in the directory that is replaced, give it anew."""
+    """Save, and if the model's rows were in files that are replaced, give it anew."""
     if not is_stored(model):
         raise ValueError(
             f"Cannot save the subclass {type(model).__name__}: load would not know it."
@@ -143,16 +148,22 @@ def save_model(model: Any, where: Location) -> Any:
 
     with sole_writer(where, wait=True) as writer:
         # Listed now, so that the parts of a writer who takes over later are not among them.
-        old = set(filter(_LEFTOVER.fullmatch, where.names())) - {_folder_in_use(where)}
-        is_moved = any(_is_stored_in(rows, where) for rows in encoder.tables)
-        tables = _write_model(writer, encoder, objects, _summary(model), state)
-        for name in old:
-            with suppress(OSError):  # a killed save's tasks may still write there; the next tries
-                (where / name).remove()
+        old, (layouts, in_use) = (
+            set(filter(_LEFTOVER.fullmatch, where.names())),
+            _tables_here(where),
+        )
+        staying = [saved_in(rows, where, layouts) for rows in encoder.tables]
+        pairs = zip(encoder.tables, staying, strict=True)
+        is_moved = any(_is_stored_in(rows, where) and not table for rows, table in pairs)
+        tables = _write_model(writer, encoder, staying, objects, _summary(model), state)
+        _remove_unused(where, old, in_use | {table.layout["where"] for table in tables})
         if not is_moved:
+            for table, rows in zip(tables, encoder.tables, strict=True):
+                table.stands_for(rows)
             return None
+        held = are_held([table.layout for table in tables])
         lists: dict[str, list[Any]] = {
-            "table": [held_if_small(table.rows()) for table in tables],
+            "table": [table.rows(held) for table in tables],
             "zarr": encoder.arrays,
             "skops": encoder.foreign,
         }
@@ -160,28 +171,35 @@ def save_model(model: Any, where: Location) -> Any:
 
 
 def _write_model(
-    writer: Writer, encoder: Encoder, objects: bytes | None, summary: Any, state: Any
-) -> list[StoredRecords]:
+    writer: Writer,
+    encoder: Encoder,
+    staying: list[SavedTable | None],
+    objects: bytes | None,
+    summary: Any,
+    state: Any,
+) -> list[SavedTable]:
     where, folder = writer.folder, f"parts-{uuid.uuid4().hex}"
     parts = where / folder
     try:
         tables = [
-            StoredRecords.write(rows, parts / f"table-{i}.zarr", "saving")
+            staying[i] or SavedTable.write(rows, parts / f"table-{i}.zarr")
             for i, rows in enumerate(encoder.tables)
         ]
         for i, array in enumerate(encoder.arrays):
             write_whole(array, parts / f"array-{i}.zarr")
         if objects is not None:
             (parts / _OBJECTS).write_bytes(objects)
-        unchecked = [name for name in parts.files() if name.endswith(("zarr.json", _OBJECTS))]
+        files = (name for name in parts.files() if not name.startswith("table-"))
+        unchecked = [name for name in files if name.endswith(("zarr.json", _OBJECTS))]
         contents = {
             "folder": folder,
-            "files": {name: _digest((parts / name).read_bytes()) for name in unchecked},
-            "tables": [asdict(table) | {"where": table.where.name} for table in tables],
+            "files": {name: digest((parts / name).read_bytes()) for name in unchecked},
+            "tables": [table.layout for table in tables],
             "summary": summary,
             "model": state,
         }
-        parts.sync(below=True)
+        if parts.names():
+            parts.sync(below=True)
         where.sync()
     except Exception:
         with suppress(OSError):
@@ -213,36 +231,28 @@ def _is_another_scikit_learn(recorded: str) -> bool:
     return another
 
 
-def _checked_bytes(file: Location, digest: str) -> bytes:
-    if not file.is_file():
-        raise DamagedError(f"The file {file} is missing.")
-    data = file.read_bytes()
-    if _digest(data) != digest:
-        raise DamagedError(f"The file {file} is damaged: its checksum does not match.")
-    return data
-
-
-def _open_table(parts: Location, index: int, layout: dict[str, Any]) -> Rows:
-    table = StoredRecords(**layout | {"where": parts / layout["where"]})
-    table.check_present()
-    return held_if_small(table.rows())
-
-
 def load_model(
     where: Location,
     manifest: dict[str, Any],
     trusted: Iterable[Any],
     classes: dict[str, Any] | None = None,
-    open_table: Callable[[Location, int, dict[str, Any]], Any] = _open_table,
+    open_table: Callable[[Location, int, dict[str, Any]], Any] | None = None,
 ) -> Any:
     """An older format brings its own ``classes`` and ``open_table``."""
     another = _is_another_scikit_learn(manifest["versions"]["scikit-learn"])
     contents = manifest["contents"]
     parts = where / contents["folder"]
-    files = {name: _checked_bytes(parts / name, sha) for name, sha in contents["files"].items()}
+    files = {name: checked_bytes(parts / name, sha) for name, sha in contents["files"].items()}
     objects = load_objects(files[_OBJECTS], trusted, another) if _OBJECTS in files else []
+    layouts, held = contents["tables"], are_held(contents["tables"])
+
+    def table(index: int) -> Any:
+        if open_table:
+            return open_table(parts, index, layouts[index])
+        return SavedTable.open(where, layouts[index]).rows(held)
+
     stored: dict[str, Any] = {
-        "table": lambda i: open_table(parts, i, contents["tables"][i]),
+        "table": table,
         "zarr": lambda i: read_rows(parts / f"array-{i}.zarr"),
         "skops": objects.__getitem__,
     }
