@@ -9,7 +9,7 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse, stats
+from scipy import stats
 from sklearn.dummy import DummyRegressor
 from sklearn.exceptions import NotFittedError
 
@@ -133,7 +133,6 @@ def test_a_faulty_base_estimator_is_named(friedman):
         (lambda X, y: (X, da.from_array(X)), "y must be one column"),
         (lambda X, y: (da.from_array(X[:0]), y), "X is empty"),
         (lambda X, y: (X, ["a"] * len(y)), "Expected numbers in y"),
-        (lambda X, y: (sparse.csr_array(X), y), "Sparse data"),
     ],
 )
 def test_bad_data(friedman, arguments, message):

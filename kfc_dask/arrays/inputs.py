@@ -16,12 +16,14 @@ import pandas as pd
 import zarr
 from dask.base import tokenize
 from dask.task_spec import Alias
+from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 from zarr.storage import FsspecStore, LocalStore
 
 from kfc_dask.arrays.blocks import Block, take, uniform_sizes
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sources import InMemory, array_of
+from kfc_dask.arrays.sparse import SparseRows
 
 BLOCK_BYTES = 16_000_000
 
@@ -136,8 +138,42 @@ def _from_xarray(data: Any, name: str) -> Rows:
     return rows.map(_named, list(labels), like=_named(rows.like, list(labels)))
 
 
+def _from_sparse(data: Any, name: str) -> Rows:
+    if data.ndim != 2:
+        raise ValueError(
+            f"{name} must be a 2-D array or table, but it is {data.ndim}-D and sparse."
+        )
+    like = SparseRows((0, data.shape[1]), dtype=data.dtype)
+    if isinstance(data, da.Array):
+        return from_dask(data, name).map(SparseRows, like=like)
+    matrix = SparseRows(data)
+    like.cells = 2 * matrix.nnz // max(len(matrix), 1) + 1
+    sizes = uniform_sizes(len(matrix), block_rows(like.cells))
+    return Rows(InMemory([matrix], [len(matrix)]), sizes, like, eager=True)
+
+
+def _is_text_column(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], str)
+    if _is_from(data, "polars", "Series"):
+        return str(data.dtype) == "String"
+    if (
+        getattr(data, "ndim", None) != 1
+        or not hasattr(data, "dtype")
+        or data.dtype.kind not in "OUT"
+    ):
+        return False
+    return not _in_memory(data) or pd.api.types.infer_dtype(data) == "string"
+
+
 def as_table(data: Any, name: str = "X") -> Rows:
-    """Rows of a two-dimensional input. DataFrames stay DataFrames, and values are not checked."""
+    """Rows of a table, or of one column of text. Their type stays, and values are not checked."""
+    if isinstance(data, Rows):
+        return _enter(data, name, 2)
+    if sparse.issparse(getattr(data, "_meta", data)):
+        return _enter(_from_sparse(data, name), name, 2)
+    if _is_text_column(data) and not _is_from(data, "xarray", "DataArray"):
+        return as_column(np.asarray(data, object) if _in_memory(data) else data, name)
     if _is_from(data, "xarray", "DataArray"):
         return _from_xarray(data, name)
     if _is_from(data, "polars", "DataFrame") or _is_from(data, "pyarrow", "Table"):

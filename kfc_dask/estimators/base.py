@@ -17,10 +17,14 @@ from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.estimators.columns import matched_columns, record_columns
+from kfc_dask.estimators.columns import check_form, matched_columns, record_columns
+from kfc_dask.estimators.labelled import LabelledResults
 from kfc_dask.estimators.peer_names import refuse_peer_names
 from kfc_dask.estimators.streaming import predict_to_zarr
 from kfc_dask.fitting.data import FitData, Tables
+from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.targets import logged
+from kfc_dask.fitting.weights import weighted
 from kfc_dask.model.model import Model
 from kfc_dask.model.queries import Answers
 from kfc_dask.state import upgraded_pickle
@@ -32,6 +36,8 @@ from kfc_dask.store.models import save_model
 Fitter: TypeAlias = Callable[[Tables], dict[str, Any]]
 
 _WITHOUT_EFFECT_ON_RESULTS = {"query_chunk", "calibration_chunk", "store", "n_jobs", "verbose"}
+# Left out of a fingerprint at these values, so that outputs from before they existed still resume.
+_LATER_DEFAULTS = {"metric": "fixed", "split": "shuffle", "missing": "error", "class_weight": None}
 _COMMON_PARTS = ("n_features_in_", "feature_names_in_", "preprocessing_", "fingerprint_")
 _VIEWS_OF_THE_DATA = ("X_k_", "y_k_", "X_l_")
 
@@ -40,15 +46,24 @@ def set_attributes(estimator: Any, attributes: dict[str, Any]) -> None:
     vars(estimator).update(attributes)
 
 
+def copy_of(estimator: Any) -> Any:
+    """With the same attributes. ``copy.copy`` would take them through the checks of pickling."""
+    other = object.__new__(type(estimator))
+    set_attributes(other, vars(estimator))
+    return other
+
+
 def keep_arguments(estimator: Any, arguments: dict[str, Any]) -> None:
     """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
     vars(estimator).update({name: value for name, value in arguments.items() if name != "self"})
 
 
-class Estimator(BaseEstimator):
+class Estimator(LabelledResults, BaseEstimator):
     """A subclass says how to fit a ``Model``, and which attributes to show of it."""
 
     stored_parts: ClassVar[tuple[str, ...]] = ("model_",)
+    # Whether X is for the base estimators alone, so that it may be anything that they take.
+    passes_X_on: ClassVar[bool] = False
     model_: Model
     fingerprint_: str
 
@@ -66,25 +81,32 @@ class Estimator(BaseEstimator):
 
     def fit_data(self, data: FitData, preprocessing: Any = None) -> Self:
         """Fit as a whole: a failure changes nothing. ``preprocessing`` made X from a table."""
-        fitter, tables = self.fitter(), data.opened()
+        fitter, tables = self.fitter(), flattened(data).opened()
+        check_form(self, tables.whole.X, has_members=tables.whole.P is None)
         params = self.get_params(deep=False)
         fresh = type(self)(**params)
         record_columns(fresh, tables.whole.X)
         if part := tables.calibration:
             tables = replace(tables, calibration=replace(part, X=matched_columns(fresh, part.X)))
-        with self._progress():
+        with self.showing_progress():
+            tables = weighted(tables, params.get("class_weight"))
+            tables = tables.with_parts(
+                partial(logged, offset=preprocessing and preprocessing.log_offset)
+            )
             set_attributes(fresh, fitter(tables))
         if preprocessing:
             fresh.preprocessing_ = preprocessing
         set_attributes(fresh, fresh.shown_attributes())
         settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
         settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
-        if settings.get("metric") == "fixed":  # so that outputs from before it existed still resume
-            del settings["metric"]
+        for name, default in _LATER_DEFAULTS.items():
+            if settings.get(name, ...) == default:
+                del settings[name]
         fresh.fingerprint_ = settings_fingerprint(settings)
         return self.take_over(fresh)
 
-    def _progress(self) -> AbstractContextManager[Any]:
+    def showing_progress(self) -> AbstractContextManager[Any]:
+        """A context in which work reports its progress, if ``verbose`` asks for that."""
         wanted = getattr(self, "verbose", 0) and listener.get() is None
         return reporting_to(Lines(partial(print, file=sys.stderr))) if wanted else nullcontext()
 
@@ -98,6 +120,11 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.passes_X_on
+        return tags
+
     def set_params(self, **params: Any) -> Self:
         """Set arguments, as for any scikit-learn estimator."""
         refuse_peer_names(params, self.get_params(deep=False), ValueError)
@@ -108,12 +135,18 @@ class Estimator(BaseEstimator):
     def fitted_model(self) -> Model:
         """``model_``, with the chunk sizes that the estimator has now."""
         check_is_fitted(self)
-        chunks = ChunkSettings.of(self)
-        return self.model_ if chunks == self.model_.chunks else replace(self.model_, chunks=chunks)
+        model, chunks = self.model_, self.chunk_settings()
+        offset = self.preprocessing_.log_offset if hasattr(self, "preprocessing_") else None
+        same = chunks == model.chunks and offset is None
+        return model if same else replace(model, chunks=chunks, log_offset=offset)
+
+    def chunk_settings(self) -> ChunkSettings:
+        return ChunkSettings.of(self)
 
     def model_input(self, X: Any) -> Rows:
         """Queries in the form that the model was fitted on."""
         rows = as_table(X)
+        check_form(self, rows, has_members=self.model_.pool is not None)
         if hasattr(self, "preprocessing_"):
             rows = self.preprocessing_.apply(rows)
         return matched_columns(self, rows)
@@ -129,7 +162,7 @@ class Estimator(BaseEstimator):
         # A result can be assigned to a Dask DataFrame only if it has the same partitions.
         if isinstance(table.source, da.Array) and hasattr(X, "divisions"):
             return result.delivered(lazy, table.source.chunks[0])
-        with self._progress():
+        with self.showing_progress():
             return result.delivered(lazy)
 
     def predict_to_zarr(
@@ -165,7 +198,7 @@ class Estimator(BaseEstimator):
         zarr.Array
             The finished output, open for reading.
         """
-        with self._progress():
+        with self.showing_progress():
             return predict_to_zarr(self, X, Location.of(path), method, resume, overwrite, kwargs)
 
     # Storage.

@@ -9,6 +9,7 @@ import pandas as pd
 
 from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.rows import Rows, chain
+from kfc_dask.arrays.sparse import SparseRows
 
 _WINDOWS, _WINDOW_ROWS = 8, 8192
 SAMPLED_ROWS = _WINDOWS * _WINDOW_ROWS
@@ -36,6 +37,9 @@ def _exact_parts(block: Block) -> list[np.ndarray]:
     """Arrays of plain numbers that differ whenever the block's values do."""
     if isinstance(block, np.ndarray) and block.dtype.kind in "biuf":
         return [block]
+    if isinstance(block, SparseRows):
+        block = block.sorted_indices()
+        return [block.data, block.indices.astype(np.int64), block.indptr.astype(np.int64)]
     frame = pd.DataFrame(block.astype(object) if isinstance(block, np.ndarray) else block)
     plain = [isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes]
     if all(plain) and frame.dtypes.nunique() == 1:

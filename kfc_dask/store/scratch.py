@@ -24,7 +24,7 @@ HELD_BYTES = 256_000_000
 
 
 def is_small(rows: Rows) -> bool:
-    return 8 * len(rows) * (rows.width + 1) <= HELD_BYTES
+    return 8 * len(rows) * (rows.cells + 1) <= HELD_BYTES
 
 
 def hold(rows: Rows, stage: str, label: str = "rows") -> Rows:

@@ -1,0 +1,112 @@
+"""Several results at once, as named columns on the labels of the queries."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from kfc_dask.arrays.grids import Grid
+from kfc_dask.arrays.inputs import block_rows
+from kfc_dask.arrays.labels import decode
+from kfc_dask.model.model import Model
+
+
+def _labelled(frame: pd.DataFrame, classes: np.ndarray | None) -> pd.DataFrame:
+    if classes is None:
+        return frame
+    # Of one type in every partition, even an empty one.
+    labels = pd.Series(classes).array.take(frame["prediction"].to_numpy(np.intp))
+    return frame.assign(prediction=labels)
+
+
+def _lazy_frame(values: Any, names: list[str], classes: np.ndarray | None, X: Any) -> Any:
+    import dask.dataframe as dd  # slow to import, and workers need it only with such input
+
+    index = X.index if hasattr(X, "divisions") else None
+    frame = dd.from_dask_array(values, names, index)
+    return frame.map_partitions(_labelled, classes, meta=_labelled(frame._meta, classes))
+
+
+class LabelledResults:
+    answer: Callable[..., Any]
+    fitted_model: Callable[[], Model]
+
+    def predict_frame(
+        self,
+        X: Any,
+        *,
+        interval: float | None = None,
+        proba: bool = False,
+        support: bool = False,
+        pred_X: Any = None,
+    ) -> Any:
+        """Several results as named columns, from one pass over X and the base estimators.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        interval : float, optional
+            Adds ``lower`` and ``upper``, the bounds of this coverage.
+        proba : bool, default=False
+            Adds ``proba_<class>`` for each class.
+        support : bool, default=False
+            Adds ``support``, the effective number of neighbours.
+        pred_X : optional
+            For MixCOBRA, as in its ``predict``.
+
+        Returns
+        -------
+        DataFrame
+            ``prediction`` and those columns. pandas with the index of X, or Polars for Polars.
+            Lazy input gives a Dask DataFrame, with the partitions and index of X if it has any.
+        """
+        model = self.fitted_model()
+        names = model.frame_columns(interval, proba, support)
+        wanted = {"interval": interval, "proba": proba, "support": support, "pred_X": pred_X}
+        values = self.answer(Model.predict_frame, X, **wanted)
+        if dask.is_dask_collection(values):
+            return _lazy_frame(values, names, model.classes, X)
+        index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+        frame = _labelled(pd.DataFrame(values, index, names), model.classes)
+        is_polars = type(X).__module__.startswith("polars.")
+        return sys.modules["polars"].from_pandas(frame) if is_polars else frame
+
+    def predict_dataset(
+        self,
+        X: Any,
+        dim: str,
+        *,
+        interval: float | None = None,
+        proba: bool = False,
+        support: bool = False,
+    ) -> Any:
+        """``predict_frame`` for a labelled array of any number of dimensions.
+
+        Parameters
+        ----------
+        X : xarray.DataArray
+        dim : str
+            The dimension that holds the columns, such as an ensemble's members.
+        interval, proba, support
+            As for ``predict_frame``.
+
+        Returns
+        -------
+        xarray.Dataset
+            Lazy, with a variable for each result on the other dimensions and their coordinates.
+        """
+        model, grid = self.fitted_model(), Grid.of(X, dim)
+        names, table = model.frame_columns(interval, proba, support), grid.table()
+        wanted = {"interval": interval, "proba": proba, "support": support}
+        values = self.answer(
+            Model.predict_frame,
+            table if table.chunks else table.chunk({table.dims[0]: block_rows(table.shape[1])}),
+            **wanted,
+        )
+        columns = {name: values[:, at] for at, name in enumerate(names)}
+        if (classes := model.classes) is not None:
+            columns["prediction"] = values[:, 0].map_blocks(decode, known=classes, meta=classes[:0])
+        return grid.dataset(columns)
