@@ -12,7 +12,7 @@ from kfc_dask.displays import (
 )
 from kfc_dask.estimators.auto import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
-from kfc_dask.evaluation import compare_with_base_models
+from kfc_dask.evaluation import compare_with_base_models, format_score
 from kfc_dask.format_1 import register_old_modules
 from kfc_dask.helpers import (
     TrainingContext,
@@ -52,6 +52,7 @@ __all__ = [
     "compute_normalization_constant",
     "connect",
     "fit_estimators",
+    "format_score",
     "load",
     "open_predictions",
     "pairwise_distances",

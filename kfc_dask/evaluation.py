@@ -8,27 +8,56 @@ import pandas as pd
 from kfc_dask.arrays.inputs import aligned, as_column
 from kfc_dask.arrays.labels import encode
 from kfc_dask.arrays.numbers import as_finite
+from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.row_columns import weight_column
 from kfc_dask.model.embedding import InputSpace, LabelSpace
+
+
+def format_score(value: float) -> str:
+    """A score as the commands, pictures and examples print it: to four significant digits.
+
+    Parameters
+    ----------
+    value : float
+
+    Returns
+    -------
+    str
+
+    Examples
+    --------
+    >>> [format_score(value) for value in (0.5, 12.3456, 104_430.2)]
+    ['0.5000', '12.35', '104,430']
+    """
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e15 else f"{value:#.4g}"
 
 
 def _errors(guess: np.ndarray, P: np.ndarray, y: np.ndarray, positions: np.ndarray) -> np.ndarray:
     errors = np.column_stack([P, guess]) - as_finite(y, positions, ["y"])[:, None]
-    return np.array([(errors**2).sum(axis=0), np.abs(errors).sum(axis=0)])
+    return np.array([errors**2, np.abs(errors)])
 
 
-def _hits(shares: np.ndarray, P: np.ndarray, y: np.ndarray, classes: np.ndarray, soft: bool) -> Any:
+def _hits(shares: np.ndarray, P: np.ndarray, y: np.ndarray, classes: np.ndarray, known: Any) -> Any:
+    """Members that give probabilities do so for the ``known`` classes."""
     codes = np.arange(len(classes))
-    base = P.reshape(len(P), -1, len(codes)) if soft else encode(P, classes)[..., None] == codes
+    if known is None:
+        base = encode(P, classes)[..., None] == codes
+    else:
+        base = P.reshape(len(P), -1, len(known)) @ (encode(known, classes)[:, None] == codes)
     every, truth = np.concatenate([base, shares[:, None]], axis=1), encode(y, classes)[:, None]
     right = (every.argmax(axis=2) == truth) & every.any(axis=2)
-    return np.array([right.sum(axis=0), ((every - (truth[..., None] == codes)) ** 2).sum((0, 2))])
+    return np.array([right, ((every - (truth[..., None] == codes)) ** 2).sum(axis=2)])
 
 
-def _with_count(values: np.ndarray, fell_back: int, function: Any, *arguments: Any) -> Any:
-    return function(values, *arguments), fell_back
+def _totals(values: np.ndarray, fell_back: int, weights: Any, losses: Any, *arguments: Any) -> Any:
+    weights = np.ones(len(values)) if weights is None else weights
+    return weights @ losses(values, *arguments), weights.sum(), fell_back
 
 
-def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
+def compare_with_base_models(
+    model: Any, X: Any, y: Any, *, sample_weight: Any = None
+) -> pd.DataFrame:
     """Score a fitted model and each of its base models, in one pass and without gathering rows.
 
     Parameters
@@ -36,6 +65,8 @@ def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
     model : fitted estimator of this package
     X, y : array-like, Dask collection or Zarr array
         Test rows.
+    sample_weight : array-like, Dask collection or Zarr array, optional
+        How much each of them counts.
 
     Returns
     -------
@@ -44,16 +75,24 @@ def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
         and ``brier`` (the squared error summed over the classes). ``attrs["fell_back"]`` counts the
         rows that no weight reached.
     """
-    fitted = model.fitted_model()
+    fitted, data = model.fitted_model(), flattened(FitData(X, y, sample_weight=sample_weight))
+    X, y = data.X, data.y
     queries = fitted.queries(model.model_input(X))
     answers, P = fitted.combine(queries), fitted.presented(queries)
     y = aligned(as_column(y), "y", P, "X")
     if fitted.classes is None:
         work: tuple[Any, ...] = _errors, P, y, y.positions()
     else:
-        work = _hits, P, y, fitted.classes, not isinstance(fitted.space, LabelSpace)
-    found = answers.values.survey(_with_count, answers.fallbacks() or 0, *work, stage="scoring")
-    first, second = np.sum([totals for totals, _ in found], axis=0) / len(P)
+        known = fitted.intake.classes if fitted.intake else fitted.classes
+        work = _hits, P, y, fitted.classes, None if isinstance(fitted.space, LabelSpace) else known
+    weights = None if sample_weight is None else weight_column(data.sample_weight, {"X": P})
+    found = answers.values.survey(
+        _totals, answers.fallbacks() or 0, weights, *work, stage="scoring"
+    )
+    totals, weight, fell_back = map(sum, zip(*found, strict=True))
+    if not weight:
+        raise ValueError("Every weight is zero: at least one row must count.")
+    first, second = np.divide(totals, weight)
     scores = {"accuracy": first, "brier": second}
     if fitted.classes is None:
         scores = {"rmse": np.sqrt(first), "mae": second}
@@ -63,5 +102,5 @@ def compare_with_base_models(model: Any, X: Any, y: Any) -> pd.DataFrame:
     )
     table = pd.DataFrame(scores, index=pd.Index([*names, type(model).__name__], name="model"))
     table = table[-1:] if isinstance(fitted.space, InputSpace) else table  # X holds no models
-    table.attrs["fell_back"] = sum(count for _, count in found)
+    table.attrs["fell_back"] = fell_back
     return table

@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColum
 from rich.table import Table
 
 from kfc_dask.arrays.progress import Lines, reporting_to
+from kfc_dask.evaluation import format_score
 
 # Without markup, a column called "[red]" is printed as it is.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -39,7 +40,7 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_text, value))
     if isinstance(value, float):
-        return f"{value:.5g}" if abs(value) < 1e5 else f"{value:,.0f}"
+        return format_score(value)
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 

@@ -15,6 +15,7 @@ from kfc_dask.cli.console import out, showing_progress
 from kfc_dask.cluster.connect import connect
 from kfc_dask.displays import MetricDisplay
 from kfc_dask.estimators.auto import AutoCOBRARegressor
+from kfc_dask.evaluation import format_score
 from kfc_dask.flights import raw_flights
 from kfc_dask.store.locations import Location
 from kfc_dask.store.outputs import existing_output
@@ -57,7 +58,7 @@ def demo(
 
     scores = Table("Model", "Test RMSE (minutes)", "Against LightGBM")
     for name, error in zip(model.summary().index, rmse, strict=True):
-        scores.add_row(name, f"{error:.2f}", f"{error / rmse[0] - 1:+.1%}")
+        scores.add_row(name, format_score(error), f"{error / rmse[0] - 1:+.1%}")
     out.print(f"{len(order):,} raw flights: {len(y):,} to fit on, {len(truth):,} to test.")
     out.print(scores, times)
     if MetricDisplay.suits(model):

@@ -8,8 +8,8 @@ from sklearn.base import is_classifier
 
 from kfc_dask.arrays.inputs import as_labelled
 from kfc_dask.arrays.sampling import sample_of
-from kfc_dask.displays.base import ACCENT, PLAIN, Display
-from kfc_dask.evaluation import compare_with_base_models
+from kfc_dask.displays.base import ACCENT, PLAIN, Display, label_rows
+from kfc_dask.evaluation import compare_with_base_models, format_score
 
 
 class PredictionDisplay(Display):
@@ -63,8 +63,9 @@ class BaseModelsDisplay(Display):
     def _draw(self, ax: Any) -> None:
         measure, label = ("rmse", "RMSE") if "rmse" in self.scores else ("brier", "Brier score")
         places, colors = range(len(self.scores)), [PLAIN] * (len(self.scores) - 1) + [ACCENT]
-        ax.bar_label(ax.barh(places, self.scores[measure], color=colors), fmt="%.4g", padding=3)
-        ax.set_yticks(places, self.scores.index, parse_math=False)  # a name may have dollar signs
-        ax.invert_yaxis()
-        ax.margins(x=0.18)
+        ax.bar_label(
+            ax.barh(places, self.scores[measure], color=colors), fmt=format_score, padding=3
+        )
+        label_rows(ax, self.scores.index)
+        ax.margins(x=0.25)
         ax.set(xlabel=f"{label} (lower is better)", title="Base models and the aggregate")

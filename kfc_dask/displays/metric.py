@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from kfc_dask.displays.base import PLAIN, Display
-
-_LONGEST_NAME = 36
+from kfc_dask.displays.base import PLAIN, Display, label_rows
+from kfc_dask.evaluation import format_score
 
 
 class MetricDisplay(Display):
@@ -47,11 +46,7 @@ class MetricDisplay(Display):
     def _draw(self, ax: Any) -> None:
         shown = self.lengths[self.lengths > 0][: self.most]
         places = range(len(shown))
-        names = [
-            n if len(n) <= _LONGEST_NAME else n[: _LONGEST_NAME - 1] + "…" for n in shown.index
-        ]
-        ax.bar_label(ax.barh(places, shown, color=PLAIN, log=True), fmt="%.3g", padding=3)
-        ax.set_yticks(places, names, parse_math=False)  # a name may have dollar signs
-        ax.invert_yaxis()
-        ax.set_xlim(shown.min() / 2, shown.max() * 3)
+        ax.bar_label(ax.barh(places, shown, color=PLAIN, log=True), fmt=format_score, padding=3)
+        label_rows(ax, shown.index)
+        ax.set_xlim(shown.min() / 2, shown.max() * (3 + (shown.max() / shown.min()) ** 0.2))
         ax.set(xlabel="distance for one standard deviation", title="What the metric uses")
