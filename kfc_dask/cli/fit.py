@@ -21,12 +21,15 @@ from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor,
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
+from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
+from kfc_dask.fitting.targets import log_offset
 from kfc_dask.kfc import KFCClassifier, KFCRegressor
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import check_destination, holds_model
 from kfc_dask.tables.preprocessing import Preprocessing
-from kfc_dask.tables.selection import choose_features, find_columns, labelled, with_rows
+from kfc_dask.tables.roles import Labelled, find_roles
+from kfc_dask.tables.selection import choose_features, find_columns, with_rows
 from kfc_dask.tables.sources import Table
 
 logger = logging.getLogger("kfc_dask")
@@ -179,9 +182,20 @@ def fit(
     missing: options.Missing = None,
     sep: options.Sep = None,
     header_row: options.HeaderRow = None,
+    weight: options.Weight = None,
+    groups: options.Groups = None,
+    row_id: options.Id = None,
+    time: options.Time = None,
+    log_target: Annotated[
+        bool,
+        typer.Option("--log-target", help="Fit the logarithm; results keep the target's unit."),
+    ] = False,
 ) -> None:
     """Fit a model on a table and save it."""
     seed = secrets.randbelow(2**31) if seed is None else seed
+    # Only a classifier has class weights, so they settle the task.
+    if estimator.lower() == "auto" and any(s.startswith("class_weight") for s in settings or []):
+        estimator = "auto-classifier"
     ensemble, where = _configured(estimator, settings or [], seed), Location.of(model)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
         raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
@@ -189,6 +203,12 @@ def fit(
         raise ValueError(
             "Auto cross-fits its own pool: it takes no --as-predictions or --split-ratio."
         )
+    if log_target and as_predictions:
+        raise ValueError("--log-target needs a pool to fit: it cannot take --as-predictions.")
+    if (time or row_id) and not isinstance(ensemble, SmoothingEstimator):
+        raise ValueError("--time and --id are for the COBRA and Auto estimators.")
+    if time:
+        ensemble.set_params(split="ordered")
     if algorithm:
         _set_algorithm(ensemble, algorithm)
     check_destination(where)
@@ -209,19 +229,28 @@ def fit(
                 f"The target {target!r} holds {kind} values, and a regressor needs numbers. "
                 "For labels pass --estimator classifier."
             )
-        kinds = choose_features(table, target, features or [], drop or [], text or [])
+        if log_target and classes:
+            raise ValueError("--log-target is for regression, and this is a classifier.")
+        roles = find_roles(table, {"weight": weight, "groups": groups, "id": row_id, "time": time})
+        kinds = choose_features(table, target, features or [], drop or [], text or [], roles)
         if as_predictions:
+            kinds.pop(roles.get("time", ""), None)  # a time is no model's prediction
             labels = kind != "number" and ensemble.response == "predict"
             kinds = dict.fromkeys(kinds, "text" if labels else "number")
-        whole, preprocessing = with_rows(table.typed(kinds)), Preprocessing(kinds, target, raw=auto)
-        X, y, numbers = labelled(
-            table, whole, target, "number" if kind == "number" else "text", classes
-        )
+        whole, kind = with_rows(table.typed(kinds)), "number" if kind == "number" else "text"
+        known = Labelled.read(table, whole, target, kind, classes, roles)
+        X, offset = known.X, log_offset(known.y) if log_target else None
+        preprocessing = Preprocessing(kinds, target, None, auto, roles, offset)
         if not (as_predictions or auto):
             preprocessing = preprocessing.fitted(X, seed)
-        rows = FitData(preprocessing.apply(X), y, as_predictions=as_predictions, numbers=numbers)
+        rows = FitData(preprocessing.apply(X), known.y, total=len(whole), **known.arguments)
+        rows = replace(rows, as_predictions=as_predictions)
         _fit(ensemble, rows, preprocessing, split_ratio, working.url)
         ensemble.save(model)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
-    summary = {"summary": ensemble.summary().reset_index()} if auto else {}
+    summary = (
+        {"summary_of_the_logarithm" if log_target else "summary": ensemble.summary().reset_index()}
+        if auto
+        else {}
+    )
     show(counts | describe_model(where) | summary, as_json)

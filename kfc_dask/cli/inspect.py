@@ -7,6 +7,7 @@ import typer
 from kfc_dask import format_1
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
+from kfc_dask.store.datasets import read_dataset_record
 from kfc_dask.store.encoding import Decoder
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import holds_model, read_manifest
@@ -37,6 +38,8 @@ def inspect(
         found = describe_output(arrays[0])
         found["complete"] = found["complete"] and arrays[0] == where
         show({"output": where.url} | found, as_json)
+    elif record := read_dataset_record(where):
+        show({"output": where.url} | {key: record[key] for key in ("complete", "columns")}, as_json)
     elif where.is_file() and where.name.lower().endswith((".csv", ".parquet")):
         # Such an output takes its name only when it is whole.
         show({"output": where.url, "complete": True}, as_json)

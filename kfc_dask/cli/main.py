@@ -18,11 +18,12 @@ from kfc_dask.cli.inspect import inspect
 from kfc_dask.cli.predict import predict
 from kfc_dask.cli.score import score
 from kfc_dask.cli.tune_chunks import tune_chunks
+from kfc_dask.cli.update import update
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (fit, predict, score, inspect, tune_chunks, demo):
+for command in (fit, update, predict, score, inspect, tune_chunks, demo):
     app.command()(command)
 
 

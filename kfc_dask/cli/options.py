@@ -26,6 +26,12 @@ Data = Annotated[str, typer.Argument(help="Parquet or CSV (a file, folder or glo
 Model = Annotated[str, typer.Argument(help="A saved model's directory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Trust = Annotated[list[str] | None, typer.Option(help="A type that the model may hold.")]
+Weight = Annotated[str | None, _in("Rows", "The column with each row's weight.")]
+Groups = Annotated[str | None, _in("Rows", "The column whose equal values keep rows together.")]
+Id = Annotated[
+    str | None, typer.Option("--id", help="The column that names the rows.", rich_help_panel="Rows")
+]
+Time = Annotated[str | None, _in("Rows", "The column that puts the rows in time order.")]
 Cluster = Annotated[Path | None, _in("Cluster", "A cluster config file.")]
 Scheduler = Annotated[str | None, _in("Cluster", "A running scheduler's address.")]
 Scratch = Annotated[str | None, _in("Cluster", "A folder for working files that all workers see.")]

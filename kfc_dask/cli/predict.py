@@ -9,6 +9,7 @@ import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.arrays.inputs import aligned, from_zarr
+from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
@@ -17,6 +18,7 @@ from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.cluster.tuner import read_chunks, workload_of
 from kfc_dask.estimators.streaming import identity_of
 from kfc_dask.loading import load
+from kfc_dask.store.datasets import array_name, existing_dataset, write_dataset
 from kfc_dask.store.fingerprints import rows_fingerprint
 from kfc_dask.store.locations import Location
 from kfc_dask.store.outputs import existing_output, fallback_counts, write_output
@@ -26,16 +28,22 @@ from kfc_dask.tables.preprocessing import as_text
 from kfc_dask.tables.selection import find_columns, model_input, unseen_categories, wanted_names
 
 
-def _working_array(out: Location, inputs: list[Any], resume: bool, overwrite: bool) -> Location:
+def _working_array(
+    out: Location, inputs: list[Any], resume: bool, overwrite: bool, dataset: bool
+) -> Location:
     """Where the results stream to: a table is written from a Zarr array, which can be resumed."""
     suffix = Path(out.name).suffix.lower()
     if suffix not in (".zarr", ".parquet", ".csv"):
         raise ValueError(f"The output must end in .zarr, .parquet or .csv, got {out.name!r}.")
-    array = out if suffix == ".zarr" else Location(f"{out}.unfinished.zarr")
+    if dataset and suffix != ".zarr":
+        raise ValueError(
+            f"--dataset writes a Zarr group, whose name ends in .zarr; got {out.name!r}."
+        )
+    array = out if suffix == ".zarr" and not dataset else Location(f"{out}.unfinished.zarr")
     refuse_overlap([out.url, array.url], *inputs)
     unfinished = existing_output(array, resume, overwrite) is not None
-    if array != out and out.files():
-        if not out.is_file():
+    if array != out and (existing_dataset(out) if dataset else out.files()):
+        if not (dataset or out.is_file()):
             raise FileExistsError(f"{out} is a folder. It is never overwritten.")
         if not (overwrite or unfinished):
             raise FileExistsError(f"{out} exists, and is finished. Pass --overwrite to replace it.")
@@ -43,18 +51,27 @@ def _working_array(out: Location, inputs: list[Any], resume: bool, overwrite: bo
 
 
 def _request(
-    model: Any, proba: bool, interval: float | None, support: bool, neighbors: int | None
+    model: Any,
+    proba: bool,
+    interval: float | None,
+    support: bool,
+    neighbors: int | None,
+    dataset: bool,
 ) -> tuple[str, dict[str, Any], list[str]]:
     """The method, its arguments, and the names of its columns."""
-    if proba + support + (interval is not None) + (neighbors is not None) > 1:
-        raise ValueError("Choose one of --proba, --interval, --support and --neighbors.")
+    results = proba + support + (interval is not None)
+    if results and neighbors is not None:
+        raise ValueError("--neighbors cannot be combined with --proba, --interval or --support.")
+    if proba and not is_classifier(model):
+        raise ValueError(f"--proba needs a classifier, and this is {type(model).__name__}.")
+    if interval is not None and is_classifier(model):
+        raise ValueError(f"--interval needs a regressor, and this is {type(model).__name__}.")
+    if results > 1 or (dataset and neighbors is None):
+        wanted: dict[str, Any] = {"interval": interval, "proba": proba, "support": support}
+        return "predict_frame", wanted, model.fitted_model().frame_columns(**wanted)
     if proba:
-        if not is_classifier(model):
-            raise ValueError(f"--proba needs a classifier, and this is {type(model).__name__}.")
         return "predict_proba", {}, [f"probability_{label}" for label in model.classes_]
     if interval is not None:
-        if is_classifier(model):
-            raise ValueError(f"--interval needs a regressor, and this is {type(model).__name__}.")
         arguments = {"coverage": interval, "with_prediction": True}
         return "predict_interval", arguments, ["prediction", "lower", "upper"]
     if neighbors is not None:
@@ -63,10 +80,15 @@ def _request(
     return ("support", {}, ["support"]) if support else ("predict", {}, ["prediction"])
 
 
-def _frame(values: np.ndarray, names: list[str], kept: pd.DataFrame | None) -> pd.DataFrame:
+def _frame(
+    values: np.ndarray, names: list[str], classes: np.ndarray | None, kept: pd.DataFrame | None
+) -> pd.DataFrame:
+    """With ``classes``, the column of predictions has places in them."""
     values = values.astype(object) if values.dtype.kind == "T" else values
     frame = pd.DataFrame(values.reshape(len(values), len(names)), columns=names)
     frame = frame.astype({name: np.int64 for name in names if name.startswith("neighbor_")})
+    if classes is not None:
+        frame["prediction"] = decode(values[:, 0], classes)
     return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
 
 
@@ -86,6 +108,10 @@ def _check_beside(kept: Rows, out: Location, inputs: list[Any]) -> None:
     refuse_overlap([array.url for array in arrays], *inputs)
     for array in arrays:
         existing_output(array, False, True)
+    _check_no_gaps(kept)
+
+
+def _check_no_gaps(kept: Rows) -> None:
     if any(dtype.kind in "iu" for dtype in kept.like.dtypes):
         for names in filter(None, kept.survey(_gaps, stage="checking --keep")):
             raise ValueError(f"Zarr cannot hold the gaps in {names[0]!r}: write .parquet or .csv.")
@@ -96,20 +122,31 @@ def _identifiers(block: pd.DataFrame, name: str, dtype: np.dtype) -> np.ndarray:
     return (as_text(column).fillna("") if dtype.kind == "O" else column).to_numpy(dtype)
 
 
+def _column(rows: Rows, name: str) -> Rows:
+    dtype = rows.like[name].dtype
+    like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
+    return rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
+
+
 def _keep_beside(rows: Rows, name: str, out: Location, origin: dict[str, Any]) -> str:
     """A Zarr array has one type, so a kept column gets its own."""
-    where, dtype = _beside(out, name), rows.like[name].dtype
-    like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
-    column = rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
+    where, column = _beside(out, name), _column(rows, name)
     origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(column)}
     write_output(column.to_dask(), where, origin, False, True)
     return where.url
 
 
-def _export(values: Rows, names: list[str], kept: Rows | None, out: Location) -> None:
+def _table(values: Rows, names: list[str], classes: np.ndarray | None, kept: Rows | None) -> Rows:
     kept = None if kept is None else aligned(kept, "--keep", values, "the predictions")
-    like = _frame(values.like, names, None if kept is None else kept.like)
-    write_table(values.map(_frame, names, kept, like=like), out)
+    like = _frame(values.like, names, classes, None if kept is None else kept.like)
+    return values.map(_frame, names, classes, kept, like=like)
+
+
+def _check_dataset(names: list[str], kept: Rows | None) -> None:
+    if len(set(map(array_name, names)) - {"zarr.json"}) < len(names):
+        raise ValueError("Two columns would share one array: write .parquet or .csv.")
+    if kept is not None:
+        _check_no_gaps(kept)
 
 
 def predict(
@@ -139,20 +176,25 @@ def predict(
     missing: options.Missing = None,
     sep: options.Sep = None,
     header_row: options.HeaderRow = None,
+    dataset: Annotated[
+        bool, typer.Option("--dataset", help="An array for each column, for xarray.open_zarr.")
+    ] = False,
 ) -> None:
     """Predict every row of a table, in its order."""
     where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
     inputs = [data, model, chunks, cluster]
-    array, ensemble = _working_array(where, inputs, resume, overwrite), load(model, trust or ())
+    array = _working_array(where, inputs, resume, overwrite, dataset)
+    ensemble = load(model, trust or ())
     if ensemble.smooths():
         getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
-    method, arguments, names = _request(ensemble, proba, interval, support, neighbors)
+    method, arguments, names = _request(ensemble, proba, interval, support, neighbors, dataset)
 
     setting = options.Setting(
         cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
     )
     with sole_writer(array), setting.opened(data, wanted_names(ensemble)) as (table, _):
-        _working_array(where, inputs, resume, overwrite)  # another writer may have come between
+        # Another writer may have come between.
+        _working_array(where, inputs, resume, overwrite, dataset)
         kept = find_columns(table, keep or [])
         if clash := set(kept) & set(names):
             raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
@@ -160,6 +202,8 @@ def predict(
         copied = table.raw(kept) if kept else None
         if copied is not None and array == where:
             _check_beside(copied, where, inputs)
+        if dataset:
+            _check_dataset([*kept, *names], copied)
         unseen = unseen_categories(table, ensemble)
         work = workload_of(ensemble, X, method, arguments)
         if work and work.tree_cost is None and not is_classifier(ensemble):
@@ -167,10 +211,18 @@ def predict(
         stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
         result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
         result |= fallback_counts(stored.attrs["kfc_dask"]) | unseen
+        classes = ensemble.fitted_model().classes if method == "predict_frame" else None
+        origin = {"model": identity_of(ensemble), "arguments": ""}
         if array != where:
-            _export(from_zarr(stored), names, copied, where)
+            rows = _table(from_zarr(stored), names, classes, copied)
+            if dataset:
+                columns = {array_name(name): _column(rows, name) for name in [*kept, *names]}
+                write_dataset(columns, where, origin | {"method": method, "input": {}})
+            else:
+                write_table(rows, where)
             array.remove()
-        elif copied is not None:
-            origin = {"model": identity_of(ensemble), "arguments": ""}
+        elif classes is not None:
+            result["classes"] = classes  # the array has each prediction's place among them
+        if array == where and copied is not None:
             result["kept"] = [_keep_beside(copied, name, where, origin) for name in kept]
     show(result, as_json)

@@ -19,10 +19,11 @@ from kfc_dask.displays import (
 from kfc_dask.displays.base import pyplot
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.loading import load
+from kfc_dask.tables.roles import Labelled, find_roles
 from kfc_dask.tables.selection import (
     find_columns,
-    labelled,
     model_input,
+    target_kind,
     unseen_categories,
     wanted_names,
 )
@@ -39,7 +40,7 @@ def _check_picture(file: Path) -> None:
 def _draw(model: Any, X: Any, y: Any, scores: Any, file: Path) -> None:
     more: list[Any] = [kind for kind in (TuningDisplay, MetricDisplay) if kind.suits(model)]
     count = 2 + len(more)
-    figure, axes = pyplot().subplots(1, count, figsize=(5 * count, 4.2), layout="constrained")
+    figure, axes = pyplot().subplots(1, count, figsize=(5.4 * count, 4.2), layout="constrained")
     BaseModelsDisplay(scores).plot(axes[0])
     answers = ReliabilityDisplay if is_classifier(model) else PredictionDisplay
     answers.from_estimator(model, X, y, ax=axes[1])
@@ -64,6 +65,7 @@ def score(
     missing: options.Missing = None,
     sep: options.Sep = None,
     header_row: options.HeaderRow = None,
+    weight: options.Weight = None,
 ) -> None:
     """Score a model and its base models on a table with targets."""
     if plot:
@@ -76,10 +78,11 @@ def score(
     )
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
-        whole, classes = model_input(table, ensemble, [target]), is_classifier(ensemble)
-        kind = "text" if classes and ensemble.classes_.dtype.kind in "OU" else "number"
-        X, y, _ = labelled(table, whole, target, kind, classes)
-        scores = compare_with_base_models(ensemble, X, y)
+        roles, kind = find_roles(table, {"weight": weight}), target_kind(ensemble)
+        whole = model_input(table, ensemble, [target, *roles.values()])
+        rows = Labelled.read(table, whole, target, kind, is_classifier(ensemble), roles)
+        X, y = rows.X, rows.y
+        scores = compare_with_base_models(ensemble, X, y, sample_weight=rows.columns.get("weight"))
         unseen = unseen_categories(table, ensemble)
         if plot:
             _draw(ensemble, X, y, scores, plot)

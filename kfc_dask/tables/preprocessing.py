@@ -61,7 +61,7 @@ def _date_parts(column: pd.Series) -> list[pd.Series]:
     return [days, moments.dt.month, moments.dt.day_of_week, moments.dt.hour]
 
 
-@stored("columns", "target", "transformer", "raw")
+@stored("columns", "target", "transformer", "raw", "roles", "log_offset")
 @dataclass(frozen=True)
 class Preprocessing:
     """What ``kfc-dask fit`` puts before a model.
@@ -75,12 +75,18 @@ class Preprocessing:
         Imputes, encodes and scales. None when the columns are predictions.
     raw : bool
         The model prepares the columns itself, so they are only picked by name.
+    roles : dict
+        The columns that held the rows' ``weight``, ``groups``, ``id`` and ``time``.
+    log_offset : float or None
+        The model was fitted on log(target + log_offset).
     """
 
     columns: dict[str, str]
     target: str
     transformer: Any = None
     raw: bool = False
+    roles: Any = None
+    log_offset: float | None = None
 
     def fitted(self, rows: Rows, seed: int) -> "Preprocessing":
         """With a transformer fitted on a uniform sample of the rows."""

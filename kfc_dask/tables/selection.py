@@ -1,11 +1,12 @@
 """The columns of a table that a model is fitted on, scored on or asked about."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import is_classifier
 
 from kfc_dask.arrays.inputs import aligned
 from kfc_dask.arrays.numbers import as_numbers
@@ -25,10 +26,16 @@ def find_columns(table: Table, names: Sequence[str]) -> list[str]:
 
 
 def choose_features(
-    table: Table, target: str, features: Sequence[str], drop: Sequence[str], text: Sequence[str]
+    table: Table,
+    target: str,
+    features: Sequence[str],
+    drop: Sequence[str],
+    text: Sequence[str],
+    roles: Mapping[str, str],
 ) -> dict[str, str]:
-    """The features and their kinds."""
+    """The features and their kinds. Of the columns with ``roles``, only the time is one unasked."""
     chosen, unused = find_columns(table, features), {target, *find_columns(table, drop)}
+    unused |= {name for role, name in roles.items() if role != "time"} - set(chosen)
     if target in chosen:
         raise ValueError(f"The target {target!r} cannot also be a feature.")
     names = chosen or (table.features if isinstance(table, ZarrTable) else table.kinds)
@@ -114,10 +121,14 @@ def _targets(block: pd.DataFrame, kind: str, classes: bool) -> np.ndarray:
     return numbers.astype(np.int64) if classes else numbers
 
 
-def labelled(
+def target_kind(model: Any) -> str:
+    return "text" if is_classifier(model) and model.classes_.dtype.kind in "OU" else "number"
+
+
+def labelled_rows(
     table: Table, X: Rows, target: str, kind: str, classes: bool
-) -> tuple[Rows, Rows, Rows]:
-    """X, y and the rows' numbers, without the rows that have no target."""
+) -> tuple[Subset, Rows]:
+    """The rows of X that have a target, and their targets."""
     column = aligned(table.typed({target: kind}), target, X, "X")
     known = Subset.where(column.map(_has_value))
     if not sum(known.counts):
@@ -125,5 +136,4 @@ def labelled(
     if dropped := len(X) - sum(known.counts):
         logger.info("Dropped %s rows without a target", f"{dropped:,}")
     like = _targets(column.like, kind, classes)
-    y = known.of(column).map(_targets, kind, classes, like=like)
-    return known.of(X), y, known.of(X.positions())
+    return known, known.of(column).map(_targets, kind, classes, like=like)
