@@ -7,7 +7,7 @@ import dask.array as da
 from distributed import Client
 from sklearn.datasets import make_friedman1
 
-from kfc_dask import GradientCOBRA
+from kfc_dask import GradientCOBRA, format_score
 
 
 def main(rows):
@@ -19,7 +19,7 @@ def main(rows):
         model = GradientCOBRA(random_state=0).fit(X[:cut], y[:cut])
         stored = model.predict_to_zarr(X[cut:], f"{folder}/predictions.zarr")
         rmse = da.sqrt(((da.from_zarr(stored) - y[cut:]) ** 2).mean()).compute()
-    print(f"bandwidth {model.bandwidth_:.3g}, test RMSE {rmse:.3f}")
+    print(f"bandwidth {model.bandwidth_:.3g}, test RMSE {format_score(rmse)}")
 
 
 if __name__ == "__main__":  # workers import this file

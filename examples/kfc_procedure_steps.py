@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.datasets import make_blobs
 from sklearn.linear_model import LinearRegression
 
-from kfc_dask import KFCRegressor
+from kfc_dask import KFCRegressor, format_score
 
 rows = int(sys.argv[1]) if len(sys.argv) > 1 else 50_000
 X, cluster = make_blobs(rows, n_features=5, centers=3, random_state=0)
@@ -22,4 +22,4 @@ guesses = {
     "combined": model.cstep_.predict(P),
 }
 for name, guess in guesses.items():
-    print(f"{name}: test RMSE {np.sqrt(np.mean((guess - y[:cut]) ** 2)):.3f}")
+    print(f"{name}: test RMSE {format_score(np.sqrt(np.mean((guess - y[:cut]) ** 2)))}")
