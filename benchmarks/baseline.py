@@ -46,3 +46,10 @@ def bagged(X, y, queries, classes=False, booster=_lightgbm):
     return np.mean(
         [m.predict_proba(queries) if classes else m.predict(queries) for m in models], axis=0
     )
+
+
+def latest_stopped(X, y, queries):
+    """For rows in time order: the latest tenth finds the number of trees, then all rows train."""
+    cut = len(y) * 9 // 10
+    model = _lightgbm(X[:cut], y[:cut], X[cut:], y[cut:], False)
+    return model.set_params(n_estimators=model.best_iteration_).fit(X, y).predict(queries)
