@@ -126,11 +126,13 @@ class FitData:
         def filled(part: Part, start: int) -> Part:
             stop = start + len(part.X)
             own = {n: r.window(start, stop) if calibration else r for n, r in columns.items()}
-            if self.row_ids is not None and part is (calibration or whole):
-                own["ids"] = id_column(self.row_ids, dict([tables.popitem()]))
             return replace(part, **{n: rows.with_sizes(part.X.sizes) for n, rows in own.items()})
 
-        return filled(whole, 0), calibration and filled(calibration, len(whole.X))
+        last = filled(calibration, len(whole.X)) if calibration else filled(whole, 0)
+        if self.row_ids is not None:
+            ids = id_column(self.row_ids, {"X_l" if calibration else "X": last.X})
+            last = replace(last, ids=ids.with_sizes(last.X.sizes))
+        return (filled(whole, 0), last) if calibration else (last, None)
 
 
 def one_way(**used: bool) -> None:
