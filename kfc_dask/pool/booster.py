@@ -13,6 +13,8 @@ from kfc_dask.state import stored
 _LEAVES = 63
 # Past this many rows, longer steps cost hardly any accuracy.
 _MANY_ROWS = 400_000
+# In log loss, summed over the rows that stop the boosting.
+_LEAST_GAIN = 0.05
 # In LightGBM's `decision_type`.
 _CATEGORICAL, _DEFAULT_LEFT, _KNOWS_GAPS = 1, 2, 8
 _READ = {"threshold", "decision_type", "split_feature", "left_child", "right_child", "leaf_value"}
@@ -122,6 +124,8 @@ def fit_booster(
         trees = lightgbm.train(settings, rows, stop)
     else:
         held = rows.create_valid(stop[0], (stop[1] - centre) / spread, (*stop, None)[2])
-        stopping = lightgbm.early_stopping(50, verbose=False)
+        # Classes that are told apart without error would go on gaining crumbs to the last round.
+        least = _LEAST_GAIN / len(stop[1]) if classes else 0.0
+        stopping = lightgbm.early_stopping(50, verbose=False, min_delta=least)
         trees = lightgbm.train(settings, rows, 1500 if many else 3000, [held], callbacks=[stopping])
     return Booster(trees_of(trees.model_to_string()), classes, centre, spread)
