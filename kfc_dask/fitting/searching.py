@@ -28,6 +28,8 @@ logger = logging.getLogger("kfc_dask")
 _TUNED_EXACTLY = 50_000
 _SAMPLE_ROWS = 10_000
 _TREE_PAYS = 300_000
+# Each split summarises every tree anew, in each pass that measures them.
+_PROBED_SPLITS = 5
 
 
 def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -> Scorer:
@@ -105,6 +107,7 @@ def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tupl
         if recipe.loss.name != "mse":
             (squared,) = _tree_scorer(smoother, tree, Loss("mse")).along(scales)
         terms = smoother.holdout.terms(smoother.aggregator)
+        terms = replace(terms, splits=terms.splits.merged(_PROBED_SPLITS))
         probes = probe_rows(rows, sample, tree.sums)
         groups = [Validation(from_memory(group), tree.trees(), terms, "auto") for group in probes]
         found = tighten(groups, tree, smoother.weighting, tolerance, np.sqrt(squared))

@@ -1,6 +1,6 @@
 """Which folds each split of a cross-validation scores, and which those rows may see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +49,13 @@ class Splits:
     def first_scored_row(self) -> int:
         periods = self.ordered and self.roles is None and self.usable
         return int(self.counts[: self.usable[0]].sum()) if periods else 0
+
+    def merged(self, most: int) -> "Splits":
+        """At most this many splits, each of which scores several folds that saw one another."""
+        if self.ordered or self.roles is not None or len(self.counts) <= most:
+            return self
+        scored = np.arange(len(self.counts)) % most == np.arange(most)[:, None]
+        return replace(self, roles=np.where(scored, SCORED, SEEN))
 
     def hides(self, own: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Whether no split scores the folds ``own`` against the folds ``others``."""
