@@ -84,7 +84,8 @@ def test_each_fit_gets_its_own_store(tmp_path, client, monkeypatch):
     first.fit(da.from_array(P, 130), y, as_predictions=True)
     second = clone(first).fit(P, -y, as_predictions=True)
     assert {Path(m.store_path_) for m in (first, second)} == set(tmp_path.iterdir())
-    assert len(pickle.dumps(first)) < P.nbytes / 2
+    pickled, points = pickle.dumps(first), first.calibration_points().gather()
+    assert not any(value.tobytes() in pickled for value in [*P[:, 0], *points[:, 0]])
     got = pickle.loads(pickle.dumps(first)).predict(Q)
     oracle.assert_close(got, oracle.predict(P, y, Q, first.bandwidth_), y)
     oracle.assert_close(second.predict(Q), -got, y)
