@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test suite test-slurm lint bench
+.PHONY: demo test suite test-slow test-slurm lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/kfc-dask demo --overwrite
@@ -10,7 +10,10 @@ demo: $(VENV)/.demo
 test: lint suite
 
 suite: $(VENV)/.test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-slurm: $(VENV)/.test
 	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_batch_queues.py::test_slurm

@@ -1,3 +1,4 @@
+import gc
 import json
 import signal
 import socket
@@ -14,6 +15,7 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import make_friedman1
 
 from kfc_dask.cli import main
+from kfc_dask.cluster.connect import _SLOW_POLLING
 
 settings.register_profile(
     "quick",
@@ -24,6 +26,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through every imported library
 
 
 def noisy_predictions(rows, columns=4, seed=0):
@@ -63,7 +69,8 @@ def free_port():
 
 def start_cluster(**options):
     options = {"n_workers": 2, "threads_per_worker": 1} | options
-    return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
+    with dask.config.set(_SLOW_POLLING):
+        return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
 
 
 @contextmanager

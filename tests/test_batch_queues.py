@@ -58,6 +58,7 @@ def queue(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["slurm", "pbs"])
+@pytest.mark.slow
 def test_jobs_are_counted_whole_and_replaced(name, queue, monkeypatch):
     monkeypatch.setattr(Client, "wait_for_workers", lambda *_: None)  # this test starts them
     config = on_loopback(name, 3600)

@@ -38,6 +38,7 @@ def running(*commands, env=None):
 
 
 @pytest.mark.parametrize(("name", "limit"), [("local", None), ("local-small-memory", 1e9)])
+@pytest.mark.slow
 def test_local_configs(name, limit, predictions):
     with connect(CONFIGS / f"{name}.yaml") as client:
         assert client.scheduler.address.startswith("tcp://127.0.0.1")
@@ -58,6 +59,7 @@ def test_a_local_cluster_polls_slowly_unless_told_otherwise(tmp_path):
     assert dask.config.get(profile) == before
 
 
+@pytest.mark.slow
 def test_separate_processes_with_tls(predictions, tmp_path, monkeypatch):
     keys = Security.temporary()
     (tmp_path / "ca.pem").write_text(keys.tls_ca_file)

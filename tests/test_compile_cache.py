@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import kfc_dask
 
 PROBE = """
@@ -21,6 +23,7 @@ HELPER = "from kfc_dask.compute.jit import inlined\nnumber = inlined(lambda: {})
 RUN = "from kfc_dask.compute.probe import probe; print(*probe(), len(probe.stats.cache_hits))"
 
 
+@pytest.mark.slow
 def test_the_cache_follows_helpers_and_the_cpu(tmp_path):
     compute = tmp_path / "kfc_dask/compute"
     source = Path(kfc_dask.__file__).parent / "compute"

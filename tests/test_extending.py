@@ -72,6 +72,7 @@ def check_lorentz():
     assert 0 < np.mean(errors**2) <= model.approx_tol**2 * model.optimization_outputs_["score"]
 
 
+@pytest.mark.slow
 def test_a_kernel_added_as_the_page_says(tmp_path):
     package = Path(kfc_dask.__file__).parent
     shutil.copytree(package, tmp_path / "kfc_dask", ignore=shutil.ignore_patterns("__pycache__"))

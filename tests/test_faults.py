@@ -23,6 +23,8 @@ from sklearn.frozen import FrozenEstimator
 import kfc_dask
 from kfc_dask import GradientCOBRA, open_predictions
 
+pytestmark = pytest.mark.slow
+
 
 def test_workers_killed_during_fit_and_predict(tmp_path):
     def fatal_once(A, B):

@@ -122,6 +122,7 @@ def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.slow
 def test_ten_times_the_calibration_rows_stay_under_a_workers_limit(tmp_path):
     limit = 650e6
 

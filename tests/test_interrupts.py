@@ -13,6 +13,8 @@ import psutil
 import pytest
 from test_batch_queues import eventually, on_loopback, queue, written  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 def alive(process):
     with suppress(psutil.NoSuchProcess):

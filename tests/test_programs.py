@@ -19,6 +19,7 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     printed = run(Path(sys.executable).parent / "kfc-dask", "demo", "--rows", 2000, cwd=tmp_path)
     assert "lightgbm" in printed
@@ -29,6 +30,7 @@ def test_the_demo(tmp_path):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_examples(script, tmp_path):
     assert run(sys.executable, script, 1500, cwd=tmp_path)
 

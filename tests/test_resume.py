@@ -176,6 +176,7 @@ def s3(monkeypatch):
         server.stop()
 
 
+@pytest.mark.slow
 def test_s3(s3):
     with start_cluster(n_workers=1) as cluster, Client(cluster):
         fitted(store="s3://bucket/spaces", query_chunk=64).save("s3://bucket/model")
@@ -190,6 +191,7 @@ def test_s3(s3):
     np.testing.assert_allclose(found, fitted().predict(Q), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_s3_names_are_no_globs_and_folders_may_have_markers(s3):
     model = fitted(query_chunk=100)
     for key in ("o[1]/", "o[1]/c/", "m[1]/"):
