@@ -23,8 +23,8 @@ from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.engines.patterns import PatternEngine
 from kfc_dask.engines.tree import TreeEngine, TreeSums
 from kfc_dask.model.calibration import CalibrationSet
+from kfc_dask.model.deferred import Deferred
 from kfc_dask.model.embedding import Space
-from kfc_dask.model.intervals import Deferred
 from kfc_dask.model.model import Combiner, Model, Tuning
 from kfc_dask.model.rules import MetaLearner, WeightedSum
 from kfc_dask.model.smoother import Smoother

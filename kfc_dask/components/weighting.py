@@ -9,6 +9,7 @@ import numpy as np
 
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
+from kfc_dask.compute.binned_sums import binned_sums
 from kfc_dask.compute.candidates import candidate_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
 from kfc_dask.compute.slopes import slope_sums
@@ -83,6 +84,27 @@ class Weighting:
             centre = np.median(rows[:: len(rows) // 64 + 1], axis=0)
             queries, rows = queries - centre, rows - centre
         return stack_sums(self.run(routine, queries, rows, values))
+
+    def binned_sums(
+        self,
+        queries: np.ndarray,
+        rows: np.ndarray,
+        bins: np.ndarray,
+        weights: np.ndarray,
+        count: int,
+    ) -> Sums:
+        """Each query's whole weight, and then its weight in each of ``count`` bins."""
+
+        def as_indicators(some: slice) -> Sums:
+            inside = np.column_stack([bins[some] >= 0, bins[some, None] == np.arange(count)])
+            return self.sums(queries, rows[some], inside * weights[some, None])
+
+        def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
+            return binned_sums(metric, self.kernel.profile, count, *arrays)
+
+        if self.kernel.function is not None:
+            return reduce(Sums.__add__, map(as_indicators, spans(len(rows), _TILE_ROWS)))
+        return stack_sums(self.run(routine, queries, rows, np.column_stack([bins, weights])))
 
     def slope_sums(self, queries: np.ndarray, rows: np.ndarray, values: np.ndarray) -> Sums:
         """The sums, and beside them their derivatives for each scale that is not zero."""

@@ -20,9 +20,9 @@ from kfc_dask.fitting.searching import tune
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.fitting.weights import weighted_like
 from kfc_dask.model.calibration import Segment
+from kfc_dask.model.deferred import Deferred
 from kfc_dask.model.embedding import LearnedMetric
 from kfc_dask.model.intake import Intake
-from kfc_dask.model.intervals import Deferred
 from kfc_dask.model.model import Model
 from kfc_dask.model.smoother import Smoother
 

@@ -1,7 +1,5 @@
 """Prediction intervals: a local spread from the kernel sums, scaled on held-out rows."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,10 +7,10 @@ import numpy as np
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.aggregators import Aggregator
-from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import BlockSums, Terms, answers_of
+from kfc_dask.model.ranked import Ranked
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import Validation
 
@@ -77,18 +75,7 @@ class Conformal:
     weights: np.ndarray | None = None
 
     def multiple(self, coverage: float) -> float:
-        if positive("coverage", coverage) >= 1:
-            raise ValueError(f"coverage must lie between 0 and 1, got {coverage!r}.")
-        count = len(self.scores)
-        place = math.ceil((count + 1) * coverage - 1e-9)
-        if place > count:
-            raise ValueError(
-                f"{count:,} held-out rows allow a coverage of at most {count / (count + 1):.5g}."
-            )
-        if self.weights is not None:
-            shares = np.cumsum(self.weights) / self.weights.sum()
-            place = min(int(np.searchsorted(shares, place / count - 1e-12)) + 1, count)
-        return float(self.scores[max(place, 1) - 1])
+        return Ranked(self.scores, self.weights).bound(coverage)
 
     def bounds(
         self, sums: Sums, queries: Records, aggregator: Aggregator, sides: np.ndarray
@@ -96,18 +83,6 @@ class Conformal:
         """The prediction plus each of ``sides`` times the spread."""
         parts = self.spread.parts(sums, queries, aggregator)
         return parts[0] + _widths(parts, self.squared_error) * sides
-
-
-@stored("value")
-@dataclass(eq=False)
-class Deferred:
-    """A result that costs a pass over the pairs: made at its first use, and then kept."""
-
-    value: Conformal | None = None
-
-    def get(self, make: Callable[[], Conformal]) -> Conformal:
-        self.value = self.value or make()
-        return self.value
 
 
 def _held_sums(
@@ -154,10 +129,8 @@ def best_factor(validation: Validation, spread: Spread, weighting: Weighting) ->
 
 def conformalise(validation: Validation, spread: Spread, weighting: Weighting) -> Conformal:
     held = _scores(validation, spread, weighting)
-    scores = (held.errors / held.widths)[:, 0]
-    order = np.argsort(scores)
-    weights = held.weights[order] if np.ptp(held.weights) else None
-    return Conformal(spread, held.squared_error, scores[order], weights)
+    ranked = Ranked.of((held.errors / held.widths)[:, 0], held.weights)
+    return Conformal(spread, held.squared_error, ranked.scores, ranked.weights)
 
 
 def mean_score(conformal: Conformal, validation: Validation, weighting: Weighting) -> float:

@@ -23,16 +23,17 @@ from kfc_dask.engines import neighbors
 from kfc_dask.engines.base import Engine, Summation, Terms, answers_of
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
+from kfc_dask.model.deferred import Deferred
 from kfc_dask.model.embedding import Embedding
 from kfc_dask.model.intervals import (
     Conformal,
-    Deferred,
     Spread,
     best_factor,
     conformalise,
     mean_score,
 )
 from kfc_dask.model.queries import Answers, Queries
+from kfc_dask.model.ranked import TooFewRows
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
@@ -197,7 +198,7 @@ class Smoother:
     def conformalise(self, chunk: ChunkSetting) -> Conformal:
         rows, embedding = self.calibration.rows, self.embedding
         if not self.holdout.splits.usable:
-            raise ValueError(f"Intervals need held-out rows, and there are {len(rows)} in all.")
+            raise TooFewRows(f"Intervals need held-out rows, and there are {len(rows)} in all.")
         summation = self.engine.summation(rows, len(rows))
 
         def held_out(most: int) -> Validation:

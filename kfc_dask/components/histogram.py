@@ -1,0 +1,119 @@
+"""Bins of a target or of residuals, and what is known of the targets' own values."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.special import expit
+
+from kfc_dask.compute.binned_sums import binned_quantiles
+from kfc_dask.compute.sums import Sums
+from kfc_dask.state import stored
+
+# Where bins end, as shares of all rows: evenly in the middle, and ever finer in the tails.
+_LEVELS = np.union1d(np.linspace(0, 1, 129)[1:], expit(np.linspace(-9, 9, 129)))
+# A value with this share of the rows has a bin to itself.
+_POINT_MASS = 0.002
+_MOST_DISCRETE_VALUES = 2000
+
+
+def _distinct(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The values that differ beyond rounding, in rising order, with their shares and counts."""
+    order = np.argsort(values)
+    values, typical = values[order], np.median(np.abs(values - np.median(values)))
+    firsts = np.flatnonzero(np.diff(values, prepend=-np.inf) > 1e-9 * typical)
+    shares = np.add.reduceat(weights[order], firsts) / weights.sum()
+    return values[firsts], shares, np.diff(firsts, append=len(values))
+
+
+@stored("low", "high", "overall")
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """Each bin's lowest and highest value, and its share of all rows."""
+
+    low: np.ndarray
+    high: np.ndarray
+    overall: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, weights: np.ndarray) -> Self:
+        """Few values, and values that many rows have, are kept exactly."""
+        values, shares, counts = _distinct(values, weights)
+        ends = np.arange(len(values))
+        if len(values) > len(_LEVELS):
+            heavy = np.flatnonzero((shares >= _POINT_MASS) & (counts > 1))
+            ends = np.searchsorted(np.cumsum(shares), _LEVELS - 1e-12)
+            ends = np.unique(np.r_[ends, heavy, heavy - 1, len(values)].clip(0, len(values) - 1))
+        starts = np.append(0, ends[:-1] + 1)
+        return cls(values[starts], values[ends], np.add.reduceat(shares, starts))
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    def place(self, values: np.ndarray) -> np.ndarray:
+        # The borders lie between the values, so that rounding moves no row across one.
+        return np.searchsorted(self.high[:-1] / 2 + self.low[1:] / 2, values)
+
+    def shares(self, sums: Sums, prior: float) -> np.ndarray:
+        """Each bin's share of a query's weight, with ``prior`` rows of the overall kind added."""
+        mass = sums.totals[:, :1]
+        with np.errstate(divide="ignore"):
+            trust = expit(np.log(mass) - np.log(2) * sums.shift[:, None] - np.log(prior))
+        return sums.totals[:, 1:] * (trust / np.maximum(mass, 1e-300)) + (1 - trust) * self.overall
+
+    def quantiles(self, shares: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        return binned_quantiles(shares, self.low, self.high, levels)
+
+    def overall_quantiles(self, levels: np.ndarray) -> np.ndarray:
+        return self.quantiles(self.overall[None], levels)[0]
+
+    def share_below(self, shares: np.ndarray, values: np.ndarray, or_at: bool) -> np.ndarray:
+        """Each query's probability of less than its value, or of at most that."""
+        column, widths = values[:, None], self.high - self.low
+        passed = column >= self.high if or_at else column > self.high
+        inside = np.clip(column - self.low, 0, widths) / np.where(widths > 0, widths, 1)
+        return (shares * np.where(passed, 1.0, inside)).sum(axis=1)
+
+
+@stored("bins", "floor", "cap", "grid", "is_lumpy")
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """The targets' distribution, any ``floor`` or ``cap``, and all their values if they are few.
+
+    Adding a stack's prediction to residuals would blur the point masses of a target that
+    ``is_lumpy``.
+    """
+
+    bins: Bins
+    floor: float | None
+    cap: float | None
+    grid: np.ndarray | None
+    is_lumpy: bool
+
+    @classmethod
+    def of(cls, targets: np.ndarray, weights: np.ndarray) -> Self:
+        values, shares, counts = _distinct(targets, weights)
+        # A little under a hundredth, since the targets may be a sample.
+        piled = np.maximum(shares, counts / len(targets)) > 0.009
+        floor, cap = (float(values[end]) if piled[end] else None for end in (0, -1))
+        discrete = len(values) <= _MOST_DISCRETE_VALUES and (counts == 1).sum() < len(targets) / 100
+        masses = shares * (counts >= 5)
+        lumpy = masses.max() >= 0.2 or (not discrete and masses[1:-1].max(initial=0) >= 0.05)
+        return cls(Bins.of(targets, weights), floor, cap, values if discrete else None, bool(lumpy))
+
+    def _borders(self) -> np.ndarray:
+        assert self.grid is not None
+        return np.r_[-np.inf, self.grid[:-1] / 2 + self.grid[1:] / 2, np.inf]
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        """The nearest values that a target can have."""
+        if self.grid is not None:
+            return self.grid[np.searchsorted(self._borders(), values) - 1]
+        return np.clip(values, self.floor, self.cap)
+
+    def span(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest values that are nearest to each target on the grid."""
+        if self.grid is None:
+            return targets, targets
+        above = np.searchsorted(borders := self._borders(), targets)
+        return borders[above - 1], borders[above]
