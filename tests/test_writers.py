@@ -16,7 +16,7 @@ from conftest import noisy_predictions, snapshot
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, MixCOBRARegressor, open_predictions
-from kfc_dask.store import locations, models, records, tables, writers
+from kfc_dask.store import locations, records, tables, writers
 
 P, y = noisy_predictions(300)
 Q = noisy_predictions(100, seed=1)[0]
@@ -156,17 +156,17 @@ def test_a_loaded_model_outlives_new_saves(loaded_bytes, saves, tmp_path, monkey
     np.testing.assert_array_equal(served.predict(Q), fitted().predict(Q))
 
 
-@pytest.mark.parametrize(("module", "step"), [(models, "checked_bytes"), (tables, "held_if_small")])
-def test_a_load_that_a_save_overtakes_gives_the_new_model(module, step, tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", ["checked_bytes", "held_if_small"])
+def test_a_load_that_a_save_overtakes_gives_the_new_model(step, tmp_path, monkeypatch):
     fitted().save(tmp_path)
-    original = getattr(module, step)
+    original = getattr(tables, step)
 
     def overtaken(*arguments):
-        monkeypatch.setattr(module, step, original)
+        monkeypatch.setattr(tables, step, original)
         fitted(-y).save(tmp_path)
         return original(*arguments)
 
-    monkeypatch.setattr(module, step, overtaken)
+    monkeypatch.setattr(tables, step, overtaken)
     np.testing.assert_array_equal(kfc_dask.load(tmp_path).predict(Q), fitted(-y).predict(Q))
 
 
