@@ -16,7 +16,7 @@ from kfc_dask.state import stored
 Block: TypeAlias = Any
 
 
-@stored("points", "target", "fold", "number", "weight", "splits", "base")
+@stored("points", "target", "fold", "number", "weight", "splits", "base", "traits")
 @dataclass(frozen=True, eq=False)
 class Records:
     """Named arrays with a row each: calibration rows, or queries, which have points alone.
@@ -25,7 +25,7 @@ class Records:
     stands for. Rows in tree order list their block's ``splits``. ``base`` is a stack's prediction,
     where the points no longer show the predictions. While a metric is learned, rows of one
     ``group`` do not see each other. A ``blank`` query has no prediction at all, and a ``label`` is
-    the user's own name for a row.
+    the user's own name for a row. ``traits`` are the columns for its distribution's metric.
     """
 
     points: np.ndarray
@@ -38,6 +38,7 @@ class Records:
     group: Any = None
     blank: Any = None
     label: Any = None
+    traits: Any = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

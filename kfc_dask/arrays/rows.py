@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -76,10 +76,11 @@ class Rows:
 
     def converted(self, function: Callable[..., Block], *others: Any) -> "Rows":
         """``map`` for a cheap change of each row. Stored rows are still read within tasks."""
-        like = function(self.like, *others)
-        if not callable(self.source):
+        like = function(self.like, *(o.like if isinstance(o, Rows) else o for o in others))
+        if not all(callable(o.source) for o in (self, *others) if isinstance(o, Rows)):
             return self.map(function, *others, like=like)
-        return Rows(partial(_converted, self.source, function, others), self.sizes, like)
+        readers = [_Read(o.source) if isinstance(o, Rows) else o for o in (self, *others)]
+        return Rows(partial(_converted, function, readers), self.sizes, like)
 
     def scheduled(self) -> "Rows":
         """The same rows, with all work on them left to Dask."""
@@ -186,12 +187,19 @@ def _shifted(reader: Reader, offset: int, start: int, stop: int) -> Callable[[],
     return reader(offset + start, offset + stop)
 
 
-def _read_and_convert(read: Callable[[], Block], function: Any, others: tuple[Any, ...]) -> Block:
-    return function(read(), *others)
+class _Read(NamedTuple):
+    """Marks the arguments of a conversion that are read."""
+
+    read: Any
 
 
-def _converted(reader: Reader, function: Any, others: Any, start: int, stop: int) -> Any:
-    return partial(_read_and_convert, reader(start, stop), function, others)
+def _read_and_convert(function: Any, *arguments: Any) -> Block:
+    return function(*(a.read() if isinstance(a, _Read) else a for a in arguments))
+
+
+def _converted(function: Any, arguments: list[Any], start: int, stop: int) -> Any:
+    spans = (_Read(a.read(start, stop)) if isinstance(a, _Read) else a for a in arguments)
+    return partial(_read_and_convert, function, *spans)
 
 
 def _carried(source: InMemory, start: int, stop: int) -> Callable[[], Block]:

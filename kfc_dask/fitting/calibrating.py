@@ -52,6 +52,10 @@ def kept_ids(part: Part, store: Any) -> Rows | None:
     return kept(part.ids.map(_numbered, part.numbers, like=like), store, "keeping the ids")
 
 
+def kept_traits(traits: Rows | None, store: Any) -> Rows | None:
+    return traits and kept(traits, store, "keeping the traits")
+
+
 def kept(rows: Rows, store: Any, stage: str) -> Rows:
     """The rows, computed once and for good: into a new child of ``store``, or else into memory."""
     if store is None:

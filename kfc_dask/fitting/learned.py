@@ -19,19 +19,18 @@ from kfc_dask.components.aggregators import (
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.metric.learning import Checkpoint, Freedom, MetricSearch
+from kfc_dask.metric.learning import Freedom, MetricSearch
 from kfc_dask.metric.neighbors import Sight
 from kfc_dask.metric.objective import Objective
 from kfc_dask.metric.starts import fine_scales
 from kfc_dask.model.embedding import Embedding, LearnedMetric
+from kfc_dask.model.traits import Traits
 from kfc_dask.store.scratch import Scratch
 from kfc_dask.tuning.folds import Folds
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000
 # The first step of a slope, in standard deviations of the stack's residuals.
 _SLOPE_STEP = 0.12
-# A direction along which the points spread less than this hardly moves a weight.
-_FAINTEST_DIRECTION = 0.05
 _BLOCK_ROWS = 250_000
 
 
@@ -62,24 +61,6 @@ def _for_learning(
     base = stack(block.points[:, split:])
     rows = Records(z, block.target, fold, ranks, block.weight, base=base, group=units)
     return rows[np.argsort(ranks)]
-
-
-def _whole_matrix(best: Checkpoint, z: np.ndarray) -> np.ndarray:
-    """A over all columns of z, without the directions that do not matter."""
-    matrix, used = best.smoothing.matrix, z[:, best.columns]
-    if matrix.ndim == 1:
-        matrix = np.diag(matrix)
-    elif best.kind == "full":
-        points = used @ matrix.T
-        variances, axes = np.linalg.eigh(points.T @ points / len(points))
-        count = int(np.count_nonzero(variances > _FAINTEST_DIRECTION**2)) or 1
-        matrix = axes[:, ::-1][:, :count].T @ matrix
-        matrix *= np.where(matrix[np.arange(count), np.abs(matrix).argmax(axis=1)] < 0, -1, 1)[
-            :, None
-        ]
-    whole = np.zeros((len(matrix), z.shape[1]))
-    whole[:, best.columns] = matrix
-    return whole
 
 
 def learn_embedding(
@@ -138,7 +119,7 @@ def learn_embedding(
         held = search.held
         best = search.run(recipe.metric, effort, fine)
 
-    matrix = _whole_matrix(best, z)
+    matrix = best.whole_matrix(z)
     metric, found = LearnedMetric(centre, spreads, matrix, best.kind, names), best.smoothing
     aggregator, guesses, alone = recipe.aggregator, best.guesses, stack
     if residual:
@@ -148,7 +129,8 @@ def learn_embedding(
     elif residual:  # the slopes join the stack, which has the same centre
         slopes[:], slopes[best.columns] = 0.0, found.slopes[:, 0]
         stack = replace(stack, coefficients=stack.coefficients + (slopes / spreads)[split:])
-    embedding = replace(plain, projection=metric, stack=stack if residual else None)
+    traits = None if classes else Traits.fitted(sample, split, centre, spreads, matrix)
+    embedding = replace(plain, projection=metric, stack=stack if residual else None, traits=traits)
     held = replace(held, points=held.points * spreads + centre)
     score = float(search.losses(guesses).mean())
     return Learned(embedding, aggregator, score, alone, held, (held.base, guesses))

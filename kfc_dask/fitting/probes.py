@@ -33,7 +33,8 @@ def _in_memory(data: Calibrating, pick: Callable[[Rows], Rows]) -> tuple[Rows, d
 
 
 def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -> Records:
-    return replace(embedding.transform(X, P).gather("predicting"), **columns)
+    traits = (kept := embedding.traits_of(X, P)) and kept.gather("predicting").points
+    return replace(embedding.transform(X, P).gather("predicting"), traits=traits, **columns)
 
 
 def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) -> Probes | None:

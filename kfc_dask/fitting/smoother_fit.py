@@ -9,7 +9,14 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.components.aggregators import ResidualMean
 from kfc_dask.engines.patterns import patterns_if_repeating
-from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, kept_ids, summarise
+from kfc_dask.fitting.calibrating import (
+    calibration_rows,
+    check_rows,
+    kept,
+    kept_ids,
+    kept_traits,
+    summarise,
+)
 from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.learned import Learned, learn_embedding
 from kfc_dask.fitting.recipe import Recipe
@@ -87,7 +94,9 @@ def fit_smoother(
         learned = _learn(recipe, data, embedding, effort, scratch)
         embedding, aggregator = learned.embedding, learned.aggregator
     rows = kept(data.rows(embedding), recipe.store, "calibrating")
+    traits = kept_traits(embedding.traits_of(data.part.X, data.P), recipe.store)
     scratch.last_as_long_as(rows)
+    scratch.last_as_long_as(traits or rows)
     if not learned:
         stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
         check_rows(rows, embedding, classes is None, stacked, rescaled)
@@ -100,7 +109,7 @@ def fit_smoother(
     splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
-        CalibrationSet.of(rows, kept_ids(data.part, recipe.store)),
+        CalibrationSet.of(rows, kept_ids(data.part, recipe.store), traits),
         replace(recipe.weighting, split=embedding.split),
         aggregator.learn(statistics.sum(axis=0)),
         HoldOut(recipe.seed, statistics, recipe.max_validation_rows, splits),

@@ -23,6 +23,8 @@ MOST_COLUMNS = 32
 _NARROW_GAP = 1.5
 # One group in this many is held out.
 _HELD_OUT_GROUPS = 4
+# A direction along which the points spread less than this hardly moves a weight.
+_FAINTEST_DIRECTION = 0.05
 _NO_MIX = np.empty((0, 0))
 
 
@@ -49,6 +51,23 @@ class Checkpoint:
     guesses: np.ndarray
     losses: np.ndarray
 
+    def whole_matrix(self, z: np.ndarray) -> np.ndarray:
+        """A over all columns of z, without the directions that do not matter."""
+        matrix, used = self.smoothing.matrix, z[:, self.columns]
+        if matrix.ndim == 1:
+            matrix = np.diag(matrix)
+        elif self.kind == "full":
+            points = used @ matrix.T
+            variances, axes = np.linalg.eigh(points.T @ points / len(points))
+            count = int(np.count_nonzero(variances > _FAINTEST_DIRECTION**2)) or 1
+            matrix = axes[:, ::-1][:, :count].T @ matrix
+            matrix *= np.where(matrix[np.arange(count), np.abs(matrix).argmax(axis=1)] < 0, -1, 1)[
+                :, None
+            ]
+        whole = np.zeros((len(matrix), z.shape[1]))
+        whole[:, self.columns] = matrix
+        return whole
+
 
 def _of_columns(block: Records, columns: np.ndarray) -> Records:
     return replace(block, points=np.ascontiguousarray(block.points[:, columns]))
@@ -64,18 +83,28 @@ def _of_groups(rows: Records, held_out: bool) -> Records:
 
 
 class MetricSearch:
-    """``rows`` are numbered by shuffled ranks, of which the first are held out: by whole groups."""
+    """``rows`` are numbered by shuffled ranks, of which the first are held out: by whole groups.
+
+    The descent also leaves out the first ``reserved`` rows.
+    """
 
     def __init__(
-        self, rows: Rows, objective: Objective, freedom: Freedom, seed: int, sight: Sight
+        self,
+        rows: Rows,
+        objective: Objective,
+        freedom: Freedom,
+        seed: int,
+        sight: Sight,
+        reserved: int = 0,
     ) -> None:
         self.rows, self.objective, self.freedom, self.sight = rows, objective, freedom, sight
         count = max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)
         if rows.like.group is None:
-            self.held, self.first_trained = fetch(rows, np.arange(count)), count
+            self.held, self.first_trained = fetch(rows, np.arange(count)), max(count, reserved)
         else:
             found = fetch(rows, np.arange(min(_HELD_OUT_GROUPS * count, len(rows))))
             self.held, self.first_trained = _of_groups(found, held_out=True)[:count], 0
+        self.outputs = objective.truth(self.held).shape[1]
         self.columns, self.rounds, self.rng = np.arange(rows.width), 0, np.random.default_rng(seed)
 
     def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Checkpoint:
@@ -101,7 +130,7 @@ class MetricSearch:
     def none(self) -> Checkpoint:
         """No local correction: the base alone."""
         width, held = len(self.columns), self.held
-        smoothing = Smoothing(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, held.base.shape[1])))
+        smoothing = Smoothing(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, self.outputs)))
         return Checkpoint("none", smoothing, self.columns, held.base, self.losses(held.base))
 
     def losses(self, guesses: np.ndarray) -> np.ndarray:
@@ -126,7 +155,7 @@ class MetricSearch:
         u = self.objective.distances(broad, batch)
         nearest = np.where((batch.counts > 0) & (u > 0), u, np.inf).min(axis=1)
         narrow = broad * np.clip(_NARROW_GAP / np.median(nearest), 3.0, 100.0)
-        slopes, starts = np.zeros((len(broad), self.held.base.shape[1])), []
+        slopes, starts = np.zeros((len(broad), self.outputs)), []
         for scales, prior in [(broad, 1.0), (narrow, 0.3)] + (
             [] if fine is None else [(fine, 1.0)]
         ):

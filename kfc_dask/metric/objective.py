@@ -27,13 +27,23 @@ class Smoothing:
         return rows.base + rows.points @ self.slopes.astype(rows.points.dtype)
 
 
+@dataclass(frozen=True)
+class Thresholds:
+    """Some values, the share of all rows below each, and the stretch that each stands for."""
+
+    at: np.ndarray
+    overall: np.ndarray
+    widths: np.ndarray
+
+
 def _projected(batch: Batch, matrix: np.ndarray) -> np.ndarray:
     return project(batch.rows.points, matrix.astype(batch.rows.points.dtype))
 
 
 @dataclass(frozen=True)
 class Objective:
-    """With ``classes``, the targets are class codes and the loss is the Brier score.
+    """With ``classes``, the targets are class codes and the loss is the Brier score. With
+    ``thresholds`` it is the CRPS of their distribution.
 
     Gradients are divided by ``unit``, a typical loss, so that they do not depend on y's unit.
     """
@@ -42,9 +52,12 @@ class Objective:
     loss: Loss
     classes: int = 0
     unit: float = 1.0
+    thresholds: Thresholds | None = None
 
     def truth(self, rows: Records) -> np.ndarray:
         column = rows.target[:, None]
+        if cuts := self.thresholds:
+            return ((column < cuts.at) - cuts.overall) * np.sqrt(cuts.widths)
         return 1.0 * (column == np.arange(self.classes)) if self.classes else column
 
     def losses(self, truth: np.ndarray, guess: np.ndarray) -> np.ndarray:

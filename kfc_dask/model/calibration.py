@@ -1,6 +1,7 @@
 """The calibration rows: named arrays in memory, on the cluster or in storage."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -41,23 +42,29 @@ def _with_weights(block: Records) -> Records:
     return replace(block, weight=block.weights)
 
 
+def _with_points(block: Records, traits: Records, project: Callable[..., np.ndarray]) -> Records:
+    return replace(block, points=project(traits.points))
+
+
 def _ids(block: Records, as_text: bool) -> np.ndarray:
     ids = block.number if block.label is None else block.label
     return ids.astype(str if ids.dtype.kind in "iu" else object).astype(object) if as_text else ids
 
 
-@stored("rows", "ids", "dropped", "recoding")
+@stored("rows", "ids", "dropped", "recoding", "traits")
 @dataclass(frozen=True, eq=False)
 class Segment:
     """The rows of one fit or update, which never change, and how they are seen today.
 
-    The first ``dropped`` no longer count. ``ids`` has the user's labels for them.
+    The first ``dropped`` no longer count. ``ids`` has the user's labels for them. Those and
+    the ``traits`` are tables of their own, so that no prediction has to read them.
     """
 
     rows: Rows
     ids: Rows | None = None
     dropped: int = 0
     recoding: Recoding | None = None
+    traits: Rows | None = None
 
     def __len__(self) -> int:
         return len(self.rows) - self.dropped
@@ -79,8 +86,10 @@ class CalibrationSet:
     segments: tuple[Segment, ...]
 
     @classmethod
-    def of(cls, rows: Rows, ids: Rows | None = None) -> "CalibrationSet":
-        return cls((Segment(rows, ids),))
+    def of(
+        cls, rows: Rows, ids: Rows | None = None, traits: Rows | None = None
+    ) -> "CalibrationSet":
+        return cls((Segment(rows, ids, traits=traits),))
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))
@@ -101,7 +110,9 @@ class CalibrationSet:
 
     @property
     def is_on_workers(self) -> bool:
-        tables = (rows for each in self.segments for rows in (each.rows, each.ids) if rows)
+        tables = (
+            rows for each in self.segments for rows in (each.rows, each.ids, each.traits) if rows
+        )
         return any(isinstance(rows.source, da.Array) for rows in tables)
 
     def column(self, name: str) -> Rows:
@@ -117,6 +128,11 @@ class CalibrationSet:
         tables = [segment.left_of(segment.ids or segment.rows) for segment in self.segments]
         as_text = any(_ids(rows.like, False).dtype.kind not in "iu" for rows in tables)
         return chain([rows.converted(_ids, as_text) for rows in tables])
+
+    def on_traits(self, project: Callable[[np.ndarray], np.ndarray]) -> Rows:
+        """The rows with points that are made from their traits."""
+        traits = chain([each.left_of(each.traits) for each in self.segments if each.traits])
+        return self.rows.converted(_with_points, traits, project)
 
     def appended(self, segment: Segment) -> "CalibrationSet":
         return CalibrationSet((*self.segments, segment))

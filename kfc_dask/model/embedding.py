@@ -1,6 +1,6 @@
 """From blocks of inputs and predictions to points in the space where distances are taken."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.registry import positive
 from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.model.calibration import Recoding
+from kfc_dask.model.traits import TraitProjection, Traits
 from kfc_dask.state import stored
 
 
@@ -132,20 +133,22 @@ class LearnedMetric:
         return (z - self.centre) @ (self.matrix / self.spreads).T
 
 
-@stored("predictions", "inputs", "projection", "stack", "recoding")
+@stored("predictions", "inputs", "projection", "stack", "recoding", "traits")
 @dataclass(frozen=True)
 class Embedding:
     """A row's point: its scaled inputs, if they count, and predictions, maybe projected.
 
     With a ``stack``, the row also gets that stack's answer as its ``base``. A ``recoding`` makes
-    room there for the classes that came after the fit.
+    room there for the classes that came after the fit. A regressor that learned a metric keeps
+    each calibration row's ``traits``.
     """
 
     predictions: Space
     inputs: Space | None = None
-    projection: Projection | LearnedMetric | None = None
+    projection: Projection | LearnedMetric | TraitProjection | None = None
     stack: LinearStack | LogisticStack | None = None
     recoding: Recoding | None = None
+    traits: Traits | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -162,6 +165,12 @@ class Embedding:
         return P.map(
             self._records, X if self.inputs else None, positions, like=like, label="points"
         )
+
+    def traits_of(self, X: Rows, P: Rows) -> Rows | None:
+        """The rows' traits, as the points of ``Records``."""
+        if self.traits is None:
+            return None
+        return replace(self, projection=self.traits, stack=None).transform(X, P)  # type: ignore[arg-type]
 
     def _records(self, P: Block, X: Block | None, positions: np.ndarray | None) -> Records:
         z = self.predictions(P)

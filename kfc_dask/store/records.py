@@ -26,7 +26,8 @@ def is_small(length: int, width: int) -> bool:
 
 def held_if_small(rows: Rows) -> Rows:
     """Stored rows in this process, where they answer at once and outlive their files."""
-    if not (callable(rows.source) and is_small(len(rows), rows.width)):
+    width = rows.width * rows.like.points.itemsize // 8
+    if not (callable(rows.source) and is_small(len(rows), width)):
         return rows
     whole = InMemory([rows.source(0, len(rows))()], [len(rows)], "calibration")
     return Rows(whole, rows.sizes, rows.like, eager=True)

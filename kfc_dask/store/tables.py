@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.store.arrays import DamagedError
 from kfc_dask.store.locations import Location
@@ -84,7 +86,10 @@ def are_held(layouts: list[dict[str, Any]]) -> bool:
         # Format 1 has three more columns beside the points.
         (each["shape"][0], each["shape"][1] - 3)
         if "shape" in each
-        else (each["length"], each["widths"]["points"])
+        else (
+            each["length"],
+            each["widths"]["points"] * np.dtype(each["dtypes"]["points"]).itemsize // 8,
+        )
         for each in layouts
     ]
     rows, widest = sum(length for length, _ in shapes), max((w for _, w in shapes), default=0)
