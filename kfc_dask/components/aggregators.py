@@ -53,6 +53,14 @@ class Aggregator(ABC):
     @abstractmethod
     def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray: ...
 
+    def unbounded(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
+        """The answers before they are held within any bounds."""
+        return self.finalize(sums, queries)
+
+    def stack(self, points: np.ndarray) -> np.ndarray:
+        """The prediction whose residuals are summed, if there is one."""
+        return np.zeros(len(points))
+
     def mass(self, sums: Sums) -> np.ndarray:
         """The sum of the weights, on the scale of ``sums.totals``."""
         return sums.totals[..., 0]
@@ -233,10 +241,19 @@ class LocalCorrection(Aggregator):
     def ratios(self, sums: Sums, column: int) -> np.ndarray:
         return self.gain * super().ratios(sums, column)
 
-    def finalize(self, sums: Sums, base: np.ndarray) -> np.ndarray:
+    def stack(self, base: np.ndarray) -> np.ndarray:
+        return base[:, 0]
+
+    def unbounded(self, sums: Sums, base: np.ndarray) -> np.ndarray:
         local = np.stack([self.ratios(sums, column) for column in range(1, self.width)], axis=-1)
-        base = base.reshape(len(base), *[1] * (local.ndim - 2), -1)
-        return as_probabilities(base, base + local) if self.classes else (base + local)[..., 0]
+        answers = base.reshape(len(base), *[1] * (local.ndim - 2), -1) + local
+        return answers if self.classes else answers[..., 0]
+
+    def finalize(self, sums: Sums, base: np.ndarray) -> np.ndarray:
+        answers = self.unbounded(sums, base)
+        if not self.classes:
+            return answers
+        return as_probabilities(base.reshape(len(base), *[1] * (answers.ndim - 2), -1), answers)
 
 
 def as_probabilities(base: np.ndarray, corrected: np.ndarray) -> np.ndarray:

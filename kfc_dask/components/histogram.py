@@ -101,6 +101,10 @@ class Domain:
         lumpy = masses.max() >= 0.2 or (not discrete and masses[1:-1].max(initial=0) >= 0.05)
         return cls(Bins.of(targets, weights), floor, cap, values if discrete else None, bool(lumpy))
 
+    def side(self, targets: np.ndarray) -> np.ndarray:
+        """-1 on the floor, 1 on the cap, and else 0."""
+        return 1.0 * (targets == self.cap) - (targets == self.floor)
+
     def _borders(self) -> np.ndarray:
         assert self.grid is not None
         return np.r_[-np.inf, self.grid[:-1] / 2 + self.grid[1:] / 2, np.inf]

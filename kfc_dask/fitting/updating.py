@@ -11,7 +11,14 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.components.aggregators import ResidualMean
 from kfc_dask.engines.exact import ExactEngine
-from kfc_dask.fitting.calibrating import calibration_rows, check_rows, kept, kept_ids, summarise
+from kfc_dask.fitting.calibrating import (
+    calibration_rows,
+    check_rows,
+    kept,
+    kept_ids,
+    kept_traits,
+    summarise,
+)
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.new_classes import with_classes_of, with_labels_of
 from kfc_dask.fitting.precision import with_safe_precision
@@ -63,7 +70,7 @@ def _new_folds(smoother: Smoother, part: Part, intake: Intake) -> tuple[Rows, in
 
 def _embedded(
     model: Model, part: Part, given_P: bool, intake: Intake
-) -> tuple[Model, Part, Rows, int]:
+) -> tuple[Model, Part, Segment, int]:
     """The model with any new labels, and the part's rows that calibrate, as ``Records``."""
     queries = model.queries(part.X, part.P if given_P else None)
     model = with_labels_of(with_classes_of(model, part.y), queries.predictions)
@@ -74,18 +81,16 @@ def _embedded(
         else finite_rows(part.y, "y")
     )
     points = smoother.embedding.transform(queries.inputs, P, P.positions())
+    traits = smoother.embedding.traits_of(queries.inputs, P)
     if queries.blank is not None:
         present = Subset.where(queries.blank.map(np.logical_not))
         if not sum(present.counts):
             raise ValueError("No row has any prediction: there is nothing to add.")
         part, y, points = part.subset(present), present.of(y), present.of(points)
+        traits = traits and present.of(traits)
     folds, count = _new_folds(smoother, part, intake)
-    return (
-        model,
-        part,
-        calibration_rows(points, y, folds.with_sizes(points.sizes), _renumbered(part, intake)),
-        count,
-    )
+    rows = calibration_rows(points, y, folds.with_sizes(points.sizes), _renumbered(part, intake))
+    return model, part, Segment(rows, traits=traits), count
 
 
 def _renumbered(part: Part, intake: Intake) -> Part:
@@ -114,10 +119,11 @@ def _with_rows(
     smoother = replace(smoother, calibration=calibration, holdout=holdout, engine=engine)
     smoother = smoother if exact else _recounted(smoother)
     aggregator = aggregator.learn(smoother.holdout.statistics.sum(axis=0))
-    return replace(smoother, aggregator=aggregator, conformal=Deferred()), checksums
+    return replace(smoother.uncalibrated(), aggregator=aggregator), checksums
 
 
 def _retuned(model: Model, recipe: Recipe) -> Model:
+    model = replace(model, combiner=replace(model.smoother, trait_metric=Deferred()))
     smoother, metric = model.smoother, model.smoother.embedding.projection
     if isinstance(metric, LearnedMetric) and metric.kind == "none":
         return model
@@ -147,15 +153,16 @@ def update_model(
         raise ValueError("This model was fitted with groups: pass the new rows' groups too.")
     if model.needs_P and part.P is None:
         raise ValueError("This model was fitted with pred_features: pass the new rows' too.")
-    model, part, rows, folds = _embedded(
+    model, part, new, folds = _embedded(
         model, weighted_like(part, intake), part.P is not None, intake
     )
     smoother = model.smoother if model.classes is before else _recounted(model.smoother)
-    rows, embedding = kept(rows, store, "calibrating"), smoother.embedding
+    rows, embedding = kept(new.rows, store, "calibrating"), smoother.embedding
     if model.classes is None and not isinstance(embedding.projection, LearnedMetric):
         stacked = isinstance(smoother.aggregator, ResidualMean)
         check_rows(rows, embedding, True, stacked, rescaled=True)
-    segment = Segment(rows, kept_ids(_renumbered(part, intake), store))
+    ids = kept_ids(_renumbered(part, intake), store)
+    segment = Segment(rows, ids, traits=kept_traits(new.traits, store))
     smoother, checksums = _with_rows(smoother, segment, folds, keep_last)
     intake = replace(intake, rows=intake.rows + tables.intake.rows)
     model = replace(model, combiner=smoother, intake=intake)

@@ -38,7 +38,7 @@ from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
 MOST_NEIGHBORS = 1000
-_HELD_OUT_ROWS, _CHOOSING_ROWS = 10_000, 1000
+HELD_OUT_ROWS, _CHOOSING_ROWS = 10_000, 1000
 _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 
@@ -60,7 +60,19 @@ def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records
     return matrix
 
 
-@stored("embedding", "calibration", "weighting", "aggregator", "holdout", "engine", "conformal")
+@stored(
+    "embedding",
+    "calibration",
+    "weighting",
+    "aggregator",
+    "holdout",
+    "engine",
+    "conformal",
+    "distribution",
+    "trait_metric",
+    "sets",
+    "sets_by_class",
+)
 @dataclass(frozen=True, eq=False)
 class Smoother:
     """For query i: the aggregate of the sum over rows j of K(scaled D_ij) x values_j."""
@@ -72,6 +84,16 @@ class Smoother:
     holdout: HoldOut
     engine: Engine = field(default_factory=ExactEngine)
     conformal: Deferred = field(default_factory=Deferred)
+    distribution: Deferred = field(default_factory=Deferred)
+    trait_metric: Deferred = field(default_factory=Deferred)
+    sets: Deferred = field(default_factory=Deferred)
+    sets_by_class: Deferred = field(default_factory=Deferred)
+
+    def uncalibrated(self) -> "Smoother":
+        """Without what was measured on held-out rows, for when the rows have changed."""
+        names = ("conformal", "distribution", "sets", "sets_by_class")
+        fresh: dict[str, Any] = {name: Deferred() for name in names}
+        return replace(self, trait_metric=Deferred(self.trait_metric.value), **fresh)
 
     def rescaled(
         self, bandwidth: float | None = None, alpha: float | None = None, beta: float | None = None
@@ -107,14 +129,16 @@ class Smoother:
         return self.reduce(queries, summation, answers_of, like)
 
     def interval(
-        self, queries: Queries, coverage: float, sides: list[int], blank_variance: float = 0.0
+        self, queries: Queries, coverages: list[float], with_prediction: bool, blank_variance: float
     ) -> Answers:
-        """A column for each of ``sides``: -1 is the lower bound, 0 the prediction, 1 the upper."""
+        """Any prediction, and then the lower and upper bound for each coverage, by the spread."""
         conformal = self.conformal.get(partial(self.conformalise, queries.chunks.calibration))
         conformal = replace(
             conformal, spread=replace(conformal.spread, blank_variance=blank_variance)
         )
-        bounds = partial(conformal.bounds, sides=conformal.multiple(coverage) * np.array(sides))
+        sides = [0.0] * with_prediction
+        sides += [side * conformal.multiple(each) for each in coverages for side in (-1, 1)]
+        bounds = partial(conformal.bounds, sides=np.array(sides))
         summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
         sums = partial(conformal.spread.sums, summation.block_sums)
         summation = replace(summation, block_sums=sums)
@@ -195,25 +219,36 @@ class Smoother:
         sample = self.holdout.sample(self.calibration.rows)
         return Validation(sample, summation, self.holdout.terms(self.aggregator), chunk, **how)
 
-    def conformalise(self, chunk: ChunkSetting) -> Conformal:
-        rows, embedding = self.calibration.rows, self.embedding
-        if not self.holdout.splits.usable:
-            raise TooFewRows(f"Intervals need held-out rows, and there are {len(rows)} in all.")
-        summation = self.engine.summation(rows, len(rows))
+    def held_out(
+        self, summation: Summation, chunk: ChunkSetting, most: int | None = None, **how: Any
+    ) -> Validation:
+        """At most this many of the rows that calibrate intervals and sets."""
+        self.check_held_out()
+        most = min(most or len(self.calibration), self.holdout.most or HELD_OUT_ROWS)
+        return replace(self, holdout=replace(self.holdout, most=most)).validation(
+            summation, chunk, **how
+        )
 
-        def held_out(most: int) -> Validation:
-            return replace(self, holdout=replace(self.holdout, most=most)).validation(
-                summation, chunk
+    def check_held_out(self) -> None:
+        if not self.holdout.splits.usable:
+            count = len(self.calibration)
+            raise TooFewRows(
+                f"Intervals and sets need held-out rows, and there are {count} in all."
             )
 
+    def conformalise(self, chunk: ChunkSetting) -> Conformal:
+        rows, embedding = self.calibration.rows, self.embedding
+        summation = self.engine.summation(rows, len(rows))
         space = embedding.predictions
         unit = None if embedding.projection else 1 / space.scale
         spread = Spread((1.0,), embedding.split, unit)
         if isinstance(self.aggregator, ResidualMean | LocalCorrection):
             # Where the stack leaves nothing local, the bandwidth says nothing of the errors' size.
             spread = replace(spread, factors=_SPREAD_FACTORS)
-            spread = best_factor(held_out(_CHOOSING_ROWS), spread, self.weighting)
-        found = conformalise(held_out(self.holdout.most or _HELD_OUT_ROWS), spread, self.weighting)
+            spread = best_factor(
+                self.held_out(summation, chunk, _CHOOSING_ROWS), spread, self.weighting
+            )
+        found = conformalise(self.held_out(summation, chunk), spread, self.weighting)
         if (probes := self.holdout.probes) is None:
             return found
         terms = self.holdout.terms(self.aggregator)
