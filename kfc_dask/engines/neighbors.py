@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.aggregators import Aggregator
@@ -32,7 +31,7 @@ def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.n
 
 @dataclass(frozen=True)
 class Nearest(Sums):
-    """The usual sums, and each query's nearest ``rows`` as (distance, number, weight)."""
+    """The usual sums, and each query's nearest ``rows`` as (distance, number, weight, ...)."""
 
     rows: np.ndarray
 
@@ -42,29 +41,40 @@ class Nearest(Sums):
 
 
 def nearest_sums(
-    queries: Records, block: Records, weighting: Weighting, terms: Terms, k: int
+    queries: Records,
+    block: Records,
+    weighting: Weighting,
+    terms: Terms,
+    k: int,
+    details: bool = False,
 ) -> Nearest:
+    """With ``details`` each row also has its target, and then its values."""
+
     def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> np.ndarray:
         return nearest_rows(metric, k, *arrays)
 
-    found = weighting.run(
-        routine, queries.points, block.points, block.number[:, None], merge_nearest
+    positions = np.arange(len(block))[:, None]
+    found = np.concatenate(
+        weighting.run(routine, queries.points, block.points, positions, merge_nearest)
     )
+    near = block[found[..., 1].astype(np.intp).ravel()]
+    columns = [found[..., 0].ravel(), near.number, near.weights]
+    if details:
+        columns += [near.target, terms.aggregator.values(near.features, near.target)]
     sums = exact_sums(queries, block, weighting, terms)
-    rows = np.concatenate(found)
-    weights = np.ones(rows.shape[:2])
-    if block.weight is not None:
-        places = pd.Index(block.number).get_indexer(rows[..., 1].astype(np.int64).ravel())
-        weights = block.weight[places].reshape(weights.shape)
-    return Nearest(sums.totals, sums.shift, np.dstack([rows, weights]))
+    return Nearest(sums.totals, sums.shift, np.column_stack(columns).reshape(len(queries), k, -1))
 
 
 def numbers_and_shares(
     nearest: Nearest, queries: Records, aggregator: Aggregator, weighting: Weighting
 ) -> np.ndarray:
     """The k rows' numbers, and then their shares of the weight."""
+    return np.hstack([nearest.rows[..., 1], shares_of(nearest, aggregator, weighting)])
+
+
+def shares_of(nearest: Nearest, aggregator: Aggregator, weighting: Weighting) -> np.ndarray:
     reached = aggregator.reached(nearest)
     logs = weighting.kernel.log2(nearest.rows[reached, :, 0]) + nearest.shift[reached, None]
     shares = np.zeros(nearest.rows.shape[:2])
     shares[reached] = np.exp2(logs) / aggregator.mass(nearest)[reached, None]
-    return np.hstack([nearest.rows[..., 1], shares * nearest.rows[..., 2]])
+    return shares * nearest.rows[..., 2]

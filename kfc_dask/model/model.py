@@ -1,6 +1,6 @@
 """A fitted model: a pool that makes P, and a combiner that turns P into answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -14,10 +14,15 @@ from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.registry import look_up
+from kfc_dask.model.distribution import Distribution, check_quantiles
+from kfc_dask.model.distribution_fit import distribution_of
 from kfc_dask.model.embedding import InputSpace, Space
+from kfc_dask.model.frames import Wanted, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
 from kfc_dask.model.intake import Intake
 from kfc_dask.model.queries import Answers, Queries, Result
+from kfc_dask.model.ranked import check_coverage
+from kfc_dask.model.sets import least_probabilities
 from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
 from kfc_dask.state import stored
@@ -26,13 +31,8 @@ from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import Probes
 
 
-def _unlogged(values: np.ndarray, offset: float) -> np.ndarray:
+def unlogged(values: np.ndarray, offset: float) -> np.ndarray:
     return np.maximum(np.exp(values) - offset, 0.0)
-
-
-def _side_by_side(first: np.ndarray, support: Any, classes: bool, proba: bool) -> np.ndarray:
-    columns = [first.argmax(axis=1), *[first] * proba] if classes else [first]
-    return np.column_stack([*columns, *[support] * (support is not None)]).astype(np.float64)
 
 
 class Combiner(Protocol):
@@ -64,6 +64,7 @@ class Tuning:
     "coder",
     "imputer",
     "intake",
+    "interval_method",
 )
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -87,6 +88,7 @@ class Model:
     coder: TableCoder | None = None
     imputer: Imputer | None = None
     intake: Intake | None = None
+    interval_method: str = "spread"
     # These belong to this process, and are not saved.
     chunks: ChunkSettings = field(default_factory=ChunkSettings)
     lazy_views: bool = True
@@ -114,7 +116,8 @@ class Model:
         methods += [Model.predict_proba] * (self.classes is not None)
         if isinstance(self.combiner, Smoother):
             methods += [Model.support, Model.neighbors, Model.distances, Model.kernel_weights]
-            methods += [Model.predict_interval] * (self.classes is None)
+            regression: list[Any] = [Model.predict_interval, Model.predict_quantiles]
+            methods += regression if self.classes is None else [Model.predict_set]
         return look_up("method", {method.__name__: method for method in methods}, name)
 
     def queries(self, X: Rows, pred_X: Any = None) -> Queries:
@@ -167,11 +170,47 @@ class Model:
     def _in_own_units(self, answers: Answers) -> Answers:
         if self.log_offset is None:
             return answers
-        return replace(answers, values=answers.values.map(_unlogged, self.log_offset))
+        return replace(answers, values=answers.values.map(unlogged, self.log_offset))
 
-    def _interval(self, queries: Queries, coverage: float, sides: list[int]) -> Answers:
-        unknown = self.imputer.variance if isinstance(self.imputer, LinearImputer) else 0.0
-        return self._in_own_units(self.smoother.interval(queries, coverage, sides, unknown))
+    def distribution(self) -> Distribution:
+        return distribution_of(self.smoother, self.chunks.calibration)
+
+    def ranges(
+        self,
+        queries: Queries,
+        coverages: Sequence[float] = (),
+        levels: Sequence[float] = (),
+        with_prediction: bool = False,
+        method: str | None = None,
+    ) -> Answers:
+        """Any prediction, then the two bounds of each coverage, then the quantiles."""
+        method = self.interval_method if method is None else method
+        by_spread = look_up("interval method", {"spread": True, "quantile": False}, method)
+        coverages, parts = list(map(check_coverage, coverages)), []
+        if coverages and by_spread:
+            unknown = self.imputer.variance if isinstance(self.imputer, LinearImputer) else 0.0
+            parts.append(self.smoother.interval(queries, coverages, with_prediction, unknown))
+        else:
+            parts += [self.combiner.predict(queries, np.empty(0))] if with_prediction else []
+            levels = [
+                *(at for each in coverages for at in self.distribution().bounds(each)),
+                *levels,
+            ]
+        if levels:
+            parts.append(self.distribution().answers(self.smoother, queries, np.array(levels)))
+        return self._in_own_units(Answers.beside(parts))
+
+    def least_probabilities(self, coverage: float, per_class: bool) -> np.ndarray:
+        assert self.classes is not None
+        how = coverage, bool(per_class), self.chunks.calibration
+        return least_probabilities(self.smoother, self.classes, *how)
+
+    def member_names(self, given: Sequence[str] = ()) -> list[str]:
+        """The pool's, or else those that the columns of P were ``given``."""
+        if self.pool:
+            return list(self.pool.members)
+        width, names = len(self.space.labels), self.P_names or list(given)
+        return names if len(names) == width else [f"column {i}" for i in range(width)]
 
     def presented(self, queries: Queries) -> Rows:
         """P as users see it: checked, unscaled, and of the labels' own type."""
@@ -197,46 +236,45 @@ class Model:
         coverage: float = 0.9,
         with_prediction: bool = False,
         pred_X: Any = None,
+        interval_method: str | None = None,
         **scales: Any,
     ) -> Answers:
         if scales:
             raise ValueError("Intervals are calibrated for the fitted parameters, and no others.")
-        sides = [0] * with_prediction + [-1, 1]
-        return self._interval(self.queries(X, pred_X), coverage, sides)
-
-    def frame_columns(
-        self, interval: float | None = None, proba: bool = False, support: bool = False
-    ) -> list[str]:
-        """The names of the columns of ``predict_frame``."""
-        if interval is not None and self.classes is not None:
-            raise ValueError("An interval needs a regressor, and this is a classifier.")
-        if proba and self.classes is None:
-            raise ValueError("Probabilities need a classifier, and this is a regressor.")
-        if (support or interval is not None) and not isinstance(self.combiner, Smoother):
-            raise ValueError("Intervals and support need a model that has calibration rows.")
-        labels = self.classes.tolist() if proba and self.classes is not None else []
-        names = ["prediction", *["lower", "upper"] * (interval is not None)]
-        return names + [f"proba_{label}" for label in labels] + ["support"] * bool(support)
-
-    def predict_frame(
-        self,
-        X: Rows,
-        interval: float | None = None,
-        proba: bool = False,
-        support: bool = False,
-        pred_X: Any = None,
-    ) -> Answers:
-        """Several results from one pass of the pool. A class is its place in ``classes``."""
-        like = np.empty((0, len(self.frame_columns(interval, proba, support))))
-        queries = self.queries(X, pred_X)
-        first = (
-            self.combine(queries)
-            if interval is None
-            else self._interval(queries, interval, [0, -1, 1])
+        return self.ranges(
+            self.queries(X, pred_X), [coverage], (), with_prediction, interval_method
         )
-        rows = self.smoother.support(queries).values if support else None
-        how = self.classes is not None, proba
-        return replace(first, values=first.values.map(_side_by_side, rows, *how, like=like))
+
+    def predict_quantiles(self, X: Rows, quantiles: Any = (), pred_X: Any = None) -> Answers:
+        levels = check_quantiles(quantiles).tolist()
+        return self.ranges(self.queries(X, pred_X), levels=levels)
+
+    def predict_set(self, X: Rows, coverage: float = 0.9, per_class: bool = False) -> Answers:
+        least, shares = self.least_probabilities(coverage, per_class), self.predict_proba(X)
+        like = shares.values.like.astype(bool)
+        return replace(shares, values=shares.values.map(np.greater_equal, least, like=like))
+
+    def frame_columns(self, **wanted: Any) -> list[str]:
+        """The names of the columns of ``predict_frame``."""
+        return Wanted(**wanted).names(self.classes, isinstance(self.combiner, Smoother))
+
+    def predict_frame(self, X: Rows, pred_X: Any = None, **columns: Any) -> Answers:
+        """Several results from one pass of the pool. A class is its place in ``classes``."""
+        width, wanted = len(self.frame_columns(**columns)), Wanted(**columns)
+        queries = self.queries(X, pred_X)
+        if self.classes is None:
+            coverages = [] if wanted.interval is None else [wanted.interval]
+            first = self.ranges(queries, coverages, wanted.levels, True, wanted.interval_method)
+        else:
+            sets, like = wanted.sets, np.empty((0, width - bool(wanted.support)))
+            least = None if sets is None else self.least_probabilities(sets, wanted.per_class)
+            first = self.combine(queries)
+            first = replace(
+                first, values=first.values.map(class_columns, wanted.proba, least, like=like)
+            )
+        return Answers.beside(
+            [first, self.smoother.support(queries)] if wanted.support else [first]
+        )
 
     def support(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
         return self.smoother.rescaled(**scales).support(self.queries(X, pred_X))

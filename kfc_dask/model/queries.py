@@ -1,6 +1,6 @@
 """What a model is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -29,6 +29,10 @@ class Queries:
     blank: Rows | None = None
 
 
+def _stacked(*columns: np.ndarray) -> np.ndarray:
+    return np.column_stack(columns)
+
+
 def _unreached(sums: Sums, aggregator: Aggregator) -> int:
     reached = aggregator.reached(sums)
     return int((~reached.reshape(len(reached), -1)[:, 0]).sum())
@@ -50,6 +54,13 @@ class Answers:
     @classmethod
     def of(cls, values: Rows) -> "Answers":
         return cls(values, max(values.sizes))
+
+    @classmethod
+    def beside(cls, parts: list["Answers"]) -> "Answers":
+        """Their columns side by side, with the first's fallbacks and the finest blocks."""
+        first, like = parts[0], _stacked(*(part.values.like for part in parts))
+        values = first.values.map(_stacked, *(part.values for part in parts[1:]), like=like)
+        return replace(first, values=values, chunk=min(part.chunk for part in parts))
 
     def fallbacks(self) -> Rows | None:
         """For each block, how many of its queries no weight reached."""
