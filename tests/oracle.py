@@ -109,3 +109,11 @@ def cv_score(logs, values, folds, score=loss, min_weight=1e-300):
 def assert_close(got, expected, y, tolerance=1e-9):
     """Within ``tolerance`` of the targets' spread."""
     np.testing.assert_allclose(np.asarray(got), expected, rtol=0, atol=tolerance * np.std(y))
+
+
+def weighted_quantiles(weights, values, levels, overall, prior):
+    """For each line of weights, with ``prior`` rows spread as ``overall``: the inverted CDF."""
+    order = np.argsort(values)
+    running = np.cumsum((weights + prior * overall / overall.sum())[:, order], axis=1)
+    reached = running[:, None, :] >= np.asarray(levels)[:, None] * running[:, -1:, None] - 1e-12
+    return values[order][reached.argmax(axis=2)]

@@ -40,7 +40,8 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     distance, kernel, aggregator, loss : str or callable
         Components by name, or your own NumPy ``distance(A, B)``, ``kernel(u)`` or
         ``loss(y_true, y_pred)``. The aggregator ``residual_mean`` smooths the residuals of a ridge
-        stack instead of the targets.
+        stack instead of the targets. ``loss="quantile"`` only picks the bandwidth of a mean: for
+        quantiles, call ``predict_quantiles``.
     distance_params, kernel_params, aggregator_params, loss_params : dict, optional
         Their parameters.
     opt_method : {"grid", "grad"}, default="grid"

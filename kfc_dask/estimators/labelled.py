@@ -11,6 +11,7 @@ import pandas as pd
 from kfc_dask.arrays.grids import Grid
 from kfc_dask.arrays.inputs import block_rows
 from kfc_dask.arrays.labels import decode
+from kfc_dask.model.frames import Wanted, set_columns
 from kfc_dask.model.model import Model
 
 
@@ -19,7 +20,7 @@ def _labelled(frame: pd.DataFrame, classes: np.ndarray | None) -> pd.DataFrame:
         return frame
     # Of one type in every partition, even an empty one.
     labels = pd.Series(classes).array.take(frame["prediction"].to_numpy(np.intp))
-    return frame.assign(prediction=labels)
+    return frame.assign(prediction=labels).astype(dict.fromkeys(set_columns(frame), bool))
 
 
 def _lazy_frame(values: Any, names: list[str], classes: np.ndarray | None, X: Any) -> Any:
@@ -39,8 +40,12 @@ class LabelledResults:
         X: Any,
         *,
         interval: float | None = None,
+        quantiles: Any = None,
         proba: bool = False,
         support: bool = False,
+        sets: float | None = None,
+        per_class: bool = False,
+        interval_method: str | None = None,
         pred_X: Any = None,
     ) -> Any:
         """Several results as named columns, from one pass over X and the base estimators.
@@ -50,10 +55,18 @@ class LabelledResults:
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         interval : float, optional
             Adds ``lower`` and ``upper``, the bounds of this coverage.
+        quantiles : list of float, optional
+            Adds a column such as ``q0.05`` for each.
         proba : bool, default=False
             Adds ``proba_<class>`` for each class.
         support : bool, default=False
             Adds ``support``, the effective number of neighbours.
+        sets : float, optional
+            Adds ``set_<class>`` for each class: whether it is in the set of this coverage.
+        per_class : bool, default=False
+            As for ``predict_set``.
+        interval_method : {"spread", "quantile"}, optional
+            The ``method`` of ``predict_interval``.
         pred_X : optional
             For MixCOBRA, as in its ``predict``.
 
@@ -63,10 +76,10 @@ class LabelledResults:
             ``prediction`` and those columns. pandas with the index of X, or Polars for Polars.
             Lazy input gives a Dask DataFrame, with the partitions and index of X if it has any.
         """
+        wanted = vars(Wanted(interval, quantiles, proba, support, sets, per_class, interval_method))
         model = self.fitted_model()
-        names = model.frame_columns(interval, proba, support)
-        wanted = {"interval": interval, "proba": proba, "support": support, "pred_X": pred_X}
-        values = self.answer(Model.predict_frame, X, **wanted)
+        names = model.frame_columns(**wanted)
+        values = self.answer(Model.predict_frame, X, pred_X=pred_X, **wanted)
         if dask.is_dask_collection(values):
             return _lazy_frame(values, names, model.classes, X)
         index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
@@ -80,8 +93,12 @@ class LabelledResults:
         dim: str,
         *,
         interval: float | None = None,
+        quantiles: Any = None,
         proba: bool = False,
         support: bool = False,
+        sets: float | None = None,
+        per_class: bool = False,
+        interval_method: str | None = None,
     ) -> Any:
         """``predict_frame`` for a labelled array of any number of dimensions.
 
@@ -90,7 +107,7 @@ class LabelledResults:
         X : xarray.DataArray
         dim : str
             The dimension that holds the columns, such as an ensemble's members.
-        interval, proba, support
+        interval, quantiles, proba, support, sets, per_class, interval_method
             As for ``predict_frame``.
 
         Returns
@@ -99,14 +116,15 @@ class LabelledResults:
             Lazy, with a variable for each result on the other dimensions and their coordinates.
         """
         model, grid = self.fitted_model(), Grid.of(X, dim)
-        names, table = model.frame_columns(interval, proba, support), grid.table()
-        wanted = {"interval": interval, "proba": proba, "support": support}
+        wanted = vars(Wanted(interval, quantiles, proba, support, sets, per_class, interval_method))
+        names, table = model.frame_columns(**wanted), grid.table()
         values = self.answer(
             Model.predict_frame,
             table if table.chunks else table.chunk({table.dims[0]: block_rows(table.shape[1])}),
             **wanted,
         )
         columns = {name: values[:, at] for at, name in enumerate(names)}
+        columns |= {name: columns[name].astype(bool) for name in set_columns(names)}
         if (classes := model.classes) is not None:
             columns["prediction"] = values[:, 0].map_blocks(decode, known=classes, meta=classes[:0])
         return grid.dataset(columns)

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
-from sklearn.base import is_regressor
+import pandas as pd
+from sklearn.base import is_classifier, is_regressor
 from sklearn.utils.metaestimators import available_if
 
+from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.model import reasons
 from kfc_dask.model.model import Model
 
 
@@ -19,10 +24,16 @@ def _has_intervals(estimator: Any) -> bool:
     return is_regressor(estimator) and estimator.smooths()
 
 
+def _has_sets(estimator: Any) -> bool:
+    return is_classifier(estimator) and estimator.smooths()
+
+
 class KernelMethods:
     """What the kernel weights tell beside the prediction, where the estimator ``smooths``."""
 
     answer: Callable[..., Any]
+    fitted_model: Callable[[], Model]
+    model_input: Callable[[Any], Rows]
 
     @available_if(has_calibration_rows)
     def neighbors(self, X: Any, k: int = 10, **overrides: Any) -> tuple[Any, Any]:
@@ -48,6 +59,40 @@ class KernelMethods:
         return both[:, :k].astype(np.int64), both[:, k:]
 
     @available_if(has_calibration_rows)
+    def explain(self, X: Any, k: int = 10, *, pred_X: Any = None) -> Any:
+        """The parts that add up to each prediction, or to the probability of its class.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        k : int, default=10
+            The nearest rows that are listed one by one; at most 1,000. A model without a local
+            correction lists none.
+        pred_X : optional
+            For MixCOBRA, as in its ``predict``.
+
+        Returns
+        -------
+        DataFrame
+            A Dask DataFrame for lazy input. ``query`` is the position in X. ``part`` is
+            ``intercept``, ``member`` for each member of a stack, ``neighbor``, or ``others`` for
+            all other rows together. ``name`` is a member's name, or a row's id or number.
+            ``contribution`` is how far the part moves the answer. Rows also have their ``share``
+            of the weight, and their ``target``.
+        """
+        model, table = self.fitted_model(), as_table(X)
+        members = model.member_names(getattr(self, "feature_names_in_", ()))
+        parts = reasons.explain(model, self.model_input(table), k, members, pred_X)
+        if table.eager and (pred_X is None or as_table(pred_X, "pred_X").eager):
+            return pd.concat(parts.blocks("explaining"))
+        import dask.dataframe as dd  # slow to import, and workers need it only with such input
+
+        types = reasons.column_types(model.classes)
+        with dask.config.set({"dataframe.convert-string": False}):  # row numbers stay numbers
+            blocks = parts.array().to_delayed(optimize_graph=False).tolist()
+            return dd.from_delayed(blocks, pd.DataFrame(columns=list(types)).astype(types))
+
+    @available_if(has_calibration_rows)
     def support(self, X: Any, **overrides: Any) -> np.ndarray | da.Array:
         """The effective number of neighbours, (sum w)^2 / sum w^2, by the exact sum.
 
@@ -66,18 +111,23 @@ class KernelMethods:
 
     @available_if(_has_intervals)
     def predict_interval(
-        self, X: Any, coverage: float = 0.9, *, pred_X: Any = None
+        self, X: Any, coverage: float = 0.9, method: str | None = None, *, pred_X: Any = None
     ) -> np.ndarray | da.Array:
-        """Bounds around the prediction that hold the target with about this probability.
+        """Bounds that hold the target with about this probability.
 
-        The width follows the neighbours' spread, and grows where few are near and the base models
-        disagree. Its scale comes from held-out calibration rows, so the coverage holds on average
-        over queries like those, and not for each query.
+        They are calibrated on held-out calibration rows, so the coverage holds on average over
+        queries like those, and not for each query.
 
         Parameters
         ----------
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         coverage : float, default=0.9
+        method : {"spread", "quantile"}, optional
+            ``"spread"`` is symmetric around the prediction. Its width follows the neighbours'
+            spread, and grows where few are near and the base models disagree. ``"quantile"``
+            calibrates each tail of the distribution of ``predict_quantiles`` on its own, so it
+            follows a skewed target. That is the Auto regressor's default, and ``"spread"`` the
+            others'.
         pred_X : optional
             For MixCOBRA, as in its ``predict``.
 
@@ -86,4 +136,51 @@ class KernelMethods:
         ndarray or dask.array.Array of shape (queries, 2)
             The lower and the upper bound.
         """
-        return self.answer(Model.predict_interval, X, coverage=coverage, pred_X=pred_X)
+        how = {"coverage": coverage, "interval_method": method, "pred_X": pred_X}
+        return self.answer(Model.predict_interval, X, **how)
+
+    @available_if(_has_intervals)
+    def predict_quantiles(
+        self, X: Any, quantiles: Any, *, pred_X: Any = None
+    ) -> np.ndarray | da.Array:
+        """Quantiles of each query's kernel-weighted distribution. They never cross.
+
+        The distribution is of the neighbours' targets, or of their residuals around the stack,
+        blended with the overall one where weight is thin. The first call tunes its neighbourhoods,
+        even for lazy input, and ``save`` then keeps them.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        quantiles : list of float
+            Up to 1,000 levels between 0 and 1, in any order.
+        pred_X : optional
+            For MixCOBRA, as in its ``predict``.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (queries, len(quantiles))
+        """
+        return self.answer(Model.predict_quantiles, X, quantiles=quantiles, pred_X=pred_X)
+
+    @available_if(_has_sets)
+    def predict_set(
+        self, X: Any, coverage: float = 0.9, per_class: bool = False
+    ) -> np.ndarray | da.Array:
+        """A set of classes that holds the true one with about this probability.
+
+        A set is empty where no class is as likely as held-out rows' true classes mostly were.
+
+        Parameters
+        ----------
+        X : array-like, Dask collection or Zarr array of shape (queries, features)
+        coverage : float, default=0.9
+        per_class : bool, default=False
+            The coverage holds within each class. Otherwise a rare class may never be in a set.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of bool, of shape (queries, classes)
+            In ``classes_`` order.
+        """
+        return self.answer(Model.predict_set, X, coverage=coverage, per_class=per_class)

@@ -107,7 +107,7 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
     intake = data.intake(tables.intake)
     model = replace(model, coder=coder, imputer=imputer, intake=intake, lazy_views=tables.is_lazy)
     return {
-        "model_": model,
+        "model_": replace(model, interval_method="quantile"),
         "stack_": learned.stack,
         "summary_": _summary(learned, model, name).reset_index(),
     }
