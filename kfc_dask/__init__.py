@@ -5,6 +5,8 @@ from kfc_dask.cluster.tuner import ChunkTuning, tune_chunks
 from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.displays import (
     BaseModelsDisplay,
+    CoverageDisplay,
+    DistributionDisplay,
     MetricDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
@@ -25,6 +27,7 @@ from kfc_dask.helpers import (
 from kfc_dask.kfc import KFCClassifier, KFCProcedure, KFCRegressor
 from kfc_dask.loading import load, open_predictions
 from kfc_dask.store.arrays import DamagedError
+from kfc_dask.uncertainty import score_uncertainty
 
 register_old_modules()
 
@@ -35,7 +38,9 @@ __all__ = [
     "BaseModelsDisplay",
     "ChunkTuning",
     "CombinedClassifier",
+    "CoverageDisplay",
     "DamagedError",
+    "DistributionDisplay",
     "GradientCOBRA",
     "KFCClassifier",
     "KFCProcedure",
@@ -58,5 +63,6 @@ __all__ = [
     "pairwise_distances",
     "predict_estimators",
     "resolve_training_context",
+    "score_uncertainty",
     "tune_chunks",
 ]

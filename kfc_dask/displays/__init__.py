@@ -1,12 +1,16 @@
 """Pictures of a fitted model, in scikit-learn's Display style. They need the plot extra."""
 
 from kfc_dask.displays.accuracy import BaseModelsDisplay, PredictionDisplay
+from kfc_dask.displays.coverage import CoverageDisplay
+from kfc_dask.displays.distribution import DistributionDisplay
 from kfc_dask.displays.metric import MetricDisplay
 from kfc_dask.displays.reliability import ReliabilityDisplay
 from kfc_dask.displays.tuning import TuningDisplay
 
 __all__ = [
     "BaseModelsDisplay",
+    "CoverageDisplay",
+    "DistributionDisplay",
     "MetricDisplay",
     "PredictionDisplay",
     "ReliabilityDisplay",
