@@ -190,6 +190,10 @@ def fit(
         bool,
         typer.Option("--log-target", help="Fit the logarithm; results keep the target's unit."),
     ] = False,
+    with_quantiles: Annotated[
+        bool,
+        typer.Option("--with-quantiles", help="Tune quantiles now, and not in each later command."),
+    ] = False,
 ) -> None:
     """Fit a model on a table and save it."""
     seed = secrets.randbelow(2**31) if seed is None else seed
@@ -231,6 +235,8 @@ def fit(
             )
         if log_target and classes:
             raise ValueError("--log-target is for regression, and this is a classifier.")
+        if with_quantiles and (classes or not ensemble.smooths()):
+            raise ValueError("--with-quantiles is for a regressor that has calibration rows.")
         roles = find_roles(table, {"weight": weight, "groups": groups, "id": row_id, "time": time})
         kinds = choose_features(table, target, features or [], drop or [], text or [], roles)
         if as_predictions:
@@ -246,6 +252,8 @@ def fit(
         rows = FitData(preprocessing.apply(X), known.y, total=len(whole), **known.arguments)
         rows = replace(rows, as_predictions=as_predictions)
         _fit(ensemble, rows, preprocessing, split_ratio, working.url)
+        if with_quantiles:
+            ensemble.fitted_model().distribution()
         ensemble.save(model)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
     summary = (

@@ -13,6 +13,7 @@ from distributed import KilledWorker
 
 from kfc_dask.cli.console import err
 from kfc_dask.cli.demo import demo
+from kfc_dask.cli.explain import explain
 from kfc_dask.cli.fit import fit
 from kfc_dask.cli.inspect import inspect
 from kfc_dask.cli.predict import predict
@@ -23,7 +24,7 @@ from kfc_dask.cli.update import update
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (fit, update, predict, score, inspect, tune_chunks, demo):
+for command in (fit, update, predict, explain, score, inspect, tune_chunks, demo):
     app.command()(command)
 
 

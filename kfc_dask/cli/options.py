@@ -26,6 +26,11 @@ Data = Annotated[str, typer.Argument(help="Parquet or CSV (a file, folder or glo
 Model = Annotated[str, typer.Argument(help="A saved model's directory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Trust = Annotated[list[str] | None, typer.Option(help="A type that the model may hold.")]
+IntervalMethod = Annotated[
+    Literal["spread", "quantile"] | None,
+    typer.Option(help="Symmetric, or skewed as the target is. By default the model's."),
+]
+PerClass = Annotated[bool, typer.Option("--per-class", help="Sets that cover within each class.")]
 Weight = Annotated[str | None, _in("Rows", "The column with each row's weight.")]
 Groups = Annotated[str | None, _in("Rows", "The column whose equal values keep rows together.")]
 Id = Annotated[

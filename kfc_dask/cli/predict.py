@@ -15,9 +15,11 @@ from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cli.projection import warn_if_long
+from kfc_dask.cli.request import levels_in, request_for
 from kfc_dask.cluster.tuner import read_chunks, workload_of
 from kfc_dask.estimators.streaming import identity_of
 from kfc_dask.loading import load
+from kfc_dask.model.frames import Wanted, set_columns
 from kfc_dask.store.datasets import array_name, existing_dataset, write_dataset
 from kfc_dask.store.fingerprints import rows_fingerprint
 from kfc_dask.store.locations import Location
@@ -50,36 +52,6 @@ def _working_array(
     return array
 
 
-def _request(
-    model: Any,
-    proba: bool,
-    interval: float | None,
-    support: bool,
-    neighbors: int | None,
-    dataset: bool,
-) -> tuple[str, dict[str, Any], list[str]]:
-    """The method, its arguments, and the names of its columns."""
-    results = proba + support + (interval is not None)
-    if results and neighbors is not None:
-        raise ValueError("--neighbors cannot be combined with --proba, --interval or --support.")
-    if proba and not is_classifier(model):
-        raise ValueError(f"--proba needs a classifier, and this is {type(model).__name__}.")
-    if interval is not None and is_classifier(model):
-        raise ValueError(f"--interval needs a regressor, and this is {type(model).__name__}.")
-    if results > 1 or (dataset and neighbors is None):
-        wanted: dict[str, Any] = {"interval": interval, "proba": proba, "support": support}
-        return "predict_frame", wanted, model.fitted_model().frame_columns(**wanted)
-    if proba:
-        return "predict_proba", {}, [f"probability_{label}" for label in model.classes_]
-    if interval is not None:
-        arguments = {"coverage": interval, "with_prediction": True}
-        return "predict_interval", arguments, ["prediction", "lower", "upper"]
-    if neighbors is not None:
-        names = [f"{part}_{i + 1}" for part in ("neighbor", "share") for i in range(neighbors)]
-        return "neighbors", {"k": neighbors}, names
-    return ("support", {}, ["support"]) if support else ("predict", {}, ["prediction"])
-
-
 def _frame(
     values: np.ndarray, names: list[str], classes: np.ndarray | None, kept: pd.DataFrame | None
 ) -> pd.DataFrame:
@@ -87,6 +59,7 @@ def _frame(
     values = values.astype(object) if values.dtype.kind == "T" else values
     frame = pd.DataFrame(values.reshape(len(values), len(names)), columns=names)
     frame = frame.astype({name: np.int64 for name in names if name.startswith("neighbor_")})
+    frame = frame.astype(dict.fromkeys(set_columns(names), bool))
     if classes is not None:
         frame["prediction"] = decode(values[:, 0], classes)
     return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
@@ -124,7 +97,8 @@ def _identifiers(block: pd.DataFrame, name: str, dtype: np.dtype) -> np.ndarray:
 
 def _column(rows: Rows, name: str) -> Rows:
     dtype = rows.like[name].dtype
-    like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if dtype.kind in "iuf" else object)
+    plain = dtype.kind in "iuf" or (dtype == np.bool_ and set_columns([name]))
+    like = np.empty(0, getattr(dtype, "numpy_dtype", dtype) if plain else object)
     return rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
 
 
@@ -179,6 +153,10 @@ def predict(
     dataset: Annotated[
         bool, typer.Option("--dataset", help="An array for each column, for xarray.open_zarr.")
     ] = False,
+    quantiles: Annotated[str | None, typer.Option(help="Levels such as 0.05,0.5,0.95.")] = None,
+    sets: Annotated[float | None, typer.Option(help="Sets of classes of this coverage.")] = None,
+    per_class: options.PerClass = False,
+    interval_method: options.IntervalMethod = None,
 ) -> None:
     """Predict every row of a table, in its order."""
     where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
@@ -187,7 +165,10 @@ def predict(
     ensemble = load(model, trust or ())
     if ensemble.smooths():
         getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
-    method, arguments, names = _request(ensemble, proba, interval, support, neighbors, dataset)
+    wanted = Wanted(
+        interval, levels_in(quantiles), proba, support, sets, per_class, interval_method
+    )
+    method, arguments, names = request_for(ensemble, wanted, neighbors, dataset)
 
     setting = options.Setting(
         cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row

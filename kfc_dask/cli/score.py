@@ -1,5 +1,6 @@
 """``kfc-dask score``: the aggregate beside each base model."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,10 +8,11 @@ import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
-from kfc_dask.cli.console import show
+from kfc_dask.cli.console import err, show
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.displays import (
     BaseModelsDisplay,
+    CoverageDisplay,
     MetricDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
@@ -19,6 +21,7 @@ from kfc_dask.displays import (
 from kfc_dask.displays.base import pyplot
 from kfc_dask.evaluation import compare_with_base_models
 from kfc_dask.loading import load
+from kfc_dask.model.ranked import TooFewRows, check_coverage
 from kfc_dask.tables.roles import Labelled, find_roles
 from kfc_dask.tables.selection import (
     find_columns,
@@ -27,6 +30,9 @@ from kfc_dask.tables.selection import (
     unseen_categories,
     wanted_names,
 )
+from kfc_dask.uncertainty import score_uncertainty
+
+_DRAWN_COVERAGES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
 def _check_picture(file: Path) -> None:
@@ -37,15 +43,30 @@ def _check_picture(file: Path) -> None:
         )
 
 
-def _draw(model: Any, X: Any, y: Any, scores: Any, file: Path) -> None:
-    more: list[Any] = [kind for kind in (TuningDisplay, MetricDisplay) if kind.suits(model)]
-    count = 2 + len(more)
-    figure, axes = pyplot().subplots(1, count, figsize=(5.4 * count, 4.2), layout="constrained")
-    BaseModelsDisplay(scores).plot(axes[0])
+def _uncertainty(model: Any, X: Any, y: Any, coverages: list[float], how: dict[str, Any]) -> Any:
+    """None for a model that has no calibration rows, or too few."""
+    try:
+        return score_uncertainty(model, X, y, coverages, **how) if model.smooths() else None
+    except TooFewRows as refusal:
+        err.print(f"Coverage is not scored. {refusal}")
+        return None
+
+
+def _draw(model: Any, X: Any, y: Any, scores: Any, covered: Any, file: Path) -> None:
     answers = ReliabilityDisplay if is_classifier(model) else PredictionDisplay
-    answers.from_estimator(model, X, y, ax=axes[1])
-    for kind, ax in zip(more, axes[2:], strict=True):
-        kind.from_estimator(model, ax=ax)
+    panels: list[Any] = [
+        BaseModelsDisplay(scores).plot,
+        partial(answers.from_estimator, model, X, y),
+    ]
+    more: list[Any] = [TuningDisplay, MetricDisplay]
+    panels += [partial(kind.from_estimator, model) for kind in more if kind.suits(model)]
+    panels += [] if covered is None else [CoverageDisplay(covered).plot]
+    down, across = (2, 2) if len(panels) == 4 else (1, len(panels))
+    _, axes = pyplot().subplots(
+        down, across, figsize=(5.4 * across, 4.2 * down), layout="constrained"
+    )
+    for panel, ax in zip(panels, axes.flat, strict=True):
+        figure = panel(ax=ax).figure_
     figure.savefig(file)
 
 
@@ -66,8 +87,12 @@ def score(
     sep: options.Sep = None,
     header_row: options.HeaderRow = None,
     weight: options.Weight = None,
+    coverage: Annotated[float, typer.Option(help="Of the intervals or sets to score.")] = 0.9,
+    interval_method: options.IntervalMethod = None,
+    per_class: options.PerClass = False,
 ) -> None:
-    """Score a model and its base models on a table with targets."""
+    """Score a model, its base models and its intervals or sets on a table with targets."""
+    check_coverage(coverage)
     if plot:
         _check_picture(plot)
         refuse_overlap([plot], data, model, cluster)
@@ -82,9 +107,16 @@ def score(
         whole = model_input(table, ensemble, [target, *roles.values()])
         rows = Labelled.read(table, whole, target, kind, is_classifier(ensemble), roles)
         X, y = rows.X, rows.y
-        scores = compare_with_base_models(ensemble, X, y, sample_weight=rows.columns.get("weight"))
+        weights = rows.columns.get("weight")
+        scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
+        how = {"method": interval_method, "per_class": per_class, "sample_weight": weights}
+        drawn = [each for each in _DRAWN_COVERAGES if plot and each < coverage]
+        covered = _uncertainty(ensemble, X, y, [*drawn, coverage], how)
         unseen = unseen_categories(table, ensemble)
         if plot:
-            _draw(ensemble, X, y, scores, plot)
+            _draw(ensemble, X, y, scores, covered, plot)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs
-    show(counts | unseen | {"scores": scores.reset_index()}, as_json)
+    result = counts | unseen | {"scores": scores.reset_index()}
+    if covered is not None:
+        result["uncertainty"] = covered.iloc[-1:].reset_index().assign(**covered.attrs)
+    show(result, as_json)
