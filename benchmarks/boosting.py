@@ -20,7 +20,7 @@ from benchmarks.measure import report, timed
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 
 
-def _split(X, y, seed, classes=False):
+def split(X, y, seed, classes=False):
     y = np.asarray(y)
     train, test = train_test_split(
         np.arange(len(y)), test_size=0.2, random_state=seed, stratify=y if classes else None
@@ -33,7 +33,7 @@ def _split(X, y, seed, classes=False):
     )
 
 
-def _megabytes(model):
+def megabytes(model):
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file()) / 1e6
@@ -45,12 +45,12 @@ def _stack_alone(model, Q):
 
 
 def regress(X, y, seed):
-    (X, y, Q), numbers, truth = _split(X, y, seed)
+    (X, y, Q), numbers, truth = split(X, y, seed)
     model = AutoCOBRARegressor(random_state=seed)
     ours, guess = timed(lambda: model.fit(X, y).predict(Q))
     theirs, rival = timed(lambda: baseline.bagged(*numbers))
-    size, some = _megabytes(model), slice(20_000)
-    low, high = model.predict_interval(Q[some]).T
+    size, some = megabytes(model), slice(20_000)
+    low, high = model.predict_interval(Q[some], method="spread").T
     return {
         "LightGBM": rmse(truth, rival),
         "stack": rmse(truth, _stack_alone(model, Q)) / rmse(truth, rival),
@@ -63,7 +63,7 @@ def regress(X, y, seed):
 
 
 def classify(X, y, seed):
-    (X, y, Q), numbers, truth = _split(X, y, seed, classes=True)
+    (X, y, Q), numbers, truth = split(X, y, seed, classes=True)
     model = AutoCOBRAClassifier(random_state=seed)
     ours, shares = timed(lambda: model.fit(X, y).predict_proba(Q))
     theirs, rival = timed(lambda: baseline.bagged(*numbers, classes=True))
@@ -78,19 +78,19 @@ def classify(X, y, seed):
         "log loss": logs / its_logs,
         "our seconds": ours,
         "its seconds": theirs,
-        "MB": _megabytes(model),
+        "MB": megabytes(model),
     }
 
 
 def compare_boosters(X, y, seed):
-    _, numbers, truth = _split(X, y, seed)
+    _, numbers, truth = split(X, y, seed)
     theirs, rival = timed(lambda: baseline.bagged(*numbers))
     other, guess = timed(lambda: baseline.bagged(*numbers, booster=baseline.scikit_learn))
     ratio = rmse(truth, guess) / rmse(truth, rival)
     return {"scikit-learn": ratio, "our seconds": other, "its seconds": theirs}
 
 
-def _own(path):
+def own_table(path):
     table = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path)
     return table.iloc[:, :-1], table.iloc[:, -1]
 
@@ -105,7 +105,7 @@ def main():
     warnings.simplefilter("ignore")
     warm = tables.RAW_REGRESSION["diabetes"]()
     AutoCOBRARegressor().fit(*warm).predict(warm[0])
-    own = {path.stem: lambda path=path: _own(path) for path in options.files}
+    own = {path.stem: lambda path=path: own_table(path) for path in options.files}
     jobs = [(regress, own | tables.RAW_REGRESSION), (classify, tables.RAW_CLASSIFICATION)]
     for run, group in [(compare_boosters, jobs[0][1])] if options.boosters else jobs:
         for name in filter(lambda name: name in (options.only or group), group):

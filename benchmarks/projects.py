@@ -55,10 +55,14 @@ def days():
     # Calibrating takes seconds after each update, so intervals are asked for on every eighth day.
     later = np.unique(day[~past])
     checked = np.isin(day, later[::8])
-    guesses, bounds, updating = [model.predict(X[~past])], [model.predict_interval(X[checked])], 0.0
+    guesses, bounds, updating = (
+        [model.predict(X[~past])],
+        [model.predict_interval(X[checked], method="spread")],
+        0.0,
+    )
     for today in (day == each for each in later):
         guesses.append(model.predict(X[today]))
-        bounds += [model.predict_interval(X[today])] if checked[today][0] else []
+        bounds += [model.predict_interval(X[today], method="spread")] if checked[today][0] else []
         updating += timed(lambda today=today: model.update(X[today], y[today]))[0]
     for name, parts in {"left alone": slice(1), "updated daily": slice(1, None)}.items():
         error = rmse(y[~past], np.concatenate(guesses[parts]))
