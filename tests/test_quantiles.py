@@ -186,6 +186,12 @@ def test_a_saved_model_tunes_alike_and_keeps_what_it_tuned(auto, tmp_path, monke
     assert (loaded.predict_quantiles(Q[:5], [0.99])[:, 0] > new[:5] + 40).all()
 
 
+def test_chunks_can_be_tuned_for_quantiles(auto):
+    how = {"method": "predict_quantiles", "quantiles": LEVELS, "time_budget": 0.1}
+    tuning = kfc_dask.tune_chunks(auto, skewed(50, 3)[0], calibration_chunks=[500], **how)
+    assert tuning.best["calibration_chunk"] == 500
+
+
 def test_quantiles_on_a_cluster_and_into_zarr(predictions, client, tmp_path):
     P, y, Q = predictions
     expected = fitted(P, y, aggregator="residual_mean", n_cv=2).predict_quantiles(Q, LEVELS)

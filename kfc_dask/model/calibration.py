@@ -143,11 +143,16 @@ class CalibrationSet:
         )
 
     def first(self, count: int) -> "CalibrationSet":
-        parts: list[Rows] = []
-        for segment in self.segments:
-            if (wanted := min(count - sum(map(len, parts)), len(segment))) > 0:
-                parts.append(segment.current(self._weighted).window(0, wanted))
-        return CalibrationSet.of(chain(parts))
+        segments: list[Segment] = []
+        for each in self.segments:
+            if (wanted := min(count - sum(map(len, segments)), len(each))) > 0:
+                kept = each.traits and each.left_of(each.traits).window(0, wanted)
+                segments.append(
+                    Segment(each.current(self._weighted).window(0, wanted), traits=kept)
+                )
+        traits = [each.traits for each in segments if each.traits]
+        rows = chain([each.rows for each in segments])
+        return CalibrationSet.of(rows, traits=chain(traits) if traits else None)
 
     def without_first(self, count: int) -> "CalibrationSet":
         segments = []

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from distributed import LocalCluster
 
-from kfc_dask.arrays.blocks import Block, take
+from kfc_dask.arrays.blocks import Block, Records, take
 from kfc_dask.arrays.execute import active_client, stream
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows, chain
@@ -24,7 +24,8 @@ HELD_BYTES = 256_000_000
 
 
 def is_small(rows: Rows) -> bool:
-    return 8 * len(rows) * (rows.cells + 1) <= HELD_BYTES
+    size = 4 if isinstance(rows.like, Records) and rows.like.points.dtype == np.float32 else 8
+    return len(rows) * (size * rows.cells + 8) <= HELD_BYTES
 
 
 def hold(rows: Rows, stage: str, label: str = "rows") -> Rows:
