@@ -17,6 +17,8 @@ from kfc_dask.fitting.row_columns import weight_column
 from kfc_dask.model.model import Model
 from kfc_dask.model.ranked import check_coverage
 
+SCORED_ROWS = 20_000
+
 
 def _of_intervals(model: Model, X: Rows, y: np.ndarray, coverages: list[float], method: Any) -> Any:
     levels = np.array([[(1 - each) / 2, 0.5, (1 + each) / 2] for each in coverages])
@@ -52,7 +54,7 @@ def score_uncertainty(
     method: str | None = None,
     per_class: bool = False,
     sample_weight: Any = None,
-    subsample: int = 20_000,
+    subsample: int = SCORED_ROWS,
 ) -> pd.DataFrame:
     """Score a regressor's intervals and quantiles, or a classifier's sets.
 

@@ -40,7 +40,8 @@ def test_a_regressor_of_the_logarithm(run, tmp_path, monkeypatch):
         price.between(found["lower"] - 1e-9, found["upper"] + 1e-9).mean(), abs=0.01
     )
     assert scores["width"] == pytest.approx((found["upper"] - found["lower"]).mean())
-    assert "uncertainty" not in run("score", "m", "s.parquet", "--coverage", 0.9999)
+    for flag in ("--coverage=0.9999", "--no-uncertainty"):
+        assert "uncertainty" not in run("score", "m", "s.parquet", flag)
 
     told = run("explain", "m", "s.parquet", "--row", 7, "--neighbors", 3)
     parts = pd.DataFrame(told["parts"])

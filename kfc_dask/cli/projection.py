@@ -19,7 +19,9 @@ _ADVICE = {
 }
 
 
-def warn_if_long(what: str, pairs: float, width: int, model: Any, passes: int = 1) -> None:
+def warn_if_long(
+    what: str, pairs: float, width: int, model: Any, passes: int = 1, advice: str | None = None
+) -> None:
     """Project from this machine's speed on a small block; base estimators come on top."""
     weighting = Weighting(resolve_distance("euclidean"), resolve_kernel("rbf"))
     points = np.random.default_rng(0).random((4096, width))
@@ -31,7 +33,8 @@ def warn_if_long(what: str, pairs: float, width: int, model: Any, passes: int = 
     )
     if seconds > _LONG_SECONDS:
         algorithm = getattr(getattr(model, "cstep_", model), "algorithm", None)
-        advice = "" if algorithm in ("tree", "auto") else _ADVICE[algorithm is not None]
+        if advice is None:
+            advice = "" if algorithm in ("tree", "auto") else _ADVICE[algorithm is not None]
         err.print(
             f"{what} sums over {pairs:.1e} pairs exactly: about {duration(seconds)}. {advice}"
         )

@@ -10,6 +10,7 @@ from sklearn.base import is_classifier
 from kfc_dask.cli import options
 from kfc_dask.cli.console import err, show
 from kfc_dask.cli.overlap import refuse_overlap
+from kfc_dask.cli.projection import warn_if_long
 from kfc_dask.displays import (
     BaseModelsDisplay,
     CoverageDisplay,
@@ -30,9 +31,11 @@ from kfc_dask.tables.selection import (
     unseen_categories,
     wanted_names,
 )
-from kfc_dask.uncertainty import score_uncertainty
+from kfc_dask.uncertainty import SCORED_ROWS, score_uncertainty
 
 _DRAWN_COVERAGES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
+# Tuning a distribution costs about as much as this many queries.
+_TUNING_ROWS = 30_000
 
 
 def _check_picture(file: Path) -> None:
@@ -45,8 +48,16 @@ def _check_picture(file: Path) -> None:
 
 def _uncertainty(model: Any, X: Any, y: Any, coverages: list[float], how: dict[str, Any]) -> Any:
     """None for a model that has no calibration rows, or too few."""
+    if not model.smooths():
+        return None
+    if not is_classifier(model):
+        smoother = model.fitted_model().smoother
+        rows, tuning = smoother.calibration.rows, smoother.distribution.value is None
+        queries = min(len(X), SCORED_ROWS) + tuning * min(len(rows), _TUNING_ROWS)
+        advice = "--no-uncertainty leaves that out."
+        warn_if_long("Scoring quantiles", queries * len(rows), rows.width, model, advice=advice)
     try:
-        return score_uncertainty(model, X, y, coverages, **how) if model.smooths() else None
+        return score_uncertainty(model, X, y, coverages, **how)
     except TooFewRows as refusal:
         err.print(f"Coverage is not scored. {refusal}")
         return None
@@ -90,6 +101,7 @@ def score(
     coverage: Annotated[float, typer.Option(help="Of the intervals or sets to score.")] = 0.9,
     interval_method: options.IntervalMethod = None,
     per_class: options.PerClass = False,
+    uncertainty: Annotated[bool, typer.Option(help="Score intervals or sets too.")] = True,
 ) -> None:
     """Score a model, its base models and its intervals or sets on a table with targets."""
     check_coverage(coverage)
@@ -111,7 +123,7 @@ def score(
         scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
         how = {"method": interval_method, "per_class": per_class, "sample_weight": weights}
         drawn = [each for each in _DRAWN_COVERAGES if plot and each < coverage]
-        covered = _uncertainty(ensemble, X, y, [*drawn, coverage], how)
+        covered = _uncertainty(ensemble, X, y, [*drawn, coverage], how) if uncertainty else None
         unseen = unseen_categories(table, ensemble)
         if plot:
             _draw(ensemble, X, y, scores, covered, plot)
