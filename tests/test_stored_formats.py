@@ -58,6 +58,25 @@ def test_stored_models_answer_alike_when_saved_again(path, tmp_path):
     assert_as_recorded(kfc_dask.load(tmp_path / "new"), read(path))
 
 
+@each("*.json")
+def test_stored_models_have_reasons_and_quantiles_or_sets(path):
+    model, case = kfc_dask.load(path.with_suffix("")), read(path)
+    if not model.smooths():
+        assert not hasattr(model, "explain")
+        return
+    X, arguments = (case["X"], {}) if "answers" in case else recording.queries(case)
+    totals = model.explain(X, 2, **arguments).groupby("query")["contribution"].sum()
+    if hasattr(model, "classes_"):
+        shares, sets = model.predict_proba(X), model.predict_set(X, 0.8)
+        np.testing.assert_allclose(totals, shares.max(axis=1))
+        assert shares[sets].min(initial=1) > shares[~sets].max()
+    else:
+        guess = model.predict(X, **arguments)
+        np.testing.assert_allclose(totals, guess)
+        low, high = model.predict_quantiles(X, [0.02, 0.98], **arguments).T
+        assert np.mean((low < guess) & (guess < high)) > 0.8
+
+
 @each("tree-blocks.json")
 def test_a_stored_model_can_be_saved_over_itself(path, tmp_path):
     folder = shutil.copytree(path.with_suffix(""), tmp_path / "model")
@@ -109,7 +128,9 @@ def test_stored_outputs_resume_and_keep_their_finished_chunks(path, saved_again,
 def test_stored_outputs_refuse_another_model_or_input(path, tmp_path):
     output, (model, X) = shutil.copytree(path.with_suffix(".zarr"), tmp_path / "out"), origin(path)
     other, method = kfc_dask.load(path.parents[1] / "gradient-fixed"), read(path)["method"]
+    # Format 2 knows each chunk's input, and refuses only another number of rows.
+    changed = X[::-1] if path.parents[1].name == "format-1" else X[1:]
     with pytest.raises(ValueError, match="another input"):
-        model.predict_to_zarr(X[::-1], output, method, resume=True)
+        model.predict_to_zarr(changed, output, method, resume=True)
     with pytest.raises(ValueError, match="another model"):
         other.predict_to_zarr(X, output, method, resume=True)
