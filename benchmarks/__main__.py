@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "safety"]
-NAMES += ["accuracy", "boosting", "growth", "projects", "quantiles"]
+NAMES += ["accuracy", "boosting", "growth", "projects", "quantiles", "small"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

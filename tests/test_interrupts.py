@@ -21,7 +21,9 @@ def alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("moment", ["workers start", "members fit", "jobs wait"])
+@pytest.mark.parametrize(
+    "moment", ["workers start", "members fit", "members fit alone", "jobs wait"]
+)
 def test_ctrl_c(moment, tmp_path, queue):  # noqa: F811
     table = pd.DataFrame(np.random.default_rng(0).random((3000, 3)), columns=list("aby"))
     table.to_csv(tmp_path / "data.csv", index=False)
@@ -30,6 +32,8 @@ def test_ctrl_c(moment, tmp_path, queue):  # noqa: F811
     arguments = ["data.csv", "--model=model", "--target=y", "--scratch=scratch", "--set", endless]
     if moment == "jobs wait":
         arguments += ["--cluster", written(on_loopback("slurm", 3600))]
+    elif moment != "members fit alone":
+        arguments += ["--cluster", Path(__file__).parents[1] / "cluster_configs/local.yaml"]
     log = tmp_path / "log"
     with log.open("w") as stream:
         command = psutil.Popen(
@@ -50,7 +54,7 @@ def test_ctrl_c(moment, tmp_path, queue):  # noqa: F811
             eventually(lambda: "fitting base" in log.read_text() or not alive(command))
             assert any(scratch.iterdir()), log.read_text()
         workers, before = command.children(), log.read_text()
-        assert workers, before
+        assert bool(workers) == (moment != "members fit alone"), before
         os.killpg(command.pid, signal.SIGINT)
         assert command.wait(120) == 130
         eventually(lambda: not any(map(alive, workers)), 30)

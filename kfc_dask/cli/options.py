@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from kfc_dask.cli.console import showing_progress
+from kfc_dask.cli.small_jobs import is_small, own_threads
 from kfc_dask.cluster.connect import connect
 from kfc_dask.store.locations import Location
 from kfc_dask.tables.csv_staging import ReadOptions
@@ -63,8 +64,10 @@ class Setting:
     header_row: int | None = None
 
     @contextmanager
-    def opened(self, data: str, wanted: Sequence[str]) -> Iterator[tuple[Table, Location]]:
-        """The table on a running cluster, and a scratch folder that goes when the command ends."""
+    def opened(
+        self, data: str, wanted: Sequence[str], needs_cluster: bool = False
+    ) -> Iterator[tuple[Table, Location]]:
+        """The table with workers for it, and a scratch folder that goes when the command ends."""
         try:
             codecs.lookup(self.encoding)
         except LookupError:
@@ -80,8 +83,14 @@ class Setting:
         # Other machines see the working directory more often than this one's temporary folder.
         usual = "." if self.cluster or self.scheduler else tempfile.gettempdir()
         scratch = Location.of(self.scratch or usual) / f"kfc-dask-scratch-{uuid.uuid4().hex}"
+        alone = not (needs_cluster or self.cluster or self.scheduler) and is_small(
+            Location.of(data)
+        )
         try:
-            with showing_progress(), connect(self.cluster, self.scheduler):
+            with (
+                showing_progress(),
+                own_threads() if alone else connect(self.cluster, self.scheduler),
+            ):
                 yield open_table(Location.of(data), wanted, options, scratch), scratch
         finally:
             scratch.remove()

@@ -43,7 +43,7 @@ def tune_chunks(
     setting = options.Setting(
         cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
     )
-    with setting.opened(data, wanted_names(ensemble)) as (table, _):
+    with setting.opened(data, wanted_names(ensemble), needs_cluster=True) as (table, _):
         tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
     tuning.save(output)
     result = {"sizes": tuning.table, **tuning.best, "projected_seconds": tuning.seconds}

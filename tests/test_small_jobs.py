@@ -1,0 +1,33 @@
+"""Small inputs run without a cluster."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import noisy_predictions
+
+import kfc_dask
+from kfc_dask.cli import options, small_jobs
+from kfc_dask.cli.main import app
+from kfc_dask.store.locations import Location
+
+
+def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    P, y = noisy_predictions(200)
+    pd.DataFrame(P).add_prefix("p").assign(y=y).to_csv("t.csv", index=False)
+    flags = ["--set", "estimators=ridge", "--seed", "0"]
+    run("fit", "t.csv", "--model", "there", *flags)
+    monkeypatch.setattr(options, "connect", lambda *_: pytest.fail("a cluster was started"))
+    app(["fit", "t.csv", "--model", "here", *flags], standalone_mode=False)
+    app(["predict", "here", "t.csv", "out.csv"], standalone_mode=False)
+    expected = kfc_dask.load("there").predict(pd.DataFrame(P).add_prefix("p"))
+    np.testing.assert_allclose(pd.read_csv("out.csv")["prediction"], expected, rtol=1e-9)
+
+
+def test_files_count_together(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("a.csv", "deep/b.csv"):
+        (tmp_path / name).write_bytes(bytes(small_jobs.SMALL_BYTES * 2 // 3))
+    small = {"a.csv": True, "deep": True, "*.csv": True, "": False, "**/*.csv": False}
+    assert {name: small_jobs.is_small(Location.of(tmp_path / name)) for name in small} == small
+    assert not small_jobs.is_small(Location.of("memory://t.csv"))
