@@ -16,6 +16,7 @@ from distributed import Security
 from kfc_dask import GradientCOBRA, connect, tune_chunks
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.cluster.connect import applied, cluster_class, read_config
+from kfc_dask.cluster.tuner import tied_with_the_best
 
 CONFIGS = Path(__file__).parent.parent / "cluster_configs"
 
@@ -159,6 +160,11 @@ def test_a_plan_that_cannot_fit_is_refused_with_one_that_can(small_workers, tmp_
     )
 
 
+def test_sizes_are_tied_where_their_probes_overlap():
+    assert tied_with_the_best({"a": [1.0, 1.1, 1.05], "b": [1.3, 1.08], "c": [1.15]}) == {"a", "b"}
+    assert tied_with_the_best({"a": [1.0], "b": [1.15], "c": [1.25]}) == {"a", "b"}
+
+
 def test_the_tuner_drops_what_does_not_fit_and_picks_the_fastest(small_workers, tmp_path):
     model, Q = small_workers
     sizes = {"query_chunks": [1000, 50_000, 600_000], "calibration_chunks": [2000]}
@@ -166,6 +172,7 @@ def test_the_tuner_drops_what_does_not_fit_and_picks_the_fastest(small_workers, 
     table = tuning.table.set_index("query_chunk")
     assert table.loc[600_000, "status"] == "too large"
     assert tuning.best == {"query_chunk": table["seconds"].idxmin(), "calibration_chunk": 2000}
+    assert table["tied"][[tuning.best["query_chunk"], 600_000]].tolist() == [True, False]
     assert model.query_chunk == "auto"
     assert "too large" in [text.get_text() for text in tuning.plot().texts]
     with pytest.raises(MemoryError, match="would fit"):

@@ -46,6 +46,8 @@ def tune_chunks(
     with setting.opened(data, wanted_names(ensemble), needs_cluster=True) as (table, _):
         tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
     tuning.save(output)
+    if (tied := tuning.table["tied"].sum()) > 1:
+        err.print(f"The probes cannot tell the {tied} tied sizes apart: any of them will do.")
     result = {"sizes": tuning.table, **tuning.best, "projected_seconds": tuning.seconds}
     result["output"] = str(output)
     if find_spec("matplotlib"):

@@ -26,6 +26,8 @@ _FACTORS = (1 / 16, 1 / 4, 1, 4)
 _PROBE_WAVES, _MOST_ROUNDS = 2, 5
 # A probe shorter than this measures the scheduler's latency and not its throughput.
 _SHORTEST_PROBE = 0.5
+# What identical jobs vary by, where the probes are too few to show it.
+_USUAL_NOISE = 1.2
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class ChunkTuning:
     ----------
     table : DataFrame
         For each ``query_chunk`` and ``calibration_chunk``: a worker's projected peak
-        ``memory_mb``, the full job's projected ``seconds``, and a ``status``.
+        ``memory_mb``, the full job's projected ``seconds``, and a ``status``. A size is
+        ``tied`` if its probes cannot be told from those of the best.
     best : dict
         The sizes whose probes were fastest, for ``set_params(**best)``.
     seconds : float
@@ -171,6 +174,13 @@ def _sizes(name: str, given: Any, usual: int, total: int, multiple: int) -> list
     return sorted({min(check_chunk(name, size), total) for size in given})
 
 
+def tied_with_the_best(probes: dict[Chunks, list[float]]) -> set[Chunks]:
+    """The sizes with a probe as fast as one of the best size's own."""
+    best = min(probes.values(), key=min)
+    slowest = max(best) if len(best) > 2 else max(*best, _USUAL_NOISE * min(best))
+    return {chunks for chunks, times in probes.items() if min(times) <= slowest}
+
+
 def tune_chunks(
     model: Any,
     X: Any,
@@ -223,6 +233,7 @@ def tune_chunks(
         model.fitted_model(), model.model_input(X), method, kwargs, work, workers.cores
     )
     times: dict[Chunks, float] = {}
+    probes: dict[Chunks, list[float]] = {}
     report = listener.get() or (lambda *_: None)
     with reporting_to(None):
         prober.warm_up()
@@ -234,13 +245,20 @@ def tune_chunks(
             if not times or not (
                 beaten or time.perf_counter() + prober.shape(chunks)[2] > deadline
             ):
-                times[chunks] = min(prober.project(chunks), times.get(chunks, math.inf))
+                probes.setdefault(chunks, []).append(prober.project(chunks))
+                times[chunks] = min(probes[chunks])
 
     def row(chunks: Chunks) -> tuple[Any, ...]:
         status = "timed" if chunks in times else "not timed" if chunks in fitting else "too large"
-        return (*chunks, round(memory[chunks] / 1e6), times.get(chunks, math.nan), status)
+        return (
+            *chunks,
+            round(memory[chunks] / 1e6),
+            times.get(chunks, math.nan),
+            status,
+            chunks in tied,
+        )
 
-    columns = ["query_chunk", "calibration_chunk", "memory_mb", "seconds", "status"]
-    best = min(times, key=times.__getitem__)
+    columns = ["query_chunk", "calibration_chunk", "memory_mb", "seconds", "status", "tied"]
+    best, tied = min(times, key=times.__getitem__), tied_with_the_best(probes)
     table = pd.DataFrame(map(row, memory), columns=columns)
     return ChunkTuning(table, dict(zip(columns, best, strict=False)), times[best])
