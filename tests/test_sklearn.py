@@ -41,8 +41,6 @@ def shuffled_apart(estimator):
         GradientCOBRA(estimators_params=FEW_TREES),
         MixCOBRARegressor(estimators_params=FEW_TREES),
         CombinedClassifier(),
-        AutoCOBRARegressor(),
-        AutoCOBRAClassifier(),
         KernelSmoother(),
         SuperLearner(base_params=FEW_TREES, n_fold=3),
         KFCRegressor(n_init=2),
@@ -53,6 +51,14 @@ def shuffled_apart(estimator):
     expected_failed_checks=shuffled_apart,
 )
 def test_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [AutoCOBRARegressor(), AutoCOBRAClassifier()], expected_failed_checks=shuffled_apart
+)
+def test_checks_of_the_auto_estimators(estimator, check):
     check(estimator)
 
 
