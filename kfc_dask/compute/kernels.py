@@ -24,6 +24,7 @@ from kfc_dask.compute.lanes import (
     minimum,
     multiply_add,
     store,
+    where_less,
 )
 
 
@@ -62,11 +63,37 @@ _elasticity = _dispatch({n: f.elasticity for n, f in FAMILIES.items() if f.elast
 
 
 @inlined
+def halvings(profile: Profile, u: Lanes) -> Lanes:
+    """-log2 K(u), for a kernel that decays."""
+    return _decay(profile, u) * (2 * LOG2_E if profile.squared else LOG2_E)
+
+
+@inlined
 def weight_at(profile: Profile, u: Lanes, shift: Lanes) -> Lanes:
     """K(u) x 2^shift, up to 2^100."""
     if not profile.decays:
-        return _weight(profile, u)
-    return weight_exp2(minimum(shift - _decay(profile, u) * LOG2_E, 100.0))
+        weight = _weight(profile, u)
+        return weight * weight if profile.squared else weight
+    return weight_exp2(minimum(shift - halvings(profile, u), 100.0))
+
+
+@inlined
+def roughness(profile: Profile, u: Lanes, change: Lanes, farthest: Lanes) -> Lanes:
+    """By what share of its largest weight a node's summary can be off: second order, at most 1.
+
+    The node begins at ``u``, has its middle ``change`` further on, and ends before ``farthest``.
+    """
+    change = change * 2.0 if profile.squared else change
+    if profile.decays:
+        return minimum(change * change, 1.0)
+    if not profile.is_compact:  # a heavy tail flattens as u grows
+        change = change / (1.0 + u)
+        return minimum(change * change, 1.0)
+    if profile.has_gradient:  # near the cut-off, a small change is large beside the weight
+        u, change = u * (1.0 / profile.reach), change * (1.0 / profile.reach)
+        return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
+    # A step's summary is exact if the node is a single point, or lies wholly within reach.
+    return where_less(farthest, profile.reach, 0.0, where_less(0.0, change, 1.0, 0.0))
 
 
 @inlined

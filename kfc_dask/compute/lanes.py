@@ -24,15 +24,18 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # enough that a formula's values all stay in registers.
 TILE_BYTES = 4 * (64 if "+avx512f" in _FEATURES.split(",") else 32)
 
+# A tree's node has this many children on every CPU, and they too are held in lanes.
+CHILDREN = 16
+
 Lanes: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., ir.Value]
 
 
 class LanesType(types.Type):
-    def __init__(self, dtype: types.Float) -> None:
+    def __init__(self, dtype: types.Float, count: int | None = None) -> None:
         self.dtype = dtype
-        self.count = TILE_BYTES * 8 // dtype.bitwidth
-        super().__init__(name=f"Lanes({dtype})")
+        self.count = count or TILE_BYTES * 8 // dtype.bitwidth
+        super().__init__(name=f"Lanes({dtype}, {self.count})")
 
 
 @register_model(LanesType)
@@ -119,7 +122,11 @@ def absolute(a: Lanes) -> Lanes:
     return np.abs(a)
 
 
-@lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+def _emit_minimum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@lanewise(_emit_minimum)
 def minimum(a: Lanes, b: Lanes) -> Lanes:
     """The smaller value; ``b`` where ``a`` is NaN."""
     return np.where(a < b, a, b)
@@ -151,20 +158,61 @@ def any_less(a: Lanes, b: Lanes) -> bool:
     return bool(np.any(a < b))
 
 
-def _line_pointer(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+def _emit_less_bits(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    flags = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(a.type.count))
+    return builder.zext(flags, ir.IntType(64))
+
+
+@lanewise(_emit_less_bits, returns=types.int64)
+def less_bits(a: Lanes, b: Lanes) -> int:
+    """A bit for each lane, set where a < b."""
+    return int(np.less(a, b) @ 2 ** np.arange(len(a)))
+
+
+def _across(combine: Emitter) -> Emitter:
+    def emit(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+        while half := a.type.count // 2:
+            places = ir.VectorType(ir.IntType(32), half)
+            halves = (places(list(range(start, start + half))) for start in (0, half))
+            a = combine(builder, *(builder.shuffle_vector(a, a, each) for each in halves))
+        return builder.fpext(builder.extract_element(a, ir.IntType(32)(0)), ir.DoubleType())
+
+    return emit
+
+
+@lanewise(_across(ir.IRBuilder.fadd), returns=types.float64)
+def lanes_sum(a: Lanes) -> float:
+    return float(np.sum(a))
+
+
+@lanewise(_across(_emit_minimum), returns=types.float64)
+def lanes_minimum(a: Lanes) -> float:
+    return float(np.min(a))
+
+
+def _line_pointer(
+    context: Any, builder: ir.IRBuilder, signature: Any, values: Any, lanes: LanesType
+) -> ir.Value:
     tile = context.make_array(signature.args[0])(context, builder, values[0])
-    vector = context.get_value_type(LanesType(signature.args[0].dtype))
+    vector = context.get_value_type(lanes)
     return builder.gep(builder.bitcast(tile.data, vector.as_pointer()), [values[1]])
+
+
+def _lower_load(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    pointer = _line_pointer(context, builder, signature, values, signature.return_type)
+    return builder.load(pointer, align=4)
 
 
 @intrinsic
 def load(typing: Any, tile: Any, line: Any) -> Any:
     """``tile[line]`` of a C-contiguous (lines, lanes) array."""
+    return LanesType(tile.dtype)(tile, types.intp), _lower_load
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load(_line_pointer(context, builder, signature, values), align=4)
 
-    return LanesType(tile.dtype)(tile, types.intp), lower
+@intrinsic
+def load_children(typing: Any, table: Any, line: Any) -> Any:
+    """``table[line]`` of a C-contiguous (lines, ``CHILDREN``) array."""
+    return LanesType(table.dtype, CHILDREN)(table, types.intp), _lower_load
 
 
 @intrinsic
@@ -172,6 +220,7 @@ def store(typing: Any, tile: Any, line: Any, lanes: Any) -> Any:
     """``tile[line] = lanes``."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        builder.store(values[2], _line_pointer(context, builder, signature, values), align=4)
+        pointer = _line_pointer(context, builder, signature, values, signature.args[2])
+        builder.store(values[2], pointer, align=4)
 
-    return types.void(tile, types.intp, LanesType(tile.dtype)), lower
+    return types.void(tile, types.intp, LanesType(tile.dtype, lanes.count)), lower
