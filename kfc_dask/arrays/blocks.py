@@ -64,6 +64,10 @@ class Records:
     def __getitem__(self, rows: Any) -> "Records":
         return Records(**{name: array[rows] for name, array in self.arrays.items()})
 
+    def taken(self, rows: np.ndarray) -> "Records":
+        """``self[rows]`` for an array of positions, and several times as fast."""
+        return Records(**{name: array.take(rows, axis=0) for name, array in self.arrays.items()})
+
     def __sizeof__(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 

@@ -12,7 +12,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 from dask.task_spec import DataNode
-from distributed import Client, Future, as_completed, wait
+from distributed import Client, Future, LocalCluster, as_completed, wait
 
 from kfc_dask.arrays.progress import listener
 from kfc_dask.arrays.threads import one_blas_thread
@@ -27,6 +27,12 @@ _LARGE_GRAPHS = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 def active_client() -> Client | None:
     client = getattr(get_scheduler(), "__self__", None)
     return client if isinstance(client, Client) else None
+
+
+def is_remote() -> bool:
+    """Whether tasks may run on other machines."""
+    client = active_client()
+    return client is not None and not isinstance(client.cluster, LocalCluster)
 
 
 def keys_of(*collections: Any) -> list[Any]:
@@ -91,12 +97,19 @@ def with_data_sent(array: da.Array) -> da.Array:
     return da.Array(graph, array.name, array.chunks, meta=array)
 
 
+def _shuffles(graph: dict[Any, Any]) -> bool:
+    """Whether some blocks wait for all others, so that each batch would do that work again."""
+    return any("barrier-" in str(key) for key in graph)
+
+
 def stream(array: da.Array, stage: str, keys: list[Any] | None = None) -> list[Any]:
     """Compute blocks that are small, a batch at a time, so that the scheduler's graph is too."""
     keys, total = keys_of(array) if keys is None else keys, array.npartitions
     graph = _optimised([array], keys)
     size = max(TASKS_A_BATCH * 3 * len(keys) // max(len(graph), 1), 8)
     batches = [keys[i : i + size] for i in range(0, len(keys), size)]
+    if len(batches) > 1 and _shuffles(graph):
+        batches = [keys]
     if len(batches) > 1 and (client := active_client()):
         # Data that both ends need, such as the base estimators, is sent once and not each batch.
         first, last = (cull(graph, batch)[0] for batch in (batches[0], batches[-1]))

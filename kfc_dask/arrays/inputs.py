@@ -4,6 +4,7 @@ import math
 import operator
 import sys
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,6 +78,10 @@ def _partitions(frame: Any, like: Block) -> da.Array:
     name = f"partitions-{tokenize([part.key for part in partitions])}"
     aliases = {(name, i): Alias((name, i), part.key) for i, part in enumerate(partitions)}
     return array_of(name, aliases, [np.nan] * len(aliases), like, partitions[0])
+
+
+def partitions_as_blocks(frame: Any, like: Block, sizes: Sequence[int]) -> Rows:
+    return _sized(_partitions(frame, like), tuple(sizes), like)
 
 
 def from_dask(collection: Any, name: str = "X") -> Rows:

@@ -1,6 +1,6 @@
 """Calibration rows in storage: a Zarr group of named arrays that are chunked alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +76,10 @@ class StoredRecords:
 
     def __call__(self, start: int, stop: int) -> Any:
         return partial(self.read, start, stop)
+
+    def without(self, names: set[str]) -> "StoredRecords":
+        """A reader that spares itself these arrays."""
+        return replace(self, dtypes={n: kind for n, kind in self.dtypes.items() if n not in names})
 
     def check_present(self) -> None:
         for name in self.dtypes:

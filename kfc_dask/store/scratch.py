@@ -10,10 +10,9 @@ from typing import Any, Self
 
 import dask.array as da
 import numpy as np
-from distributed import LocalCluster
 
 from kfc_dask.arrays.blocks import Block, Records, take
-from kfc_dask.arrays.execute import active_client, stream
+from kfc_dask.arrays.execute import is_remote, stream
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sources import OPAQUE
@@ -71,10 +70,8 @@ class Scratch:
     def keep(self, rows: Rows, stage: str) -> Rows:
         if rows.eager or not rows.sizes:
             return rows
-        client = active_client()
         # Other machines cannot see this one's temporary folder. They spill to their own disks.
-        remote = client is not None and not isinstance(client.cluster, LocalCluster)
-        if self.store is None and (remote or is_small(rows)):
+        if self.store is None and (is_remote() or is_small(rows)):
             return rows.persisted()
         parent = Location.of(tempfile.gettempdir() if self.store is None else self.store)
         self.folders.append(folder := parent / f"scratch-{uuid.uuid4().hex}")
