@@ -19,9 +19,9 @@ from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.base import Engine
+from kfc_dask.engines.block_trees import BlockTreeEngine, BlockTreeSums
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.engines.patterns import PatternEngine
-from kfc_dask.engines.tree import TreeEngine, TreeSums
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.deferred import Deferred
 from kfc_dask.model.embedding import Space
@@ -84,9 +84,9 @@ def _engine(old: State) -> Engine:
     if not old.get("_forest"):
         return ExactEngine()
     forest = old["_forest"]
-    sums = TreeSums(forest.centre, forest.axes, forest.unit, forest.share)
+    sums = BlockTreeSums(forest.centre, forest.axes, forest.unit, forest.share)
     errors = old["approximation_error_"], old["approximation_max_error_"]
-    return TreeEngine(
+    return BlockTreeEngine(
         sums, _rows(old["_forest_table"], "splits"), forest.chunk, old["_tree_cost"], *errors
     )
 

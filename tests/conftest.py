@@ -130,3 +130,9 @@ def run(cluster, capsys, monkeypatch):
         return printed.err if fails else json.loads(printed.out) if as_json else printed.out
 
     return run
+
+
+@pytest.fixture
+def small_cells(monkeypatch):
+    """Cells of some 3,000 rows, so that a test's table has several."""
+    monkeypatch.setattr("kfc_dask.engines.cells._CELL_BYTES", 120_000)

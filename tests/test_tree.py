@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, KFCRegressor, MixCOBRARegressor
-from kfc_dask.compute import tree_building as building
+from kfc_dask.compute import block_trees as building
 from kfc_dask.fitting import searching
 
 ROWS = 20_000
@@ -49,9 +49,9 @@ def fitted(P, y, **options):
 
 @pytest.mark.parametrize("kind", ["plain", "heavy tails", "clustered", "duplicated", "sorted"])
 @pytest.mark.parametrize("kernel", ["rbf", "epanechnikov"])
-def test_the_promise_on_awkward_data(kind, kernel):
+def test_the_promise_on_awkward_data(kind, kernel, small_cells):
     (P, y), Q = awkward(kind, ROWS, 0), awkward(kind, 600, 1)[0]
-    model = fitted(P, y, kernel=kernel, calibration_chunk=ROWS // 2 if kind == "sorted" else "auto")
+    model = fitted(P, y, kernel=kernel)
     assert_promise_kept(model, P, y, Q)
     outside = np.concatenate([P.max(axis=0) + np.abs(Q[:100]) / 2, Q[:100] * [1, -1, 2]])
     assert_promise_kept(model, P, y, outside)
@@ -83,9 +83,9 @@ def test_tuning_through_the_trees_finds_the_exact_optimum(monkeypatch):
     assert rescored.optimization_outputs_["score"] <= 1.002 * best
 
 
-def test_out_of_core_on_a_cluster_and_saved(client, tmp_path, monkeypatch):
+def test_out_of_core_on_a_cluster_and_saved(client, tmp_path, small_cells):
     (P, y), Q = awkward("plain", ROWS, 0), awkward("plain", 400, 1)[0]
-    model = fitted(da.from_array(P, 3000), y, calibration_chunk=7000, store=tmp_path / "spaces")
+    model = fitted(da.from_array(P, 3000), y, store=tmp_path / "spaces")
     model.save(tmp_path / "model")
     loaded = kfc_dask.load(tmp_path / "model")
     with nothing_computed():
@@ -119,7 +119,7 @@ def test_constant_targets_and_kfc():
 
 
 @given(st.integers(1, 300), st.integers(1, 4), st.integers(0, 3))
-def test_every_node_summarises_its_rows(count, width, decimals):
+def test_every_node_of_format_1_summarises_its_rows(count, width, decimals):
     rng = np.random.default_rng(count)
     rows, kept = rng.normal(size=(count, width)).round(decimals), rng.random(count) < 0.8
     order, splits = building.tree_order(rows)

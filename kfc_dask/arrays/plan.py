@@ -17,7 +17,7 @@ _MOST_PAIRS, _FEWEST_PAIRS, _TASKS_A_CORE = 4e9, 2e7, 4
 # Reading and preparing a calibration row costs as much as some hundreds of pairs.
 _ENOUGH_QUERIES = 8192
 _MOST_TASKS = 50_000
-_TREE_BYTES = 1_000_000_000
+_TREE_QUERY_BYTES = 512_000_000
 _WAITING_SUMS = 12
 _SIDE_BYTES = 48_000_000
 # What one row through one base estimator costs, in pairs, roughly.
@@ -100,7 +100,8 @@ class Workload:
 
     @property
     def pairs(self) -> int:
-        return self.queries * (self.rows + self.estimators * _ESTIMATOR_PAIRS)
+        rows = self.rows if self.tree_cost is None else int(self.tree_cost)
+        return self.queries * (rows + self.estimators * _ESTIMATOR_PAIRS)
 
     @property
     def is_small(self) -> bool:
@@ -161,8 +162,9 @@ def auto_chunks(
     free = workers.bytes_each * _USABLE_SHARE - work.standing_bytes
     room = max(free / workers.threads_each / 3, 4e6)
     if work.tree_cost is not None and calibration != "auto" and query == "auto":
-        # Few and large: a task pays once for its tree's summaries, and dense queries share walks.
-        room = min(max(room / 2, 4e6), 4 * _SIDE_BYTES) / work.query_bytes
+        # Few and large, since each task reads and summarises the cells that its queries open.
+        left = free / workers.threads_each - calibration * work.row_bytes
+        room = min(max(left * 0.6, 4e6), _TREE_QUERY_BYTES) / work.query_bytes
         tasks = workers.cores * (1 + bool(work.estimators))
         query = even_chunk(work.queries, min(room, max(work.queries / tasks, 4096)), workers.cores)
     pairs = min(max(work.pairs / (workers.cores * _TASKS_A_CORE), _FEWEST_PAIRS), _MOST_PAIRS)
@@ -181,13 +183,3 @@ def auto_chunks(
         cost = calibration + work.estimators * _ESTIMATOR_PAIRS
         query = even_chunk(work.queries, min(side / work.query_bytes, pairs / cost), workers.cores)
     return Chunks(min(query, work.queries), calibration)
-
-
-def tree_chunk(rows: int, width: int, given: ChunkSetting) -> int:
-    """Rows a tree: as many as fit, since a query pays for each tree and hardly for its size."""
-    if given != "auto":
-        return min(given, rows)
-    workers = Workers.current()
-    room = (workers.bytes_each * _USABLE_SHARE - _IMPORT_BYTES) / workers.threads_each * 0.75
-    row_bytes = Workload(1, rows, width, 2, tree_cost=0).row_bytes
-    return even_chunk(rows, min(max(room, 4e6), _TREE_BYTES) / row_bytes)

@@ -1,145 +1,137 @@
-"""Kernel sums through a tree: near rows one by one, far groups by their summaries.
+"""Kernel sums through a cell's tree: near rows one by one, far groups by their summaries.
 
-A tile of neighbouring queries walks the tree twice. A short first walk bounds each query's total
-weight from below. The second opens a node if, for any query, the error that its summary could
-cause is more than a set share of that weight; the error is judged at the node's bounding box.
+Each query walks alone, and meets the sixteen children of a node at once. A first descent to the
+nearest leaf bounds its total weight from below. The walk then opens a child if the error that its
+summary could cause, as judged at its bounding box, is more than a set share of that weight.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from kfc_dask.compute.distances import EUCLIDEAN, SQEUCLIDEAN, Metric, distance_run
+from kfc_dask.compute.distances import EUCLIDEAN, Metric
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import add_run, elasticity, weigh_run, weight_at
+from kfc_dask.compute.kernels import elasticity, halvings, roughness, weight_at
 from kfc_dask.compute.lanes import (
-    TILE_BYTES,
+    CHILDREN,
     Lanes,
     absolute,
     any_less,
     filled,
-    load,
-    maximum,
+    lanes_minimum,
+    lanes_sum,
+    less_bits,
+    load_children,
     minimum,
     multiply_add,
     sqrt,
     store,
     where_less,
 )
-from kfc_dask.compute.sums import Sums, fresh_shifts
-from kfc_dask.compute.tiles import RUN, from_tiles, run_buffers, to_tiles, zero_tiles
-from kfc_dask.compute.tree_building import (
-    CENTRE,
-    HIGH,
-    LOW,
-    MOMENT,
+from kfc_dask.compute.sums import Sums
+from kfc_dask.compute.tiles import aligned_zeros
+from kfc_dask.compute.tree_nodes import (
+    FAR,
+    NOISE,
     RADIUS,
-    RIGHT,
-    SCATTER,
-    START,
-    STOP,
-    VARIANCE,
+    TOTALS,
     Tree,
-    tree_order,
+    box_squares,
+    place_query,
+    row_distances,
 )
 
-_LANES = TILE_BYTES // 8
-# What visiting a node costs, in rows summed exactly.
-_NODE_COST = 4
-_SUMMARIES_AT_ONCE = 16
+# What a leaf and a node cost, in pairs of the exact sum.
+LEAF_COST, NODE_COST = 12, 48
+# Nodes that may wait: fifteen siblings on each level of the deepest tree.
+STACK = 256
+# Weights may grow to 2 to this power before the sums are rescaled.
+_HEADROOM = 8.0
 
 
 class Accuracy(NamedTuple):
-    """A summary may move a prediction by ``share`` x ``unit``, a typical error of the model."""
+    """A summary may move a prediction by ``share`` x ``unit``, a typical error of the model.
+
+    The aggregator adds ``prior`` to each query's weight, which steadies a query far from all rows.
+    """
 
     share: float
     unit: float
+    prior: float = 0.0
+
+
+def no_sums(profile: Profile, queries: int, values: int) -> Sums:
+    return Sums(np.zeros((queries, values)), np.full(queries, FAR if profile.decays else 0.0))
 
 
 @inlined
-def _box_gap(tile: np.ndarray, tree: Tree, node: int) -> Lanes:
-    """The squared distance to the node's bounding box."""
-    total = filled(load(tile, 0), 0.0)
-    for m in range(len(tile)):
-        query = load(tile, m)
-        gap = query - minimum(
-            maximum(query, tree.vectors[node, LOW, m]), tree.vectors[node, HIGH, m]
-        )
-        total = multiply_add(gap, gap, total)
-    return total
-
-
-@inlined
-def _scaled(metric: Metric, distance: Lanes) -> Lanes:
-    return (distance * distance if metric.code == SQEUCLIDEAN else distance) * metric.first
-
-
-@inlined
-def _roughness(profile: Profile, metric: Metric, near: Lanes, radius: float) -> Lanes:
-    """By what share of its largest weight a node's summary can be off: second order, at most 1."""
-    u = _scaled(metric, near)
-    change = _scaled(metric, near + radius) - u
+def lowered(profile: Profile, u: Lanes, counts: Lanes, shift: float) -> float:
+    """The shift that suits these distances too. A whole number loses nothing in float32."""
     if profile.decays:
-        return minimum(change * change, 1.0)
-    if not profile.is_compact:  # a heavy tail flattens as u grows
-        change = change / (1.0 + u)
-        return minimum(change * change, 1.0)
-    if profile.has_gradient:  # near the cut-off, a small change is large beside the weight
-        u, change = u * (1.0 / profile.reach), change * (1.0 / profile.reach)
-        return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
-    # A step's summary is exact if the node is a single point, or lies wholly within reach.
-    farthest = _scaled(metric, near + 2 * radius)
-    return where_less(farthest, profile.reach, 0.0, 1.0 if radius > 0 else 0.0)
-
-
-@inlined
-def _add_summaries(
-    metric: Metric,
-    profile: Profile,
-    tile: np.ndarray,
-    tree: Tree,
-    nodes: np.ndarray,
-    tilted: bool,
-    runs: np.ndarray,
-    sums: np.ndarray,
-    shift: Lanes,
-) -> Lanes:
-    weights, tilts, nearest = runs[0], runs[1], filled(shift, np.inf)
-    for i in range(len(nodes)):
-        # Weigh a node at its rows' RMS distance: a convex kernel then never overstates its weight.
-        node, along = nodes[i], filled(shift, 0.0)
-        square = filled(shift, tree.numbers[node, VARIANCE])
-        for m in range(len(tile)):
-            gap = load(tile, m) - tree.vectors[node, CENTRE, m]
-            square = multiply_add(gap, gap, square)
-            along = multiply_add(gap, tree.vectors[node, MOMENT, m], along)
-        u = (sqrt(square) if metric.code == EUCLIDEAN else square) * metric.first
-        power = -1.0 if metric.code == EUCLIDEAN else -2.0
-        store(weights, i, u)
-        store(tilts, i, elasticity(profile, u) * along * power / maximum(square, 1e-300))
-        nearest = minimum(u, nearest)
-    shift = weigh_run(profile, weights, len(nodes), nearest, shift, sums)
-    for k in range(tree.totals.shape[1]):
-        total = load(sums, k)
-        for i in range(len(nodes)):
-            value = tree.totals[nodes[i], k]
-            if k == 1 and tilted:
-                total = multiply_add(load(weights, i), load(tilts, i) + value, total)
-            else:
-                total = multiply_add(load(weights, i), value, total)
-        store(sums, k, total)
+        depths = where_less(0.0, counts, halvings(profile, u), np.inf)
+        if any_less(depths, shift - _HEADROOM):
+            return np.floor(lanes_minimum(depths))
     return shift
 
 
 @inlined
-def _nearer_child(tile: np.ndarray, tree: Tree, left: int, right: int) -> int:
-    lead = 0.0
-    for m in range(len(tile)):
-        query = tile[m, _LANES // 2]
-        lead += (query - tree.vectors[left, CENTRE, m]) ** 2
-        lead -= (query - tree.vectors[right, CENTRE, m]) ** 2
-    return left if lead < 0 else right
+def _rescale(sums: np.ndarray, totals: np.ndarray, factor: float) -> None:
+    for k in range(len(totals)):
+        store(sums, k, load_children(sums, k) * factor)
+        totals[k] *= factor
+
+
+@inlined
+def _space(
+    metric: Metric, query: np.ndarray, tree: Tree, at: int, space: int
+) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]:
+    """One space's part of the scaled distance u to each child.
+
+    That is u at its box, its growth from there to the middle, and u at the rows' RMS distance. Then
+    come its slope for each unit of the gap, its variance over the rows, and how far its mean falls
+    short of that u.
+    """
+    start, stop = (metric.split, len(query)) if space else (0, metric.split)
+    scale, nodes, lines = metric.second if space else metric.first, tree.nodes, tree.lines
+    box, radius = (
+        box_squares(query, tree, at, start, stop),
+        load_children(nodes, at + RADIUS + space),
+    )
+    square, spread = filled(box, 0.0), filled(box, 0.0)
+    for m in range(start, stop):
+        gap = load_children(nodes, at + lines.centre + m) - query[np.uintp(m)]
+        variance = load_children(nodes, at + lines.variance + m)
+        square = square + multiply_add(gap, gap, variance)
+        spread = multiply_add(multiply_add(gap, gap, variance * 0.3), variance, spread)
+    near = sqrt(box)
+    if metric.code != EUCLIDEAN:
+        change, slope = multiply_add(near, 2.0, radius) * radius, filled(box, 2 * scale)
+        spread = spread * slope * slope
+        return box * scale, change * scale, square * scale, slope, spread, filled(box, 0.0)
+    mean = sqrt(square)
+    inverse = where_less(0.0, mean, 1.0 / mean, 0.0)
+    slope, along = inverse * scale, spread * inverse * inverse
+    return (
+        near * scale,
+        radius * scale,
+        mean * scale,
+        slope,
+        along * scale * scale,
+        along * slope * 0.5,
+    )
+
+
+@inlined
+def _along(query: np.ndarray, tree: Tree, at: int, k: int, start: int, stop: int) -> Lanes:
+    """Value k's first moment along the line from the query to each child."""
+    nodes, lines = tree.nodes, tree.lines
+    total, moments = filled(load_children(nodes, at), 0.0), lines.moments + (k - 1) * lines.width
+    for m in range(start, stop):
+        gap = load_children(nodes, at + lines.centre + m) - query[np.uintp(m)]
+        total = multiply_add(gap, load_children(nodes, at + moments + m), total)
+    return total
 
 
 @compiled
@@ -147,103 +139,129 @@ def _walk(
     metric: Metric,
     profile: Profile,
     accuracy: Accuracy,
-    tiles: np.ndarray,
     tree: Tree,
-    runs: np.ndarray,
-    totals: np.ndarray,
+    queries: np.ndarray,
+    chosen: np.ndarray,
+    all_totals: np.ndarray,
     shifts: np.ndarray,
+    sums: np.ndarray,
 ) -> int:
-    stack, accepted = np.empty(len(tree.links) + 1, np.int64), np.empty(RUN, np.int64)
-    width, run, cost = tree.values.shape[1], runs[0], 0
-    for t in range(len(tiles)):
-        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
-        for scouting in (True, False):
-            stack[0], depth, waiting = 0, 1, 0
-            while depth or waiting:
-                if waiting == _SUMMARIES_AT_ONCE or not depth:
-                    some, waiting = accepted[:waiting], 0
-                    shift = _add_summaries(
-                        metric, profile, tile, tree, some, not scouting, runs, sums, shift
-                    )
-                    continue
+    lines, nodes, leaves, cost = tree.lines, tree.nodes, tree.leaves, 0
+    stack, query = np.empty(STACK, np.int64), np.empty(lines.width, nodes.dtype)
+    totals, means = np.empty(lines.values), np.zeros(lines.values, nodes.dtype)
+    for i in chosen:
+        place_query(tree, queries, i, query)
+        shift, mass, floor, judged = shifts[i], 0.0, 0.0, 0.0
+        for k in range(lines.values):
+            totals[k] = all_totals[i, k]
+        for turn in range(0 if totals[0] == 0.0 else 1, 2):
+            scouting, stack[0], depth, last_shift = turn == 0, len(tree.children) - 1, 1, np.nan
+            sums[:] = 0.0
+            while depth:
                 depth -= 1
-                node = stack[depth]
-                start, stop, right = (
-                    tree.links[node, START],
-                    tree.links[node, STOP],
-                    tree.links[node, RIGHT],
-                )
-                if start == stop:
-                    continue
-                cost += _NODE_COST
-                near, radius = sqrt(_box_gap(tile, tree, node)), tree.numbers[node, RADIUS]
-                roughness = _roughness(profile, metric, near, radius)
+                node, cost = stack[depth], cost + NODE_COST
+                at = node * lines.node
+                counts = load_children(nodes, at + TOTALS)
+                near, change, u, slope, spread, short = _space(metric, query, tree, at, 0)
+                other_slope = slope
+                if metric.second != 0.0:
+                    other = _space(metric, query, tree, at, 1)
+                    near, change, u = near + other[0], change + other[1], u + other[2]
+                    other_slope, spread, short = other[3], spread + other[4], short + other[5]
+                lower = lowered(profile, u, counts, shift)
+                if lower < shift:
+                    factor, shift = 2.0 ** (lower - shift), lower
+                    _rescale(sums, totals, factor)
+                    mass, judged = mass * factor, judged * factor
+                if shift != last_shift:
+                    floor, last_shift = accuracy.prior * 2.0 ** min(shift, 900.0), shift
+
                 if scouting:
-                    opens = any_less(near, where_less(0.99, roughness, 0.1 * radius, -1.0))
+                    urge = where_less(0.0, counts, multiply_add(near, 4.0, u), np.inf)
+                    urge, allowed = lanes_minimum(urge) - urge, -1e-37
                 else:
-                    largest = weight_at(profile, _scaled(metric, near), shift)
-                    if profile.is_compact and not any_less(0.0, largest):
+                    reached = totals[0] + lanes_sum(load_children(sums, 0))
+                    mass = max(mass, reached)
+                    if reached > 1.5 * judged:
+                        judged = reached
+                        for k in range(1, 1 + lines.steering):
+                            total = totals[k] + lanes_sum(load_children(sums, k))
+                            means[k] = total / (reached + floor)
+                    pull = multiply_add(
+                        counts, 0.1 * accuracy.unit, load_children(nodes, at + NOISE)
+                    )
+                    for k in range(1, 1 + lines.steering):
+                        pull = pull + absolute(
+                            load_children(nodes, at + TOTALS + k) - counts * means[k]
+                        )
+                    rough = roughness(profile, near, change, multiply_add(change, 4.0, near))
+                    # The bound is loose for most nodes, but one around the query may reach it.
+                    rough = where_less(0.0, near, rough, rough * 4.0)
+                    urge = weight_at(profile, near, shift) * rough * pull
+                    # A query with no weight yet opens every node in reach.
+                    allowed = (mass + floor) * (accuracy.share * accuracy.unit)
+
+                weights = where_less(allowed, urge, 0.0, weight_at(profile, u, shift))
+                steepness = where_less(0.0, weights * u, elasticity(profile, u) / u, 0.0)
+                # A convex kernel weighs rows too little at their RMS distance: a safe bound for
+                # the scout, and else mended to the second order.
+                mend = filled(u, 1.0)
+                if not scouting:
+                    bend = spread * steepness * (0.5 if profile.decays else 0.0)
+                    mend = minimum(multiply_add(bend - short, steepness, 1.0), 4.0)
+                store(sums, 0, multiply_add(weights * mend, counts, load_children(sums, 0)))
+                for k in range(1, lines.values):
+                    tilt = _along(query, tree, at, k, 0, metric.split) * slope
+                    if metric.second != 0.0:
+                        along = _along(query, tree, at, k, metric.split, lines.width)
+                        tilt = multiply_add(along, other_slope, tilt)
+                    # Only a gentle slope is a line across the whole node.
+                    tilt = where_less(change, 0.0 if scouting else 30.0, tilt * steepness, 0.0)
+                    total = multiply_add(load_children(nodes, at + TOTALS + k), mend, tilt)
+                    store(sums, k, multiply_add(weights, total, load_children(sums, k)))
+
+                opened, first = less_bits(allowed, urge), tree.children[node]
+                opened &= -opened if scouting else -1  # the first of equally near children
+                while opened:
+                    child = first + trailing_zeros(opened)
+                    opened &= opened - 1
+                    if first >= tree.leaf_count:
+                        stack[depth], depth = child - tree.leaf_count, depth + 1
                         continue
-                    # Use the first walk's sums (the last two lines) until this walk's are larger.
-                    mass = maximum(load(sums, 0), load(sums, width))
-                    moment = where_less(load(sums, 0), mass, load(sums, width + 1), load(sums, 1))
-                    count, noise = tree.totals[node, 0], np.sqrt(tree.numbers[node, SCATTER])
-                    pull = absolute(mass * tree.totals[node, 1] - moment * count)
-                    risk = (
-                        largest
-                        * roughness
-                        * multiply_add(mass, noise + 0.1 * accuracy.unit * count, pull)
+                    at, cost = child * lines.leaf, cost + LEAF_COST
+                    u, counts = (
+                        row_distances(metric, query, leaves, at),
+                        load_children(leaves, at + lines.width),
                     )
-                    # Both sides are multiplied by the mass, to avoid a division. A query with no
-                    # mass yet opens every node in reach.
-                    allowed = where_less(
-                        1e-100, mass, mass * mass * (accuracy.share * accuracy.unit), -1.0
-                    )
-                    opens = radius > 0 and any_less(allowed, where_less(0.0, largest, risk, -1.0))
-                if not opens:
-                    accepted[waiting] = node
-                    waiting += 1
-                elif right:
-                    nearer = _nearer_child(tile, tree, node + 1, right)
-                    stack[depth], stack[depth + 1] = node + 1 + right - nearer, nearer
-                    depth += 2
-                else:
-                    cost += stop - start
-                    for first in range(start, stop, RUN):
-                        last = min(first + RUN, stop)
-                        nearest = distance_run(metric, tile, tree.rows[first:last], run)
-                        shift = weigh_run(profile, run, last - first, nearest, shift, sums)
-                        add_run(sums, 0, run, tree.values[first:last])
+                    lower = lowered(profile, u, counts, shift)
+                    if lower < shift:
+                        factor, shift = 2.0 ** (lower - shift), lower
+                        _rescale(sums, totals, factor)
+                        mass, judged = mass * factor, judged * factor
+                    weights = weight_at(profile, u, shift)
+                    for k in range(lines.values):
+                        values = load_children(leaves, at + lines.width + k)
+                        store(sums, k, multiply_add(weights, values, load_children(sums, k)))
             if scouting:
-                store(sums, width, load(sums, 0))
-                store(sums, width + 1, load(sums, 1))
-                sums[:width] = 0.0
-        store(shifts, t, shift)
+                mass = judged = lanes_sum(load_children(sums, 0))
+                floor = accuracy.prior * 2.0 ** min(shift, 900.0)
+                for k in range(1, 1 + lines.steering):
+                    means[k] = lanes_sum(load_children(sums, k)) / max(mass + floor, 1e-300)
+        for k in range(lines.values):
+            all_totals[i, k] = totals[k] + lanes_sum(load_children(sums, k))
+        shifts[i] = shift
     return cost
 
 
-def tiling(queries: np.ndarray, alone: bool = False) -> np.ndarray:
-    """Indices that fill each tile with neighbours, or with one query: the least accurate case."""
-    if alone:
-        return np.repeat(np.arange(len(queries)), _LANES)
-    return tree_order(queries, _LANES, _LANES)[0]
-
-
-def tree_sums(
+def add_tree_sums(
     metric: Metric,
     profile: Profile,
     accuracy: Accuracy,
-    queries: np.ndarray,
-    order: np.ndarray,
     tree: Tree,
-) -> tuple[Sums, float]:
-    """The sums, and a query's mean cost in rows summed exactly. ``order`` is from ``tiling``."""
-    if metric.code not in (EUCLIDEAN, SQEUCLIDEAN) or metric.second:
-        raise ValueError("The tree needs one euclidean or sqeuclidean distance on all columns.")
-    tiles, width = to_tiles(queries[order]), tree.values.shape[1]
-    totals, shifts = zero_tiles(tiles, width + 2), fresh_shifts(profile, tiles)
-    cost = _walk(metric, profile, accuracy, tiles, tree, run_buffers(tiles, 2), totals, shifts)
-    places = np.empty(len(queries), np.intp)
-    places[order] = np.arange(len(order))
-    sums = Sums(from_tiles(totals[:, :width], len(order)), from_tiles(shifts, len(order)))
-    return sums[places], cost / len(tiles)
+    queries: np.ndarray,
+    chosen: np.ndarray,
+    sums: Sums,
+) -> int:
+    """Add this tree's rows to the ``sums`` of the ``chosen`` queries, and give the cost."""
+    scratch = aligned_zeros((tree.lines.values, CHILDREN), tree.nodes.dtype)
+    return _walk(metric, profile, accuracy, tree, queries, chosen, sums.totals, sums.shift, scratch)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -46,15 +46,38 @@ class Terms:
         return collapse(points, values) if worth else (points, values)
 
 
-BlockSums: TypeAlias = Callable[[Records, Records, Weighting, Terms], Sums]
+BlockSums: TypeAlias = Callable[[Records, Any, Weighting, Terms], Sums]
+
+
+class Walks(Protocol):
+    """What a tree finds beside the aggregator's sums. Each is a ``BlockSums``."""
+
+    def plain_and_squared(
+        self, queries: Records, block: Any, weighting: Weighting, terms: Terms
+    ) -> Sums: ...
+
+    def nearest_sums(
+        self, queries: Records, block: Any, weighting: Weighting, terms: Terms, k: int
+    ) -> Sums: ...
+
+    def binned_sums(
+        self,
+        queries: Records,
+        block: Any,
+        weighting: Weighting,
+        terms: Terms,
+        places: Callable[[Records], np.ndarray],
+        count: int,
+    ) -> Sums: ...
 
 
 @dataclass(frozen=True)
 class Summation:
     """``block_sums(queries, block of rows, weighting, terms)``, added up over ``rows``.
 
-    Trees fix their blocks, of at most ``chunk`` rows, and give a query the ``cost`` of that many
-    rows. ``counted`` rows are distinct ones, each with the number of its copies as its weight.
+    Trees fix their blocks, hold at most ``chunk`` rows at a time, and give a query the ``cost`` of
+    that many rows. ``held`` rows are in this process; by default all eager ones. ``counted`` rows
+    are distinct ones, each with the number of its copies as its weight.
     """
 
     rows: Rows
@@ -62,6 +85,13 @@ class Summation:
     chunk: int | None = None
     cost: float | None = None
     counted: bool = False
+    held: int | None = None
+    walks: Walks | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        held = len(self.rows) * self.rows.eager if self.held is None else self.held
+        return 8 * held * (self.rows.width + 3)
 
     def blocks(self, chunk: int) -> Rows:
         return self.rows if self.chunk else self.rows.recut(chunk)

@@ -14,6 +14,7 @@ from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
+from kfc_dask.engines.block_trees import BlockTreeEngine
 from kfc_dask.engines.tree import TreeEngine
 from kfc_dask.estimators.base import Estimator, Fitter, copy_of, set_attributes
 from kfc_dask.estimators.methods import KernelMethods
@@ -250,7 +251,8 @@ class SmoothingEstimator(KernelMethods, Estimator):
 
     def shown_attributes(self) -> dict[str, Any]:
         model, smoother = self.model_, self.model_.smoother
-        tree = smoother.engine if isinstance(smoother.engine, TreeEngine) else None
+        engine = smoother.engine
+        tree = engine if isinstance(engine, TreeEngine | BlockTreeEngine) else None
         learned = smoother.aggregator.learned
         assert model.tuning is not None
         shown = _tuning_attributes(model.tuning) | {

@@ -33,7 +33,7 @@ def with_classes_of(model: Model, y: Rows) -> Model:
         aggregator=smoother.aggregator.for_classes(len(classes)),
         engine=PatternEngine(recoding.records(engine.patterns))
         if isinstance(engine, PatternEngine)
-        else engine,
+        else engine.exact(),  # a tree's rows have the old codes
     )
     return replace(model, classes=classes, combiner=smoother)
 

@@ -2,14 +2,18 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.plan import ChunkSetting, tree_chunk
+from kfc_dask.arrays.plan import ChunkSetting
 from kfc_dask.components.losses import Loss
-from kfc_dask.engines.tree import TreeEngine, TreeSums, ordered_for_trees, why_no_tree
-from kfc_dask.fitting.calibrating import kept
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.engines.patterns import PatternEngine
+from kfc_dask.engines.tree import TreeEngine, TreeWalks, why_no_tree
+from kfc_dask.fitting.growing import grown, planned, tree_sample
 from kfc_dask.fitting.precision import with_safe_precision
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.model.embedding import LearnedMetric
@@ -18,7 +22,7 @@ from kfc_dask.model.smoother import Smoother
 from kfc_dask.tuning.descent import descend
 from kfc_dask.tuning.plane_search import search_plane
 from kfc_dask.tuning.scoring import Scorer
-from kfc_dask.tuning.search import Search, search_bandwidth, tied
+from kfc_dask.tuning.search import Search, placed_range, search_bandwidth, tied
 from kfc_dask.tuning.trees import TreeScorer, probe_rows, tighten
 from kfc_dask.tuning.validation import Validation
 
@@ -26,8 +30,10 @@ logger = logging.getLogger("kfc_dask")
 
 # Up to here the exact pass over the pairs tunes faster than a walk for each bandwidth.
 _TUNED_EXACTLY = 50_000
-_SAMPLE_ROWS = 10_000
-_TREE_PAYS = 300_000
+_TREE_PAYS = 100_000
+# In more columns than this, a walk for each bandwidth may cost more than the exact search's passes.
+_NARROW, _PILOT_ROWS, _EXACT_PASSES = 8, 100, 4.0
+_ALIKE = 0.5
 # Each split summarises every tree anew, in each pass that measures them.
 _PROBED_SPLITS = 5
 
@@ -39,8 +45,19 @@ def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -
 
 
 def _tree_scorer(smoother: Smoother, tree: TreeEngine, loss: Loss) -> TreeScorer:
-    validation = smoother.validation(tree.trees(), "auto", whole_folds=True)
-    return TreeScorer(validation, smoother.weighting, loss, tree.sums)
+    summation = tree.summation(smoother.calibration.rows, 0)
+    validation = smoother.validation(summation, "auto", whole_folds=True)
+    return TreeScorer(validation, smoother.weighting, loss, tree.walks)
+
+
+def _walks_pay(smoother: Smoother, tree: TreeEngine, loss: Loss) -> bool:
+    """Whether a search through the tree costs less than the exact one, as counted on some rows."""
+    if smoother.calibration.rows.width <= _NARROW:
+        return True
+    few = replace(smoother, holdout=replace(smoother.holdout, most=_PILOT_ROWS))
+    scorer, direction = _tree_scorer(few, tree, loss), smoother.weighting.scales
+    bandwidths = placed_range(scorer.pilot_distances(direction), 1)
+    return scorer.passes(np.outer(bandwidths, direction)) < _EXACT_PASSES
 
 
 def _search(scorer: Scorer, recipe: Recipe) -> Search:
@@ -64,17 +81,20 @@ def _choose_scales(smoother: Smoother, recipe: Recipe, tree: TreeEngine | None) 
         search = Search.fixed(*(values[0] for values in lists))
         if tree is None:
             return search
-        return replace(search, scores=_tree_scorer(smoother, tree, recipe.loss).along(lists[0]))
+        return replace(
+            search, scores=_tree_scorer(smoother, tree, recipe.loss).at(search.candidates)
+        )
     # Listed candidates are promised their exact scores, and a descent needs gradients.
-    if tree and not lists and not recipe.optimizer and len(tree.rows) > _TUNED_EXACTLY:
+    free = not lists and not recipe.optimizer and len(smoother.calibration) > _TUNED_EXACTLY
+    if tree and free and _walks_pay(smoother, tree, recipe.loss):
         return _search(_tree_scorer(smoother, tree, recipe.loss), recipe)
     return _search(exact_scorer(smoother, recipe.loss, recipe.chunks.calibration), recipe)
 
 
 def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
     rows, metric = smoother.calibration.rows, smoother.embedding.projection
-    if recipe.classifier:
-        return "the tree is for regression"
+    if isinstance(smoother.engine, PatternEngine):
+        return "the rows repeat, and each distinct one is summed once"
     if isinstance(metric, LearnedMetric) and metric.kind == "none":
         return "there is no local correction to sum"
     if recipe.algorithm == "auto" and len(rows) < _TREE_PAYS:
@@ -82,18 +102,33 @@ def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
     return why_no_tree(smoother.weighting, len(rows))
 
 
+def _measured(smoother: Smoother, tree: TreeEngine, sample: Records, squared_error: float) -> Any:
+    rows, terms = smoother.calibration.rows, smoother.holdout.terms(smoother.aggregator)
+    terms = replace(terms, splits=terms.splits.merged(_PROBED_SPLITS))
+    probes = from_memory(probe_rows(rows, sample, tree.walks.frame))
+
+    def paired(exactly: bool) -> Validation:
+        summation = (tree.exact() if exactly else tree).summation(rows, 0)
+        return Validation(probes, summation, terms, "auto", whole_folds=True)
+
+    return tighten(paired, tree, smoother.weighting, np.sqrt(squared_error))
+
+
 def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tuple[Smoother, Tuning]:
     """The smoother at its best scales, with a tree if one is wanted and keeps its promise.
 
     A learned metric brings its held-out ``score``, and needs no bandwidth beside it.
     """
-    rows, tolerance, tree, reason = smoother.calibration.rows, recipe.approx_tol, None, None
+    rows, tree, reason = smoother.calibration.rows, None, None
+    ones = np.ones(len(recipe.candidates))
+    smoother = replace(smoother, weighting=smoother.weighting.scaled(*ones))
+
+    def walks_for(weighting: Weighting) -> TreeWalks:
+        return planned(sample, weighting, recipe.approx_tol, recipe.classifier)
+
     if recipe.algorithm != "exact" and not (reason := _why_exact(smoother, recipe)):
-        sample = replace(smoother.holdout, most=_SAMPLE_ROWS).sample(rows).gather("sampling")
-        sums = TreeSums.planned(sample, tolerance / 4)
-        chunk = tree_chunk(len(rows), rows.width, recipe.chunks.calibration)
-        ordered = kept(ordered_for_trees(rows, sums, chunk), recipe.store, "growing trees")
-        tree = TreeEngine(sums, ordered, chunk)
+        sample = tree_sample(rows, smoother.holdout.seed)
+        tree = grown(rows, sample, walks_for(smoother.weighting), recipe.store)
 
     if score is not None and recipe.is_fixed and recipe.candidates["bandwidth"] == 1:
         search = Search("metric", np.ones((1, 1)), np.array([score]))
@@ -103,14 +138,13 @@ def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tupl
     smoother = with_safe_precision(replace(smoother, weighting=smoother.weighting.scaled(*scales)))
 
     if tree:
-        squared = tied(search.scores)[search.best]
-        if recipe.loss.name != "mse":
-            (squared,) = _tree_scorer(smoother, tree, Loss("mse")).along(scales)
-        terms = smoother.holdout.terms(smoother.aggregator)
-        terms = replace(terms, splits=terms.splits.merged(_PROBED_SPLITS))
-        probes = probe_rows(rows, sample, tree.sums)
-        groups = [Validation(from_memory(group), tree.trees(), terms, "auto") for group in probes]
-        found = tighten(groups, tree, smoother.weighting, tolerance, np.sqrt(squared))
+        # Two spaces were cut as if they counted alike.
+        if (walks := walks_for(smoother.weighting)).frame.stretch.min() < _ALIKE:
+            tree = grown(rows, sample, walks, recipe.store)
+        squared, loss = tied(search.scores)[search.best], "brier" if recipe.classifier else "mse"
+        if recipe.loss.name != loss:
+            (squared,) = _tree_scorer(smoother, tree, Loss(loss)).at(scales[None])
+        found = _measured(smoother, tree, sample, squared)
         if isinstance(found, str):
             reason = found
         else:

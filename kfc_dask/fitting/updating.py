@@ -10,7 +10,6 @@ from kfc_dask.arrays.numbers import finite_rows
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.components.aggregators import ResidualMean
-from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.fitting.calibrating import (
     calibration_rows,
     check_rows,
@@ -135,7 +134,7 @@ def _retuned(model: Model, recipe: Recipe) -> Model:
         and recipe.candidates["bandwidth"] == 1
     ):
         recipe = replace(recipe, candidates={"bandwidth": None})  # a factor on the whole metric
-    engine = smoother.engine.exact() if recipe.classifier else ExactEngine()
+    engine = smoother.engine.exact()
     weighting = replace(smoother.weighting, dtype=recipe.weighting.dtype)
     smoother, tuning = tune(replace(smoother, engine=engine, weighting=weighting), recipe)
     return replace(model, combiner=smoother, tuning=tuning)

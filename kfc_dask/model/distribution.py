@@ -12,8 +12,9 @@ from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.histogram import Bins, Domain
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Summation, Terms
+from kfc_dask.engines.base import Engine, Summation, Terms, Walks
 from kfc_dask.engines.exact import ExactEngine
+from kfc_dask.engines.tree import FEWEST_QUERIES, TreeEngine
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.model.ranked import Ranked
@@ -76,22 +77,39 @@ class Distribution:
     def view_of(self, smoother: Smoother) -> Smoother:
         """The smoother with the neighbourhoods that suit this distribution."""
         weighting = replace(smoother.weighting.scaled(*self.scales), dtype="float64")
-        smoother = replace(smoother, weighting=weighting, engine=ExactEngine())
+        smoother = replace(smoother, weighting=weighting)
         if self.metric is None or smoother.embedding.traits is None:
             return smoother
         projection = TraitProjection(smoother.embedding.traits, self.metric)
+        engine: Engine = ExactEngine()
+        if isinstance(smoother.engine, TreeEngine):
+            engine = smoother.engine.for_other_points(len(self.metric.matrix))
         return replace(
             smoother,
+            engine=engine,
             embedding=replace(smoother.embedding, projection=projection),
             calibration=CalibrationSet.of(smoother.calibration.on_traits(self.metric)),
         )
 
-    def sums(self, queries: Records, block: Records, weighting: Weighting, terms: Terms) -> Sums:
+    def places(self, aggregator: Aggregator, rows: Records) -> np.ndarray:
+        return self.bins.place(self.values(rows, aggregator))
+
+    def sums(
+        self, walks: Walks | None, queries: Records, block: Any, weighting: Weighting, terms: Terms
+    ) -> Sums:
+        if walks and not (isinstance(block, Records) and len(queries) < FEWEST_QUERIES):
+            places = partial(self.places, terms.aggregator)
+            return walks.binned_sums(queries, block, weighting, terms, places, len(self.bins))
         block = block if terms.seen is None else block[terms.kept(block)]
-        places = self.bins.place(self.values(block, terms.aggregator))
+        bins = self.places(terms.aggregator, block)
         return weighting.binned_sums(
-            queries.points, block.points, places, block.weights, len(self.bins)
+            queries.points, block.points, bins, block.weights, len(self.bins)
         )
+
+    def summation(self, view: Smoother, queries: int = 0) -> Summation:
+        """The histograms over the rows of ``view_of``."""
+        summation, light = view.walked_or_exact(queries), replace(self, tails=[])  # tasks carry it
+        return replace(summation, block_sums=partial(light.sums, summation.walks))
 
     def quantiles(
         self, sums: Sums, queries: Records, aggregator: Aggregator, levels: np.ndarray
@@ -122,6 +140,6 @@ class Distribution:
         if self.sharpness != 1:
             levels = ndtr(self.sharpness * ndtri(levels))
         light = replace(self, tails=[])  # every task carries it
-        summation, like = Summation(view.calibration.rows, light.sums), np.empty((0, len(levels)))
+        summation, like = self.summation(view, len(queries.inputs)), np.empty((0, len(levels)))
         finish, numbers = partial(light.quantiles, levels=levels), len(self.bins) + len(levels)
         return view.reduce(queries, summation, finish, like, numbers // view.aggregator.width + 1)

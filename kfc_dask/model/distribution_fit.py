@@ -14,7 +14,7 @@ from kfc_dask.components.aggregators import Aggregator, LocalCorrection, Residua
 from kfc_dask.components.histogram import Bins, Domain
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Summation, Terms
+from kfc_dask.engines.base import BlockSums, Terms
 from kfc_dask.model.distribution import Distribution
 from kfc_dask.model.ranked import Ranked
 from kfc_dask.model.smoother import Smoother
@@ -47,12 +47,12 @@ def _sums_by_factor(
     held: Records,
     block: Records,
     terms: Terms,
-    distribution: Distribution,
+    histograms: BlockSums,
     weighting: Weighting,
     factors: np.ndarray,
 ) -> Sums:
     each = (weighting.scaled(*np.multiply(weighting.scales, factor)) for factor in factors)
-    return side_by_side([distribution.sums(held, block, scaled, terms) for scaled in each])
+    return side_by_side([histograms(held, block, scaled, terms) for scaled in each])
 
 
 def _pinball_totals(
@@ -73,9 +73,8 @@ def _tuned(
     distribution: Distribution, validation: Validation, weighting: Weighting, factors: np.ndarray
 ) -> Distribution:
     """With the scales and the prior of least pinball loss."""
-    sums = validation.reduce(
-        _sums_by_factor, distribution, weighting.scaled(*distribution.scales), factors
-    )
+    histograms, weighting = validation.summation.block_sums, weighting.scaled(*distribution.scales)
+    sums = validation.reduce(_sums_by_factor, histograms, weighting, factors)
     losses = validation.mean(sums, _pinball_totals, distribution)
     factor, prior = np.argwhere(losses <= losses.min() * (1 + 1e-6))[0]
     return replace(
@@ -97,7 +96,9 @@ def _held_levels(
 def _levels(distribution: Distribution, validation: Validation, weighting: Weighting) -> np.ndarray:
     """The held-out rows' two levels, weights and numbers, as four lines."""
     weighting = weighting.scaled(*distribution.scales)
-    sums = validation.reduce(_sums_by_factor, distribution, weighting, np.ones(1))
+    sums = validation.reduce(
+        _sums_by_factor, validation.summation.block_sums, weighting, np.ones(1)
+    )
     found = validation.results(sums, _held_levels, distribution, stage="calibrating quantiles")
     return np.concatenate(found).T
 
@@ -113,7 +114,7 @@ def _tails(distribution: Distribution, levels: np.ndarray) -> list[Ranked]:
 def _sharpness(distribution: Distribution, view: Smoother, chunk: ChunkSetting) -> float:
     if (probes := view.holdout.probes) is None:
         return 1.0
-    summation, sizes = Summation(view.calibration.rows, distribution.sums), []
+    summation, sizes = distribution.summation(view), []
     for rows in (probes.better, probes.worse):
         rows = (
             replace(rows, points=distribution.metric(rows.traits)) if distribution.metric else rows
@@ -136,7 +137,9 @@ def _fitted(smoother: Smoother, chunk: ChunkSetting) -> Distribution:
         distribution = replace(distribution, scales=(1.0,), prior=metric.prior, metric=metric)
         searches, most = searches[len(metric.matrix) > 1 :], untrained_rows(smoother)
     view = distribution.view_of(smoother)
-    held_out = partial(view.held_out, Summation(view.calibration.rows, distribution.sums), chunk)
+    if distribution.metric:  # each fold's few rows would put all others in order anew
+        view = replace(view, engine=view.engine.exact())
+    held_out = partial(view.held_out, distribution.summation(view), chunk)
     for rows, factors in searches:
         distribution = _tuned(
             distribution, held_out(min(rows, most or rows)), view.weighting, factors

@@ -146,10 +146,11 @@ class Smoother:
 
     def support(self, queries: Queries) -> Answers:
         rows = self.calibration.rows
+        summation = self.engine.summation(rows, len(queries.inputs))
         # Patterns have the sum of their rows' weights, but not that of the squares.
-        engine = self.engine.exact() if rows.like.weight is None else ExactEngine()
-        summation = engine.summation(rows, len(queries.inputs))
-        summation = replace(summation, block_sums=neighbors.plain_and_squared)
+        if not (summation.walks or (summation.counted and rows.like.weight is None)):
+            summation = ExactEngine().summation(rows, len(queries.inputs))
+        summation = replace(summation, block_sums=(summation.walks or neighbors).plain_and_squared)
         return self.reduce(queries, summation, neighbors.effective_rows, np.empty(0), 2)
 
     def neighbors(self, queries: Queries, k: int) -> Answers:
@@ -157,7 +158,9 @@ class Smoother:
         check_scalar(
             k, "k", Integral, min_val=1, max_val=min(len(self.calibration), MOST_NEIGHBORS)
         )
-        summation = Summation(self.calibration.rows, partial(neighbors.nearest_sums, k=k))
+        summation = self.walked_or_exact(len(queries.inputs))
+        nearest = partial((summation.walks or neighbors).nearest_sums, k=k)
+        summation = replace(summation, block_sums=nearest)
         finish = partial(neighbors.numbers_and_shares, weighting=self.weighting)
         return self.reduce(queries, summation, finish, np.empty((0, 2 * k)), 1 + k)
 
@@ -172,6 +175,11 @@ class Smoother:
         return pairwise_matrix(block, self.points(queries), self.calibration.rows, chunks, "kernel")
 
     # The one reduction.
+
+    def walked_or_exact(self, queries: int) -> Summation:
+        """The tree, if it can find more than the aggregator's sums, and else the plain rows."""
+        summation = self.engine.summation(self.calibration.rows, queries)
+        return summation if summation.walks else ExactEngine().summation(self.calibration.rows, 0)
 
     def points(self, queries: Queries) -> Rows:
         P = queries.predictions
@@ -190,28 +198,28 @@ class Smoother:
         X, pool, rows, wanted = queries.inputs, queries.pool, summation.rows, queries.chunks
         work = Workload(
             queries=len(X),
-            rows=len(rows),
+            rows=min(len(rows), (summation.chunk or len(rows)) * len(rows.sizes)),
             width=rows.width,
             values=self.aggregator.width * sums_a_query,
             input_width=X.cells,
             estimators=len(pool.members) if pool else 0,
             estimator_bytes=pool.shared.nbytes if pool else 0,
-            held_bytes=8 * len(rows) * (rows.width + 3) if rows.eager else 0,
+            held_bytes=summation.held_bytes,
             tree_cost=summation.cost,
         )
         chunks = choose_chunks(work, wanted.query, summation.chunk or wanted.calibration)
         X = X.limit(chunks.query) if wanted.query == "auto" else X.recut(chunks.query)
-        points, rows = (
-            self.points(queries).with_sizes(X.sizes),
-            summation.blocks(chunks.calibration),
-        )
-        if not (work.is_small and rows.eager and len(rows.sizes) == len(points.sizes) == 1):
+        # Small blocks are joined for a tree, and their answers are cut again.
+        sizes = X.recut(chunks.query).sizes if summation.walks else X.sizes
+        points, rows = self.points(queries).with_sizes(sizes), summation.blocks(chunks.calibration)
+        single = len(points.sizes) == 1 and (summation.walks or len(rows.sizes) == 1)
+        if not (work.is_small and rows.eager and single):
             points = points.scheduled()
         terms = Terms(self.aggregator)
         sums = pairwise_reduce(summation.block_sums, points, rows, self.weighting, terms)
         sums = sums if queries.blank is None else sums.map(_without_blanks, points)
         values = sums.map(finish, points, self.aggregator, like=like, label="aggregate")
-        return Answers(values, chunks.query, work, sums, self.aggregator)
+        return Answers(values.with_sizes(X.sizes), chunks.query, work, sums, self.aggregator)
 
     # Held-out calibration rows.
 

@@ -1,5 +1,6 @@
-"""Tuning through the trees, and tightening them until they keep their promise."""
+"""Tuning through the tree, and tightening it until it keeps its promise."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +13,18 @@ from kfc_dask.components.losses import Loss
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Terms
+from kfc_dask.engines.cells import Frame
 from kfc_dask.engines.exact import exact_sums
-from kfc_dask.engines.tree import TreeEngine, TreeSums
+from kfc_dask.engines.tree import TreeEngine, TreeWalks
 from kfc_dask.tuning.scoring import Scorer, total_losses
 from kfc_dask.tuning.validation import Validation
 
 _ORDINARY_PROBES, _TAIL_PROBES = 1500, 256
 # The probes are few beside the queries to come, so they must stay well inside the promise.
 _RMS_MARGIN, _WORST_MARGIN = 0.7, 0.4
-_SHARES_A_PASS, _MOST_PASSES = 3, 6
+# Shares are tried from this many tolerances down, each this many times smaller than the last.
+_LOOSEST, _STEP = 64.0, 2**0.5
+_SHARES_A_PASS, _MOST_PASSES = 10, 5
 # Past this share of the exact sum's cost the tree is not worth its error.
 _WORTHWHILE = 0.4
 _STAGE = "measuring the tree"
@@ -30,96 +34,107 @@ def _add_pairs(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
     return a[0] + b[0], a[1] + b[1]
 
 
-def _trials(
-    held: Records, block: Records, terms: Terms, sums: TreeSums, weighting: Weighting, *how: Any
-) -> Any:
-    return sums.trials(held, block, weighting, terms, *how)
-
-
 def _losses(trials: tuple[Sums, Any], *arguments: Any) -> np.ndarray:
     return total_losses(trials[0], *arguments)
 
 
+def _costs(trials: tuple[Sums, Any], *_: Any) -> np.ndarray:
+    return trials[1]
+
+
 class TreeScorer(Scorer):
-    """Scores through the trees: each bandwidth costs a walk, and no pass over all pairs is made."""
+    """Scores through the tree: each candidate costs a walk, and no pass over all pairs is made."""
 
     def __init__(
-        self, validation: Validation, weighting: Weighting, loss: Loss, sums: TreeSums
+        self, validation: Validation, weighting: Weighting, loss: Loss, walks: TreeWalks
     ) -> None:
         super().__init__(validation, weighting, loss)
-        self.sums = sums
+        self.walks = walks
 
     @property
     def candidates_are_free(self) -> bool:
         return False
 
+    def _trials(self, candidates: np.ndarray) -> Rows:
+        settings = [(self.weighting.scaled(*scales), self.walks.share) for scales in candidates]
+        return self.validation.reduce(self.walks.trials, settings, merge=_add_pairs)
+
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
-        settings = [(bandwidth, self.sums.share) for bandwidth in bandwidths]
-        arguments = self.sums, self.weighting, settings
-        trials = self.validation.reduce(_trials, *arguments, merge=_add_pairs)
-        return self.validation.mean(trials, _losses, self.loss)
+        return self.at(np.outer(bandwidths, direction))
+
+    def at(self, candidates: np.ndarray) -> np.ndarray:
+        return self.validation.mean(self._trials(candidates), _losses, self.loss)
+
+    def passes(self, candidates: np.ndarray) -> float:
+        """What these candidates cost in all, in exact passes over the pairs."""
+        costs = self.validation.results(self._trials(candidates), _costs, stage=_STAGE)
+        return float(np.sum(costs)) / self.pairs
 
 
-def _farthest(block: Records, sums: TreeSums, spreads: np.ndarray) -> Records:
-    reach = ((sums.turned(block.points) / spreads) ** 2).sum(axis=1)
-    return block[np.argsort(reach)[-_TAIL_PROBES:]]
+def _farthest(block: Records, frame: Frame, spreads: np.ndarray) -> Records:
+    places = frame.turned(block.points) / spreads
+    reach = np.einsum("ij,ij->i", places, places)
+    least = np.partition(reach, at := max(len(reach) - _TAIL_PROBES, 0))[at]
+    far = np.flatnonzero(reach >= least)
+    return block[far[np.lexsort((block.number[far], reach[far]))[-_TAIL_PROBES:]]]
 
 
-def probe_rows(rows: Rows, sample: Records, sums: TreeSums) -> list[Records]:
-    """Ordinary rows; and the most outlying ones, as they are and moved beyond all rows."""
-    spreads = np.maximum(sums.turned(sample.points).std(axis=0), 1e-300)
+def probe_rows(rows: Rows, sample: Records, frame: Frame) -> Records:
+    """Ordinary rows, numbered 0; and the most outlying, as they are and moved further out."""
+    spreads = np.maximum(frame.turned(sample.points).std(axis=0), 1e-300)
     spreads = np.maximum(spreads, 1e-9 * spreads.max())
-    found = rows.survey(_farthest, sums, spreads, stage="sampling")
-    tails = _farthest(concatenate(*found), sums, spreads)
+    found = rows.survey(_farthest, frame, spreads, stage="sampling")
+    tails = _farthest(concatenate(*found), frame, spreads)
     ordinary = sample[:: -(-len(sample) // _ORDINARY_PROBES)]
     inside = concatenate(tails[::2], ordinary[:: -(-len(ordinary) * 2 // _TAIL_PROBES)])
-    outside = replace(inside, points=inside.points + 2 * (inside.points - sums.centre))
-    return [ordinary, concatenate(tails, outside)]
+    outside = replace(inside, points=inside.points + 2 * (inside.points - frame.centre))
+    probes = concatenate(ordinary, tails, outside)
+    return replace(probes, number=1 * (np.arange(len(probes)) >= len(ordinary)))
 
 
 def _exact(held: Records, block: Records, terms: Terms, weighting: Weighting) -> Sums:
     return exact_sums(held, block, weighting, terms)
 
 
-def _answers(sums: Sums, held: Records, aggregator: Aggregator) -> np.ndarray:
-    return aggregator.finalize(sums, held.features)
+def _answers(sums: Sums, held: Records, aggregator: Aggregator) -> tuple[np.ndarray, np.ndarray]:
+    """Shape (probe, setting, class), and whether each probe is an ordinary one."""
+    answers = aggregator.finalize(sums, held.features)
+    return answers.reshape(len(held), sums.shift[0].size, -1), held.number == 0
 
 
 def _answers_and_costs(trials: tuple[Sums, np.ndarray], *arguments: Any) -> Any:
-    return _answers(trials[0], *arguments), trials[1]
+    return _answers(trials[0], *arguments)[0], trials[1]
 
 
 def tighten(
-    groups: list[Validation], tree: TreeEngine, weighting: Weighting, tolerance: float, rmse: float
+    probes: Callable[[bool], Validation], tree: TreeEngine, weighting: Weighting, rmse: float
 ) -> TreeEngine | str:
-    """The loosest tree that keeps each group of probes within the tolerance, or why there is none.
+    """The loosest tree that keeps both kinds of probes within the tolerance, or why there is none.
 
-    The first group has ordinary rows, whose error and cost are the ones reported.
+    ``probes(exactly)`` pairs them with the plain rows, or with the tree's.
     """
-    exact = [
-        np.concatenate(group.results(group.reduce(_exact, weighting), _answers, stage=_STAGE))
-        for group in groups
-    ]
-    size, rmse = len(tree.rows), max(rmse, 1e-300)
+    plain, walked, tolerance = probes(True), probes(False), tree.walks.tolerance
+    found = plain.results(plain.reduce(_exact, weighting), _answers, stage=_STAGE)
+    expected, ordinary = map(np.concatenate, zip(*found, strict=True))
+    size, rmse = len(walked.calibration), max(rmse, 1e-300)
     for step in range(_MOST_PASSES):
-        shares = 8 * tree.sums.share / 2.0 ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))
-        settings, errors, costs = [(weighting.scales[0], share) for share in shares], [], []
-        for group, expected in zip(groups, exact, strict=True):
-            trials = group.reduce(_trials, tree.sums, weighting, settings, True, merge=_add_pairs)
-            found = group.results(trials, _answers_and_costs, stage=_STAGE)
-            answers = np.concatenate([answers for answers, _ in found])
-            errors.append(np.abs(answers - expected[:, None]) / rmse)
-            costs.append(np.mean([cost for _, cost in found], axis=0))
-        rms = np.sqrt([(each**2).mean(axis=0) for each in errors])
-        worst = np.concatenate(errors).max(axis=0)
+        shares = _LOOSEST * tolerance / _STEP ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))
+        settings = [(weighting, share) for share in shares]
+        trials = walked.reduce(tree.walks.trials, settings, merge=_add_pairs)
+        answers, costs = zip(*walked.results(trials, _answers_and_costs, stage=_STAGE), strict=True)
+        errors = np.linalg.norm((np.concatenate(answers) - expected) / rmse, axis=2)
+        rms = np.sqrt(
+            [(errors[kind] ** 2).mean(axis=0) for kind in (ordinary, ~ordinary) if kind.any()]
+        )
+        worst = errors.max(axis=0)
         kept = (rms.max(axis=0) <= _RMS_MARGIN * tolerance) & (
             worst <= _WORST_MARGIN * 10 * tolerance
         )
-        for i, cost in enumerate(costs[0]):
+        for i, cost in enumerate(np.sum(costs, axis=0) / len(errors)):
             if cost > _WORTHWHILE * size:
                 return f"within approx_tol the tree costs {cost / size:.0%} of it"
             if kept[i]:
-                sums = replace(tree.sums, share=float(shares[i]))
                 measured = float(cost), float(rms[0, i]), float(worst[i])
-                return TreeEngine(sums, tree.rows, tree.chunk, *measured)
+                walks = replace(tree.walks, share=float(shares[i]))
+                return TreeEngine(walks, tree.top, tree.rows, *measured)
     return "the tree cannot reach approx_tol"

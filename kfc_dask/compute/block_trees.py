@@ -1,4 +1,4 @@
-"""k-d trees: an order of the rows with its splits, and the summaries of the nodes."""
+"""The nodes of the binary trees that format 1 stored, from an order of rows and its splits."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ import numpy as np
 from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.tiles import plain
 
-LEAF_ROWS = 16
 # Positions in a node's entry of ``Tree.vectors``, ``Tree.numbers`` and ``Tree.links``.
 LOW, HIGH, CENTRE, MOMENT = range(4)
 VARIANCE, RADIUS, SCATTER = range(3)
@@ -81,7 +80,7 @@ def _split(rows: np.ndarray, order: np.ndarray, leaf: int, step: int, splits: np
         waiting.append((start, middle))
 
 
-def tree_order(rows: np.ndarray, leaf: int = LEAF_ROWS, step: int = 4) -> tuple[np.ndarray, ...]:
+def tree_order(rows: np.ndarray, leaf: int = 16, step: int = 4) -> tuple[np.ndarray, ...]:
     """The rows' order, and where each node splits them: at a multiple of ``step``, or 0."""
     order, splits = np.arange(len(rows)), np.zeros(len(rows))
     _split(np.array(rows, np.float64, order="C"), order, leaf, step, splits)
