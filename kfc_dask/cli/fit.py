@@ -116,7 +116,7 @@ def _set_algorithm(model: Any, algorithm: str) -> None:
         model.combiner_params = (model.combiner_params or {}) | {"algorithm": algorithm}
     elif algorithm == "tree":
         raise ValueError(
-            "--algorithm tree is for the gradient estimator, alone or as KFC's combiner."
+            "--algorithm tree is for the COBRA and Auto estimators, and KFC's gradient combiner."
         )
 
 

@@ -15,7 +15,7 @@ from kfc_dask.components.weighting import Weighting
 _LONG_SECONDS = 60.0
 _ADVICE = {
     True: "A model fitted with --algorithm tree is often 10 to 100 times faster.",
-    False: "--algorithm tree, for the gradient estimator, is often 10 to 100 times faster.",
+    False: "--algorithm tree, for the COBRA estimators, is often 10 to 100 times faster.",
 }
 
 

@@ -37,7 +37,8 @@ Fitter: TypeAlias = Callable[[Tables], dict[str, Any]]
 
 _WITHOUT_EFFECT_ON_RESULTS = {"query_chunk", "calibration_chunk", "store", "n_jobs", "verbose"}
 # Left out of a fingerprint at these values, so that outputs from before they existed still resume.
-_LATER_DEFAULTS = {"metric": "fixed", "split": "shuffle", "missing": "error", "class_weight": None}
+LATER_DEFAULTS = {"metric": "fixed", "split": "shuffle", "missing": "error", "class_weight": None}
+EXACT_DEFAULTS: dict[str, Any] = {"algorithm": "exact", "approx_tol": 0.01}
 _COMMON_PARTS = ("n_features_in_", "feature_names_in_", "preprocessing_", "fingerprint_")
 _VIEWS_OF_THE_DATA = ("X_k_", "y_k_", "X_l_")
 
@@ -64,6 +65,7 @@ class Estimator(LabelledResults, BaseEstimator):
     stored_parts: ClassVar[tuple[str, ...]] = ("model_",)
     # Whether X is for the base estimators alone, so that it may be anything that they take.
     passes_X_on: ClassVar[bool] = False
+    later_defaults: ClassVar[dict[str, Any]] = LATER_DEFAULTS
     model_: Model
     fingerprint_: str
 
@@ -99,7 +101,7 @@ class Estimator(LabelledResults, BaseEstimator):
         set_attributes(fresh, fresh.shown_attributes())
         settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
         settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
-        for name, default in _LATER_DEFAULTS.items():
+        for name, default in self.later_defaults.items():
             if settings.get(name, ...) == default:
                 del settings[name]
         fresh.fingerprint_ = settings_fingerprint(settings)

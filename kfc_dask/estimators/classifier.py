@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from kfc_dask.components.registry import look_up
-from kfc_dask.estimators.base import keep_arguments
+from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
@@ -56,8 +56,9 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     class_weight : dict or "balanced", optional
         Multiplies each row's weight by its class's, as in scikit-learn.
     **others
-        The other arguments are those of ``GradientCOBRA``, without the tree, float32, descent
-        and ``metric``.
+        The other arguments are those of ``GradientCOBRA``, without float32, descent and
+        ``metric``. The tree serves Euclidean spaces, and its errors are shares of the root of the
+        Brier score.
 
     Attributes
     ----------
@@ -79,6 +80,7 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     """
 
     passes_X_on = True
+    later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
     @explains_peer_names
     def __init__(
@@ -115,6 +117,8 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
         split: str = "shuffle",
         missing: str = "error",
         class_weight: Any = None,
+        algorithm: str = "exact",
+        approx_tol: float = 0.01,
     ) -> None:
         keep_arguments(self, locals())
 

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import column_labels
-from kfc_dask.estimators.base import keep_arguments
+from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
 from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
@@ -47,7 +47,7 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
     one_parameter : bool, default=False
         Use one distance and one bandwidth.
     **others
-        The other arguments are those of ``GradientCOBRA``, without the tree.
+        The other arguments are those of ``GradientCOBRA``.
 
     Attributes
     ----------
@@ -68,6 +68,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
     >>> model.predict(X[:3], alpha=0.0).shape
     (3,)
     """
+
+    later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
     @explains_peer_names
     def __init__(
@@ -110,6 +112,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         verbose: int = 0,
         split: str = "shuffle",
         missing: str = "error",
+        algorithm: str = "exact",
+        approx_tol: float = 0.01,
     ) -> None:
         keep_arguments(self, locals())
 
