@@ -29,6 +29,9 @@ _SLOW_POLLING = {
     "distributed.worker.profile.interval": "200ms",
     "distributed.admin.tick.interval": "500ms",
 }
+# Dask has glibc return every freed array to the system, and fresh pages are slow to touch.
+_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": 64 * 2**20, "MALLOC_MMAP_THRESHOLD_": 32 * 2**20}
+_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 
 
 def read_config(file: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -98,7 +101,8 @@ def connect(
         stack.enter_context(applied(settings))
         local = kind is LocalCluster
         if local:
-            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING)))
+            environment = {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | _ALLOCATOR}
+            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING | environment)))
         if kind:
             with starting_workers():
                 address = stack.enter_context(kind(**_LOCAL | options if local else options))

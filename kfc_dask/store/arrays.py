@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 import zarr
+from numcodecs import Blosc
+from numcodecs.checksum32 import CRC32C
 from zarr.buffer.cpu import Buffer
 from zarr.codecs import BloscCodec, Crc32cCodec
 
@@ -106,6 +108,26 @@ def read_rows(where: Location, start: int = 0, stop: int | None = None) -> np.nd
         if unwritten and not file.is_file():
             raise DamagedError(f"The chunk {file} is missing.")
     return rows
+
+
+def read_numbers(
+    where: Location, like: np.ndarray, chunk: int, start: int, stop: int
+) -> np.ndarray:
+    """``read_rows`` for an array of ``create_array`` whose type and chunks are known.
+
+    Its two codecs run directly. Zarr's own pipeline takes ten times as long, and a tree reads much.
+    """
+    first, last = start // chunk, -(-stop // chunk)
+    chunks = np.empty((last - first, chunk, *like.shape[1:]), like.dtype)
+    for index, rows in enumerate(chunks, first):
+        file = where / chunk_name((index, *[0] * (like.ndim - 1)))
+        try:
+            Blosc().decode(CRC32C().decode(file.read_bytes()), rows)
+        except FileNotFoundError:
+            raise DamagedError(f"The chunk {file} is missing.") from None
+        except (ValueError, RuntimeError) as error:
+            raise DamagedError(f"The chunk {file} is damaged: {error}") from None
+    return chunks.reshape(-1, *like.shape[1:])[start - first * chunk : stop - first * chunk]
 
 
 def check_present(where: Location, chunks: int, has_columns: bool) -> None:

@@ -11,7 +11,7 @@ from kfc_dask.arrays.blocks import Records, uniform_sizes
 from kfc_dask.arrays.execute import stream
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sources import OPAQUE, InMemory
-from kfc_dask.store.arrays import check_present, create_array, open_array, read_rows
+from kfc_dask.store.arrays import check_present, create_array, open_array, read_numbers, read_rows
 from kfc_dask.store.locations import Location
 
 _CHUNK_BYTES = 4_000_000
@@ -72,7 +72,15 @@ class StoredRecords:
             open_array(self.where / name, "r+")[positions[0] : positions[-1] + 1] = array
 
     def read(self, start: int, stop: int) -> Records:
-        return Records(**{name: read_rows(self.where / name, start, stop) for name in self.dtypes})
+        return Records(**{name: self._read(name, start, stop) for name in self.dtypes})
+
+    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
+        if (like := self._like(name)).dtype.kind in "fiu":
+            return read_numbers(self.where / name, like, self.chunk, start, stop)
+        return read_rows(self.where / name, start, stop)
+
+    def _like(self, name: str) -> np.ndarray:
+        return np.empty((0, self.widths[name]) if name in self.widths else 0, self.dtypes[name])
 
     def __call__(self, start: int, stop: int) -> Any:
         return partial(self.read, start, stop)
@@ -86,6 +94,5 @@ class StoredRecords:
             check_present(self.where / name, -(-self.length // self.chunk), name in self.widths)
 
     def rows(self) -> Rows:
-        shapes = {name: (0, width) for name, width in self.widths.items()}
-        like = Records(**{n: np.empty(shapes.get(n, 0), kind) for n, kind in self.dtypes.items()})
+        like = Records(**{name: self._like(name) for name in self.dtypes})
         return Rows(self, uniform_sizes(self.length, _CHUNKS_A_BLOCK * self.chunk), like)
