@@ -14,6 +14,7 @@ from test_tree import ROWS, awkward, fitted
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, KernelSmoother, MixCOBRARegressor
+from kfc_dask.arrays import routing
 from kfc_dask.compute import tree_nodes as nodes
 from kfc_dask.compute.tree_order import tree_order
 from kfc_dask.compute.tree_top import cells_of, planes_of
@@ -93,6 +94,24 @@ def test_a_cluster_grows_the_same_tree(client, tmp_path):
     model = fitted(da.from_array(P, 3000), y, bandwidth_list=[9], store=tmp_path)
     expected = fitted(P, y, bandwidth_list=[9]).predict(Q)
     oracle.assert_close(model.predict(da.from_array(Q, 70)).compute(), expected, y)
+
+
+@pytest.mark.parametrize("on_a_cluster", [False, True])
+def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_path, monkeypatch):
+    if on_a_cluster:
+        request.getfixturevalue("client")
+    monkeypatch.setattr(routing, "_MOST_BLOCKS", 3)
+    model, queries = fitted(P, y, bandwidth_list=[9], store=tmp_path / "store"), Q.copy()
+    queries[[5, 399]] = 1e6
+    expected = model.predict_interval(queries)
+    lazy = model.set_params(query_chunk=70).predict_interval(da.from_array(queries, 150))
+    assert any("barrier" in str(key) for key in dict(lazy.dask))
+    oracle.assert_close(lazy.compute(), expected, y)
+    output = model.predict_to_zarr(queries, tmp_path / "out")
+    assert output.attrs["kfc_dask"]["fell_back"] == 2
+    (tmp_path / "out/c/4").unlink()
+    output = model.predict_to_zarr(queries, tmp_path / "out", resume=True)
+    oracle.assert_close(output[:], expected.mean(axis=1), y)
 
 
 def test_other_machines_without_a_store_order_the_rows_in_each_task(client, monkeypatch):

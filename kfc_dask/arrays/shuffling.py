@@ -26,15 +26,12 @@ def _as_records(frame: pd.DataFrame, like: Records) -> Records:
     return Records(**arrays).taken(np.argsort(arrays["number"], kind="stable"))
 
 
-def shuffled(rows: Rows, targets: Rows, count: int, sizes: Sequence[int] | None = None) -> Rows:
-    """``count`` blocks of numeric ``Records``: the rows with that target, by rising ``number``.
-
-    Blocks whose ``sizes`` are not given may be empty, and pass for one row each.
-    """
+def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
+    """Block i has the ``sizes[i]`` numeric ``Records`` whose target is i, by rising ``number``."""
     import dask.dataframe as dd  # slow to import, and only large jobs come here
 
     like = _as_matrix(rows.like, targets.like)
     matrix = rows.scheduled().map(_as_matrix, targets, like=like).array()
     table = dd.from_dask_array(matrix, columns=list(map(str, range(like.shape[1]))))
-    moved = table.set_index("0", divisions=[*map(float, range(count)), count - 1.0])
-    return partitions_as_blocks(moved, rows.like, sizes or (1,) * count).map(_as_records, rows.like)
+    moved = table.set_index("0", divisions=[*map(float, range(len(sizes))), len(sizes) - 1.0])
+    return partitions_as_blocks(moved, rows.like, sizes).map(_as_records, rows.like)

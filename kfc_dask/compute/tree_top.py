@@ -4,6 +4,7 @@ import numpy as np
 
 from kfc_dask.compute.distances import EUCLIDEAN, Metric
 from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.lanes import CHILDREN, load_children, multiply_add, store
 from kfc_dask.compute.tiles import plain
 
 # The columns of the planes, which are in preorder. Rows on a plane are parted by their numbers,
@@ -49,20 +50,24 @@ def cells_of(
         np.zeros(len(points)) if numbers is None else numbers,
     )
     _descend(plain(planes), plain(points), plain(numbers), cells)
-    return cells
+    return cells.astype(np.min_scalar_type(len(planes)))  # small numbers sort fastest
 
 
 @compiled
 def _turn(points: np.ndarray, centre: np.ndarray, axes: np.ndarray, out: np.ndarray) -> None:
-    gaps = np.empty(len(centre))
-    for i in range(len(points)):
-        for m in range(len(centre)):
-            gaps[m] = points[i, m] - centre[m]
-        for k in range(len(axes)):
-            total = 0.0
+    gaps, line = np.zeros((len(centre), CHILDREN)), np.empty((1, CHILDREN))
+    for start in range(0, len(points), CHILDREN):
+        count = min(CHILDREN, len(points) - start)
+        for i in range(count):
             for m in range(len(centre)):
-                total += gaps[m] * axes[k, m]
-            out[i, k] = total
+                gaps[m, i] = points[np.uintp(start + i), m] - centre[m]
+        for k in range(len(axes)):
+            total = load_children(gaps, 0) * axes[k, 0]
+            for m in range(1, len(centre)):
+                total = multiply_add(load_children(gaps, m), axes[k, m], total)
+            store(line, 0, total)
+            for i in range(count):
+                out[np.uintp(start + i), k] = line[0, i]
 
 
 def turned(points: np.ndarray, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:

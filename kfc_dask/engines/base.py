@@ -77,7 +77,8 @@ class Summation:
 
     Trees fix their blocks, hold at most ``chunk`` rows at a time, and give a query the ``cost`` of
     that many rows. ``held`` rows are in this process; by default all eager ones. ``counted`` rows
-    are distinct ones, each with the number of its copies as its weight.
+    are distinct ones, each with the number of its copies as its weight. Queries with like ``homes``
+    read the same few stored rows.
     """
 
     rows: Rows
@@ -87,6 +88,7 @@ class Summation:
     counted: bool = False
     held: int | None = None
     walks: Walks | None = None
+    homes: Callable[[Records], np.ndarray] | None = None
 
     @property
     def held_bytes(self) -> int:

@@ -83,6 +83,11 @@ class Top:
         return Top(self.planes, boxes, self.counts + other.counts, self.weights + other.weights)
 
 
+def homes_of(frame: Frame, planes: np.ndarray, block: Records) -> np.ndarray:
+    """The cell that each row lies in."""
+    return cells_of(planes, frame.stretched(frame.turned(block.points)), block.number)
+
+
 class Search(Protocol):
     """What some queries look for, one cell at a time."""
 
@@ -163,7 +168,7 @@ class Cells:
     def place(self, points: np.ndarray) -> Placed:
         points = self.frame.turned(points)
         homes = cells_of(self.top.planes, self.frame.stretched(points))
-        order = np.argsort(homes.astype(np.min_scalar_type(len(self.top.planes))), kind="stable")
+        order = np.argsort(homes, kind="stable")
         edges = np.append(0, np.bincount(homes, minlength=len(self.top.counts)).cumsum())
         for cell in np.flatnonzero(np.diff(edges) > _QUERY_RUN):
             some = order[edges[cell] : edges[cell + 1]]

@@ -7,7 +7,7 @@ Rows that an update added are put in order by that task too.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tree_sums import Accuracy
 from kfc_dask.engines.base import Engine, Summation, Terms
-from kfc_dask.engines.cells import Cells, Frame, Placed, Top, cell_rows
+from kfc_dask.engines.cells import Cells, Frame, Placed, Top, cell_rows, homes_of
 from kfc_dask.engines.exact import ExactEngine, exact_sums
 from kfc_dask.engines.neighbors import Nearest
 from kfc_dask.engines.searches import Allowance, HistogramSearch, NearestSearch, SumSearch
@@ -185,15 +185,17 @@ class TreeEngine:
     def summation(self, calibration: Rows, queries: int) -> Summation:
         parts, cell = [self._cells] if self._cells else [], cell_rows(calibration.width)
         grown, cost, held = sum(map(len, parts)), self.cost, 0
+        homes = None
         if self.rows is not None and self.rows.eager:
             held += len(self.rows)
         else:  # each query may have to read a cell
             cost += min(len(calibration) / max(queries, 1), cell)
+            homes = partial(homes_of, self.walks.frame, self.top.planes) if self.top else None
         if grown < len(calibration):
             parts.append(calibration.window(grown, len(calibration)).recut(_LOOSE_CELLS * cell))
             held += len(parts[-1]) * parts[-1].eager
         chunk = min(_LOOSE_CELLS * cell, len(calibration))
-        return Summation(chain(parts), self.walks, chunk, cost, held=held, walks=self.walks)
+        return Summation(chain(parts), self.walks, chunk, cost, False, held, self.walks, homes)
 
     def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Self:
         if dropped is None:

@@ -3,6 +3,7 @@
 import operator
 import tempfile
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from kfc_dask.arrays.shuffling import shuffled
 from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.distances import EUCLIDEAN
-from kfc_dask.compute.tree_top import cells_of, planes_of
-from kfc_dask.engines.cells import Frame, Top, cell_rows
+from kfc_dask.compute.tree_top import planes_of
+from kfc_dask.engines.cells import Frame, Top, cell_rows, homes_of
 from kfc_dask.engines.tree import TreeEngine, TreeWalks
 from kfc_dask.fitting.calibrating import kept
 from kfc_dask.store.scratch import is_small
@@ -59,20 +60,16 @@ def planned(sample: Records, weighting: Weighting, tolerance: float, classifier:
     return TreeWalks(frame, unit, span, tolerance, _TUNING_SHARE * tolerance)
 
 
-def _cells_of(block: Records, frame: Frame, planes: np.ndarray) -> np.ndarray:
-    return cells_of(planes, frame.stretched(frame.turned(block.points)), block.number)
-
-
 def _ordered(rows: Rows, frame: Frame, top: Top) -> Rows:
     if rows.eager:
         whole = rows.gather()
-        order = np.argsort(_cells_of(whole, frame, top.planes), kind="stable")
+        order = np.argsort(homes_of(frame, top.planes, whole), kind="stable")
         cells = (whole.taken(some) for some in np.split(order, top.counts.cumsum()[:-1]))
         return from_memory(concatenate(*map(frame.in_tree_order, cells)), "tree")
     if len(top.counts) == 1:
         return rows.recut(len(rows)).map(frame.in_tree_order)
-    homes = rows.map(_cells_of, frame, top.planes, like=np.empty(0, np.int32))
-    return shuffled(rows, homes, len(top.counts), top.counts.tolist()).map(frame.in_tree_order)
+    homes = rows.map(partial(homes_of, frame, top.planes), like=np.empty(0, np.int32))
+    return shuffled(rows, homes, top.counts.tolist()).map(frame.in_tree_order)
 
 
 def grown(rows: Rows, sample: Records, walks: TreeWalks, store: Any) -> TreeEngine:

@@ -1,5 +1,6 @@
 """What a model is asked, and what it answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,7 @@ import numpy as np
 from kfc_dask.arrays.blocks import spans_of
 from kfc_dask.arrays.plan import ChunkSettings, Workload
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import regrouped
-from kfc_dask.components.aggregators import Aggregator
-from kfc_dask.compute.sums import Sums
+from kfc_dask.arrays.sources import OPAQUE, regrouped
 from kfc_dask.pool.members import Pool
 
 
@@ -33,23 +32,22 @@ def _stacked(*columns: np.ndarray) -> np.ndarray:
     return np.column_stack(columns)
 
 
-def _unreached(sums: Sums, aggregator: Aggregator) -> int:
-    reached = aggregator.reached(sums)
-    return int((~reached.reshape(len(reached), -1)[:, 0]).sum())
+def _count(marks: np.ndarray) -> int:
+    return int(np.count_nonzero(marks))
 
 
 @dataclass(frozen=True)
 class Answers:
-    """A result with a row for each query. A pairwise sum also tells its plan and its sums.
+    """A result with a row for each query. A pairwise sum also tells its plan.
 
-    ``chunk`` is the number of queries that suits one task.
+    ``chunk`` is the number of queries that suits one task, and ``unreached()`` marks those that no
+    weight reached.
     """
 
     values: Rows
     chunk: int
     work: Workload | None = None
-    sums: Rows | None = None
-    aggregator: Aggregator | None = None
+    unreached: Callable[[], Rows] | None = None
 
     @classmethod
     def of(cls, values: Rows) -> "Answers":
@@ -64,7 +62,7 @@ class Answers:
 
     def fallbacks(self) -> Rows | None:
         """For each block, how many of its queries no weight reached."""
-        return self.sums and self.sums.map(_unreached, self.aggregator)
+        return self.unreached().map(_count, like=OPAQUE) if self.unreached else None
 
     def delivered(self, lazy: bool, partitions: tuple[int, ...] | None = None) -> Any:
         """The values as users get them: a NumPy array of their own, or else a Dask array.

@@ -12,15 +12,14 @@ from sklearn.utils import check_scalar
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.pairwise import pairwise_matrix, pairwise_reduce
-from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
+from kfc_dask.arrays.pairwise import pairwise_matrix
+from kfc_dask.arrays.plan import ChunkSetting
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.aggregators import Aggregator, LocalCorrection, ResidualMean
 from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.compute.sums import Sums
 from kfc_dask.engines import neighbors
-from kfc_dask.engines.base import Engine, Summation, Terms, answers_of
+from kfc_dask.engines.base import Engine, Summation, answers_of
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.model.calibration import CalibrationSet
 from kfc_dask.model.deferred import Deferred
@@ -34,6 +33,7 @@ from kfc_dask.model.intervals import (
 )
 from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.model.ranked import TooFewRows
+from kfc_dask.model.reduction import Reduction
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
@@ -44,11 +44,6 @@ _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 def _marked(queries: Records, blank: np.ndarray) -> Records:
     return replace(queries, blank=blank)
-
-
-def _without_blanks(sums: Sums, queries: Records) -> Sums:
-    """No weight reaches a query that has no prediction."""
-    return replace(sums, totals=(sums.totals.T * ~queries.blank).T)
 
 
 def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records) -> np.ndarray:
@@ -184,7 +179,9 @@ class Smoother:
     def points(self, queries: Queries) -> Rows:
         P = queries.predictions
         points = self.embedding.transform(queries.inputs, P, P.positions())
-        return points if queries.blank is None else points.map(_marked, queries.blank)
+        if queries.blank is None:
+            return points
+        return points.map(_marked, queries.blank, like=_marked(points.like, queries.blank.like))
 
     def reduce(
         self,
@@ -195,31 +192,8 @@ class Smoother:
         sums_a_query: int = 1,
     ) -> Answers:
         """``finish(sums, points, aggregator)`` for each block of queries."""
-        X, pool, rows, wanted = queries.inputs, queries.pool, summation.rows, queries.chunks
-        work = Workload(
-            queries=len(X),
-            rows=min(len(rows), (summation.chunk or len(rows)) * len(rows.sizes)),
-            width=rows.width,
-            values=self.aggregator.width * sums_a_query,
-            input_width=X.cells,
-            estimators=len(pool.members) if pool else 0,
-            estimator_bytes=pool.shared.nbytes if pool else 0,
-            held_bytes=summation.held_bytes,
-            tree_cost=summation.cost,
-        )
-        chunks = choose_chunks(work, wanted.query, summation.chunk or wanted.calibration)
-        X = X.limit(chunks.query) if wanted.query == "auto" else X.recut(chunks.query)
-        # Small blocks are joined for a tree, and their answers are cut again.
-        sizes = X.recut(chunks.query).sizes if summation.walks else X.sizes
-        points, rows = self.points(queries).with_sizes(sizes), summation.blocks(chunks.calibration)
-        single = len(points.sizes) == 1 and (summation.walks or len(rows.sizes) == 1)
-        if not (work.is_small and rows.eager and single):
-            points = points.scheduled()
-        terms = Terms(self.aggregator)
-        sums = pairwise_reduce(summation.block_sums, points, rows, self.weighting, terms)
-        sums = sums if queries.blank is None else sums.map(_without_blanks, points)
-        values = sums.map(finish, points, self.aggregator, like=like, label="aggregate")
-        return Answers(values.with_sizes(X.sizes), chunks.query, work, sums, self.aggregator)
+        reduction = Reduction(summation, self.weighting, self.aggregator, finish, like)
+        return reduction.answers(queries, self.points(queries), sums_a_query)
 
     # Held-out calibration rows.
 
