@@ -11,7 +11,7 @@ from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.shuffling import shuffled
 
 # This many blocks trade rows with one another. A killed job loses no more than one such round.
-_MOST_BLOCKS = 32
+_MOST_BLOCKS = 64
 
 
 def _numbered(block: Records, positions: np.ndarray) -> Records:

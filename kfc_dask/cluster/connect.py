@@ -31,6 +31,8 @@ _SLOW_POLLING = {
 }
 # Dask has glibc return every freed array to the system, and fresh pages are slow to touch.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": 64 * 2**20, "MALLOC_MMAP_THRESHOLD_": 32 * 2**20}
+# A shuffle would fill a gibibyte before it waits for the other workers.
+_SMALL_BUFFER = {"distributed.p2p.comm.buffer": "100 MiB"}
 _ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 
 
@@ -101,8 +103,8 @@ def connect(
         stack.enter_context(applied(settings))
         local = kind is LocalCluster
         if local:
-            environment = {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | _ALLOCATOR}
-            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING | environment)))
+            memory = _SMALL_BUFFER | {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | _ALLOCATOR}
+            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING | memory)))
         if kind:
             with starting_workers():
                 address = stack.enter_context(kind(**_LOCAL | options if local else options))
