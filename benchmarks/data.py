@@ -9,6 +9,7 @@ from benchmarks.measure import RESULTS
 from kfc_dask import GradientCOBRA, fit_estimators, predict_estimators
 
 _TRAINING_ROWS = 27_346  # which leaves 300,000 flights
+RIPPLE = 10.0
 _cached = joblib.Memory(RESULTS / "cache", verbose=0).cache
 
 
@@ -60,18 +61,21 @@ def _flights_by_expected_delay():
     return P[order], expected[order], (y - expected)[order]
 
 
-def flights_like(path, rows, seed=0):
+def flights_like(path, rows, seed=0, ripple=0.0):
     """Flights drawn with replacement, with a minute of noise on every prediction.
 
     Each gets the error of another flight with a like expected delay. With its own, the copies of
     a flight would give each other's target away, and tuning would learn to look up copies.
+    A ``ripple`` of that many minutes, which no linear stack can follow, is added to the target.
     """
     P, expected, errors = _flights_by_expected_delay()
 
     def make(rng, size):
         drawn = rng.integers(len(P), size=size)
         other = np.minimum(drawn // 500 * 500 + rng.integers(500, size=size), len(P) - 1)
-        return {"X": P[drawn] + rng.normal(size=(size, 6)), "y": expected[drawn] + errors[other]}
+        X = P[drawn] + rng.normal(size=(size, 6))
+        wave = np.sin((X[:, 0] - X[:, 3]) / 2) * np.cos((X[:, 4] - X[:, 5]) / 2)
+        return {"X": X, "y": expected[drawn] + errors[other] + ripple * wave}
 
     return write_zarr(path, rows, make, seed)
 

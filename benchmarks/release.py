@@ -27,6 +27,7 @@ import zarr
 import kfc_dask
 from benchmarks import data
 from benchmarks.measure import RESULTS, limited_cluster, peak_megabytes, report, timed
+from benchmarks.promise import deviation
 from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,9 +45,10 @@ def _once(path, write):
     return path
 
 
-def _flights_like(rows, seed=0):
-    path = RESULTS / f"cache/tables/flights-like-{rows}-{seed}.zarr"
-    return zarr.open_group(_once(path, lambda new: data.flights_like(new, rows, seed)), mode="r")
+def _flights_like(rows, seed=0, ripple=0.0):
+    path = RESULTS / f"cache/tables/flights-like-{rows}-{seed}-{ripple:g}.zarr"
+    write = partial(data.flights_like, rows=rows, seed=seed, ripple=ripple)
+    return zarr.open_group(_once(path, write), mode="r")
 
 
 def _labels(rows):
@@ -93,8 +95,11 @@ def mix_search(P, y, X, repeats=2, **options):
 def streamed(rows, queries, method="predict", memory="1GB", **options):
     with tempfile.TemporaryDirectory() as folder, limited_cluster(memory) as (_, peak):
         fit, model = timed(lambda: _fitted(rows["X"], rows["y"], store=folder, **options))
-        run, _ = timed(lambda: model.predict_to_zarr(queries["X"], f"{folder}/out", method))
-        return {"fit s": fit, f"{method} s": run, "workers MB": peak()}
+        run, output = timed(lambda: model.predict_to_zarr(queries["X"], f"{folder}/out", method))
+        found = {"fit s": fit, f"{method} s": run, "both s": fit + run, "workers MB": peak()}
+        if options.get("algorithm") == "tree":
+            found["deviation %"] = 100 * deviation(model, queries["X"][:1000], output[:1000])[0]
+        return found
 
 
 def huge_graph(rows):
@@ -111,8 +116,8 @@ def _awkward(name):
     return data.awkward_flights()[name]
 
 
-def _tables(n, q, seed=0):
-    return _flights_like(n), _flights_like(q, seed)
+def _tables(n, q, seed=0, ripple=0.0):
+    return _flights_like(n, 0, ripple), _flights_like(q, seed, ripple)
 
 
 def _searched():
@@ -124,7 +129,7 @@ def _at_scale(name, rows):
         f"scale-rows-{name}": (partial(_tables, rows, 2000), streamed),
         f"scale-queries-{name}": (partial(_tables, 2000, rows), streamed),
         f"tree-{name}": (
-            partial(_tables, rows, rows, seed=1),
+            partial(_tables, rows, rows, seed=1, ripple=data.RIPPLE),
             partial(streamed, memory="2GB", algorithm="tree"),
         ),
         f"classifier-{name}": (
