@@ -1,4 +1,4 @@
-"""What an output remembers of its model and input, so that resuming mixes in no others."""
+"""What a job remembers of its model and input, so that resuming mixes in no others."""
 
 import hashlib
 from collections.abc import Mapping
@@ -57,6 +57,34 @@ def input_hash(*blocks: Block) -> str:
         digest.update(f"{part.dtype.str}{part.shape}".encode())
         digest.update(np.ascontiguousarray(part).data)
     return digest.hexdigest()[:32]
+
+
+def _mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    hashes = (hashes ^ values) * np.uint64(0x9E3779B97F4A7C15)
+    return hashes ^ (hashes >> np.uint64(29))
+
+
+def _column_bits(column: pd.Series) -> np.ndarray:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+        return column.to_numpy(f"{column.dtype.kind}8").view(np.uint64)
+    return pd.util.hash_pandas_object(column, index=False).to_numpy()
+
+
+def _summed_hashes(block: Block, positions: np.ndarray) -> int:
+    hashes = pd.util.hash_array(positions)
+    if isinstance(block, SparseRows):
+        cells = block.tocoo()
+        hashes = _mixed(hashes[cells.row], cells.col.astype(np.uint64))
+        block = cells.data
+    for _, column in pd.DataFrame(block, copy=False).items():
+        hashes = _mixed(hashes, _column_bits(column))
+    return int(pd.util.hash_array(hashes).sum())
+
+
+def content_hash(rows: Rows) -> str:
+    """Of every value and its place, whatever the blocks."""
+    total = sum(rows.survey(_summed_hashes, rows.positions(), stage="checking the data"))
+    return f"{len(rows)}x{rows.width} {total % 2**64:016x}"
 
 
 def _described(value: Any) -> Any:

@@ -4,7 +4,6 @@ import pickle
 import tempfile
 import uuid
 import weakref
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.store.locations import Location
+from kfc_dask.store.stages import Stage
 
 # Rows of up to this size are held in this process.
 HELD_BYTES = 256_000_000
@@ -29,18 +29,41 @@ def is_small(rows: Rows) -> bool:
 
 def hold(rows: Rows, stage: str, label: str = "rows") -> Rows:
     """Computed once: into this process if they are small, else into the workers' memory."""
+    rows = checkpointed(rows, stage)
     return (
         from_memory(rows.gather(stage), label) if is_small(rows) else rows.scheduled().persisted()
     )
 
 
-def _write_block(block: Block, positions: np.ndarray, folder: Location) -> None:
-    with (folder / str(positions[0])).open("wb") as file:
-        pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
+def _write_block(block: Block, positions: np.ndarray, folder: Location, durable: bool) -> None:
+    file = folder / str(positions[0])
+    with file.replacing() if durable else file.open("wb") as opened:
+        pickle.dump(block, opened, pickle.HIGHEST_PROTOCOL)
 
 
 def _read_block(file: Location, start: int, stop: int) -> Block:
     return take(pickle.loads(file.read_bytes()), slice(start, stop))
+
+
+def _written(rows: Rows, folder: Location, stage: str, durable: bool = False) -> Rows:
+    stream(rows.map(_write_block, rows.positions(), folder, durable, like=OPAQUE).array(), stage)
+    starts = np.cumsum([0, *rows.sizes[:-1]])
+    readers = (partial(partial, _read_block, folder / str(start)) for start in starts)
+    return chain([Rows(r, (n,), rows.like) for r, n in zip(readers, rows.sizes, strict=True)])
+
+
+def checkpointed(rows: Rows, stage: str) -> Rows:
+    """Lazy rows by way of the fit's checkpoint, if it has one."""
+    own = Stage.next(f"rows of {stage}")
+    if own.file is None or rows.eager or not rows.sizes:
+        return rows
+
+    def write() -> tuple[Rows, Location, str]:
+        folder = Location(f"{own.file}.{uuid.uuid4().hex}")
+        return _written(rows, folder, stage, durable=True), folder, folder.version()
+
+    kept, _, _ = own.result(write, lambda found: found[1].version() == found[2])
+    return kept.with_sizes(rows.sizes)
 
 
 class Scratch:
@@ -65,19 +88,19 @@ class Scratch:
 
     def keep_like(self, rows: Rows, source: Rows, stage: str) -> Rows:
         """In this process if the ``source`` that they were made from is."""
-        return from_memory(rows.gather(stage)) if source.eager else self.keep(rows, stage)
+        if source.eager:
+            return from_memory(checkpointed(rows, stage).gather(stage))
+        return self.keep(rows, stage)
 
     def keep(self, rows: Rows, stage: str) -> Rows:
+        given, rows = rows, checkpointed(rows, stage)
         if rows.eager or not rows.sizes:
             return rows
         # Other machines cannot see this one's temporary folder. They spill to their own disks.
         if self.store is None and (is_remote() or is_small(rows)):
             return rows.persisted()
+        if rows is not given:
+            return rows
         parent = Location.of(tempfile.gettempdir() if self.store is None else self.store)
         self.folders.append(folder := parent / f"scratch-{uuid.uuid4().hex}")
-        stream(rows.map(_write_block, rows.positions(), folder, like=OPAQUE).array(), stage)
-        starts = np.cumsum([0, *rows.sizes[:-1]])
-        readers = (partial(partial, _read_block, folder / str(start)) for start in starts)
-        return chain(
-            [replace(rows, source=r, sizes=(n,)) for r, n in zip(readers, rows.sizes, strict=True)]
-        )
+        return _written(rows, folder, stage)

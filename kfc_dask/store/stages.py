@@ -1,0 +1,91 @@
+"""A fit's finished stages, kept so that the same fit can go on from them.
+
+A seeded fit meets its stages in one order, so a stage is known by its name and its turn. Outside
+``keeping_stages`` nothing is kept.
+"""
+
+import hashlib
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import cloudpickle
+
+from kfc_dask.store.locations import Location
+
+T = TypeVar("T")
+Arguments = ParamSpec("Arguments")
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class _Turns:
+    prefix: str
+    taken: Counter[str] = field(default_factory=Counter)
+
+
+_turns: ContextVar[_Turns | None] = ContextVar("turns", default=None)
+
+
+@contextmanager
+def keeping_stages(prefix: str | None) -> Iterator[None]:
+    """Stages within are kept in files whose paths begin so."""
+    token = _turns.set(None if prefix is None else _Turns(prefix))
+    try:
+        yield
+    finally:
+        _turns.reset(token)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage's file. A task can take it to a worker."""
+
+    file: Location | None
+
+    @classmethod
+    def next(cls, name: str) -> "Stage":
+        if (turns := _turns.get()) is None:
+            return cls(None)
+        turns.taken[name] += 1
+        return cls(Location(f"{turns.prefix}{name.replace(' ', '-')}-{turns.taken[name]}"))
+
+    def found(self, is_whole: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+        """Its result alone, or nothing if that is missing or damaged."""
+        if self.file is None or not self.file.is_file():
+            return []
+        data = self.file.read_bytes()
+        digest, data = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+        if hashlib.sha256(data).digest() != digest:
+            return []
+        return [result] if is_whole(result := pickle.loads(data)) else []
+
+    def run(self, make: Callable[..., T], *arguments: Any) -> T:
+        """Do the work, and keep its result. Stages within take their own turns."""
+        with keeping_stages(self.file and f"{self.file}."):
+            result = make(*arguments)
+        if self.file is not None:
+            data = cloudpickle.dumps(result)
+            self.file.write_bytes(hashlib.sha256(data).digest() + data)
+        return result
+
+    def result(self, make: Callable[[], T], is_whole: Callable[[T], bool] = lambda _: True) -> T:
+        return found[0] if (found := self.found(is_whole)) else self.run(make)
+
+
+def staged(name: str) -> Callable[[Callable[Arguments, T]], Callable[Arguments, T]]:
+    """Make each call a stage. The result must be small, and refer to no rows elsewhere."""
+
+    def decorate(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+        @wraps(function)
+        def as_stage(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+            return Stage.next(name).result(lambda: function(*args, **kwargs))
+
+        return as_stage
+
+    return decorate
