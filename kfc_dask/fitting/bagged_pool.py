@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.arrays.execute import active_client
+from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sampling import shuffled_ranks
+from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.fitting.data import Part
@@ -20,6 +21,7 @@ from kfc_dask.pool.bagging import UNSEEN, Bagged, EstimatorModel, in_form, out_o
 from kfc_dask.pool.booster import Booster, fit_booster
 from kfc_dask.pool.budgets import row_budgets
 from kfc_dask.pool.config import Configured
+from kfc_dask.pool.in_place import fit_in_place, learning_in_place
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.network import fit_network
 from kfc_dask.pool.samples import Sample, joined
@@ -58,15 +60,15 @@ class _FoldFit:
     classes: np.ndarray | None
     seed: int
 
-    def _trained(self, sample: Sample) -> np.ndarray:
+    def _trained(self, folds: np.ndarray) -> np.ndarray:
         if not self.ordered:
-            return sample.folds != self.fold
-        return sample.folds < (self.fold or FOLDS + 1)
+            return (folds != self.fold) & (folds != UNSEEN)
+        return folds < (self.fold or FOLDS + 1)
 
     def _parts(self, form: str, sample: Sample) -> tuple[Any, Any, int]:
         stop = np.flatnonzero(sample.folds == (self.fold or FOLDS * self.ordered))
         stop = stop[np.argsort(sample.ranks[stop])[:_STOPPING_ROWS]]
-        trained = np.flatnonzero(self._trained(sample))
+        trained = np.flatnonzero(self._trained(sample.folds))
         if not (len(stop) and len(trained)):
             raise ValueError("A fold has no row in the members' sample: raise max_train_rows.")
         train, held_out = (
@@ -87,10 +89,19 @@ class _FoldFit:
             return fit_network(train, stop, classes, steps, self.seed), len(train[1])
 
     def estimator(self, name: str, estimator: Any, form: str, budget: int, sample: Sample) -> Any:
-        sample = sample[self._trained(sample)]
+        sample = sample[self._trained(sample.folds)]
         y = sample.y if self.classes is None else self.classes[sample.y.astype(np.intp)]
         sample = replace(sample, X=in_form(self.coder, form, sample.X), y=y)
         fitted, seen = fit_one(name, estimator, budget, sample)
+        return EstimatorModel(name, fitted, self.classes), seen
+
+    def in_place(self, name: str, estimator: Any, form: str, budget: int, part: Part) -> Any:
+        assert part.folds is not None
+        part = part.subset(Subset.where(part.folds.map(self._trained, like=np.empty(0, bool))))
+        shaped = partial(in_form, self.coder, form)
+        X, y = part.X.map(shaped, like=shaped(part.X.like)), part.y
+        y = y if self.classes is None else y.map(decode, self.classes, like=self.classes[:0])
+        fitted, seen = fit_in_place(name, estimator, budget, X, y, part.weights, self.seed)
         return EstimatorModel(name, fitted, self.classes), seen
 
 
@@ -140,7 +151,8 @@ def fit_bagged_pool(
     own = dict.fromkeys(("lightgbm", "neural_network") if with_own else ())
     width = max(X.width, len(coder.dense_names))
     budgets = row_budgets(own | estimators, recipe.pool.max_train_rows, len(X), width)
-    most = max(budgets.values())
+    in_place = learning_in_place(estimators, recipe.pool.max_train_rows, lazy=not X.eager)
+    most = max((budget for name, budget in budgets.items() if name not in in_place), default=0)
     below = most if ordered else folds.unseen - (-most * FOLDS // (FOLDS - 1))
     columns = y, ranks, part.weights, folds.rows
     sample = joined(X.map(_sampled, *columns, below, folds.firsts, like=OPAQUE), keep=True)
@@ -159,12 +171,17 @@ def fit_bagged_pool(
         plans["neural_network"] = "dense", _FoldFit.network, (steps,)
     for name, estimator in estimators.items():
         form = _form_for(estimator)
-        plans[name] = form, _FoldFit.estimator, (name, estimator, form, budgets[name])
-    tasks = [partial(method, fit, *given) for _, method, given in plans.values() for fit in fits]
+        given = name, estimator, form, budgets[name]
+        if name in in_place:
+            rows = replace(part, y=y, folds=folds.rows)
+            bag(name, form, [fit.in_place(*given, rows) for fit in fits])
+        else:
+            plans[name] = form, _FoldFit.estimator, given
+    tasks = [partial(method, fit, *how) for _, method, how in plans.values() for fit in fits]
     found = iter(fit_all([(task, sample) for task in tasks], n_jobs))
     for name, (form, _, _) in plans.items():
         bag(name, form, [next(found) for _ in fits])
-    return Pool(dict(members), seen, classes), folds.rows
+    return Pool({name: members[name] for name in budgets}, seen, classes), folds.rows
 
 
 def boosting_rounds(members: dict[str, Any]) -> float:

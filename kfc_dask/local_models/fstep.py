@@ -22,10 +22,11 @@ from kfc_dask.pool.budgets import row_budget
 from kfc_dask.pool.config import Configured
 from kfc_dask.pool.members import Pool, apply_estimator
 from kfc_dask.pool.samples import Sample, joined
-from kfc_dask.pool.specs import name_of
-from kfc_dask.pool.training import classifies, fit_all, fit_one, fit_pool
+from kfc_dask.pool.specs import classifies, name_of
+from kfc_dask.pool.training import fit_all, fit_one, fit_pool
 from kfc_dask.pool.weights import warn_of_unweighted
 from kfc_dask.state import stored
+from kfc_dask.store.stages import staged
 
 logger = logging.getLogger("kfc_dask")
 
@@ -118,6 +119,7 @@ def _fit_local(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[
     return model, seen
 
 
+@staged("local models")
 def fit_fstep(
     X: Rows,
     y: Rows,

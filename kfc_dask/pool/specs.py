@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
@@ -28,6 +28,10 @@ def known_estimators(kind: str | None) -> dict[str, type]:
     found = all_estimators(type_filter=kind or ["regressor", "classifier"])
     known = {snake_case(name): estimator for name, estimator in found}
     return known if kind == "classifier" else known | {"mean_regressor": DummyRegressor}
+
+
+def classifies(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
 
 
 def last_step(estimator: Any) -> Any:

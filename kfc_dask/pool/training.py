@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask
 import joblib
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone
 from sklearn.dummy import DummyClassifier
 
 from kfc_dask.arrays.blocks import Block, take
@@ -24,18 +24,18 @@ from kfc_dask.arrays.sparse import for_estimators
 from kfc_dask.arrays.threads import one_thread
 from kfc_dask.pool.budgets import row_budgets
 from kfc_dask.pool.config import Configured
+from kfc_dask.pool.in_place import fit_in_place, learning_in_place
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.samples import Sample, joined
-from kfc_dask.pool.specs import last_step
+from kfc_dask.pool.specs import classifies, last_step
 from kfc_dask.pool.weights import fit_weighted
+from kfc_dask.store.stages import Stage
+
+Fit: TypeAlias = tuple[Callable[[Sample], Any], Any]
 
 logger = logging.getLogger("kfc_dask")
 # libsvm and liblinear seed one generator a process, so two fits at once would not repeat.
 _GLOBAL_GENERATOR = threading.Lock()
-
-
-def classifies(estimator: Any) -> bool:
-    return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
 
 
 def _candidates(X: Block, y: np.ndarray, ranks: np.ndarray, weights: Any, *how: Any) -> Sample:
@@ -74,8 +74,7 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
     return estimator, len(y)
 
 
-def fit_all(fits: Sequence[tuple[Callable[[Sample], Any], Any]], n_jobs: int | None) -> list[Any]:
-    """Run each function on its sample from ``joined``: on the cluster, or else in threads."""
+def _run_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
     fits = [(Configured(fit), sample) for fit, sample in fits]
     functions, samples = zip(*fits, strict=True)
     if active_client() is not None:
@@ -94,6 +93,19 @@ def fit_all(fits: Sequence[tuple[Callable[[Sample], Any], Any]], n_jobs: int | N
     return fitted
 
 
+def fit_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
+    """Run each function on its sample from ``joined``: on the cluster, or else in threads."""
+    stages = [Stage.next("member") for _ in fits]
+    found = [stage.found() for stage in stages]
+    left = [
+        (partial(stage.run, fit) if stage.file else fit, sample)
+        for (fit, sample), stage, done in zip(fits, stages, found, strict=True)
+        if not done
+    ]
+    fitted = iter(_run_all(left, n_jobs) if left else ())
+    return [done[0] if done else next(fitted) for done in found]
+
+
 def fit_pool(
     estimators: Mapping[str, Any],
     max_train_rows: Any,
@@ -106,11 +118,15 @@ def fit_pool(
     """Fit each estimator within its row budget. A budget of zero leaves one as it is."""
     fitted, seen = dict(estimators), row_budgets(estimators, max_train_rows, len(X), X.cells)
     budgets = {name: budget for name, budget in seen.items() if budget}
-    if not budgets:
-        return Pool(fitted, seen)
     for name, budget in budgets.items():
         if budget < len(X):
             logger.info("Fitting %s on %d of %d rows (max_train_rows)", name, budget, len(X))
+    in_place = learning_in_place(estimators, max_train_rows, lazy=not X.eager)
+    for name in [name for name in budgets if name in in_place]:
+        rows = budgets.pop(name), X, y, weights, seed
+        fitted[name], seen[name] = fit_in_place(name, estimators[name], *rows)
+    if not budgets:
+        return Pool(fitted, seen)
     classes = any(map(classifies, estimators.values()))
     ranks = shuffled_ranks(X, seed, "training")
     sample = joined(
