@@ -17,6 +17,7 @@ from kfc_dask.store.fingerprints import block_checksums
 from kfc_dask.store.locations import Location
 from kfc_dask.store.records import StoredRecords
 from kfc_dask.store.scratch import hold
+from kfc_dask.store.stages import Stage, staged
 
 
 def _labelled(
@@ -56,12 +57,29 @@ def kept_traits(traits: Rows | None, store: Any) -> Rows | None:
     return traits and kept(traits, store, "keeping the traits")
 
 
+def written(rows: Rows, store: Any, stage: str) -> StoredRecords:
+    where = Location.of(store) / f"calibration-{uuid.uuid4().hex}.zarr"
+    return StoredRecords.write(rows, where, stage)
+
+
 def kept(rows: Rows, store: Any, stage: str) -> Rows:
     """The rows, computed once and for good: into a new child of ``store``, or else into memory."""
     if store is None:
         return hold(rows, stage, "calibration")
-    where = Location.of(store) / f"calibration-{uuid.uuid4().hex}.zarr"
-    return StoredRecords.write(rows, where, stage).rows()
+    own = Stage.next(f"table of {stage}")
+
+    def write() -> tuple[StoredRecords, str | None]:
+        table = written(rows, store, stage)
+        if own.file is None:
+            return table, None
+        table.where.sync(below=True)
+        return table, table.where.version()
+
+    def is_whole(found: tuple[StoredRecords, str | None]) -> bool:
+        where = found[0].where
+        return where.parent == Location.of(store) and where.version() == found[1]
+
+    return own.result(write, is_whole)[0].rows()
 
 
 def _inspected(block: Records, embedding: Embedding, tail: int) -> tuple[str | None, Tails | None]:
@@ -110,6 +128,7 @@ def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> t
     return np.array(folds), np.array(statistics), block_checksums(table, positions)
 
 
+@staged("summarising")
 def summarise(rows: Rows, aggregator: Aggregator, folds: int) -> Summary:
     found = rows.survey(_summary, rows.positions(), aggregator, stage="summarising")
     statistics, counts = np.zeros((folds, *found[0][1].shape[1:])), np.zeros(folds, np.int64)

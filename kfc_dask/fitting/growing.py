@@ -20,8 +20,9 @@ from kfc_dask.compute.distances import EUCLIDEAN
 from kfc_dask.compute.tree_top import planes_of
 from kfc_dask.engines.cells import Frame, Top, cell_rows, homes_of
 from kfc_dask.engines.tree import TreeEngine, TreeWalks
-from kfc_dask.fitting.calibrating import kept
-from kfc_dask.store.scratch import is_small
+from kfc_dask.fitting.calibrating import kept, written
+from kfc_dask.store.scratch import checkpointed, is_small
+from kfc_dask.store.stages import staged
 
 _SAMPLE_ROWS, _SAMPLED_A_CELL = 10_000, 200
 # The share of a first tree, which serves to tune, in tolerances.
@@ -33,6 +34,7 @@ def _cell_count(rows: Rows) -> int:
     return -(-len(rows) // cell_rows(rows.width))
 
 
+@staged("sampling for the tree")
 def tree_sample(rows: Rows, seed: int) -> Records:
     count = max(_SAMPLE_ROWS, _SAMPLED_A_CELL * _cell_count(rows))
     return sample_of(rows, count, seed, "folds").gather("sampling")
@@ -60,6 +62,13 @@ def planned(sample: Records, weighting: Weighting, tolerance: float, classifier:
     return TreeWalks(frame, unit, span, tolerance, _TUNING_SHARE * tolerance)
 
 
+@staged("cutting the cells")
+def _top(rows: Rows, sample: Records, frame: Frame) -> Top:
+    places = frame.stretched(frame.turned(sample.points))
+    planes = planes_of(places, sample.number, _cell_count(rows))
+    return rows.map(Top.of, frame, planes, like=OPAQUE).total(operator.add, _STAGE)
+
+
 def _ordered(rows: Rows, frame: Frame, top: Top) -> Rows:
     if rows.eager:
         whole = rows.gather()
@@ -78,14 +87,12 @@ def grown(rows: Rows, sample: Records, walks: TreeWalks, store: Any) -> TreeEngi
     if temporary and is_remote():  # other machines cannot see this one's temporary folder
         return TreeEngine(walks)
     frame = walks.frame
-    planes = planes_of(
-        frame.stretched(frame.turned(sample.points)), sample.number, _cell_count(rows)
-    )
-    top = rows.map(Top.of, frame, planes, like=OPAQUE).total(operator.add, _STAGE)
+    top = _top(rows, sample, frame)
     ordered = _ordered(rows, frame, top)
-    if store is not None or not ordered.eager:
-        ordered = kept(ordered, tempfile.gettempdir() if temporary else store, _STAGE)
     if temporary:
-        source: Any = ordered.source
-        weakref.finalize(source, source.where.remove)
+        table = written(checkpointed(ordered, _STAGE), tempfile.gettempdir(), _STAGE)
+        weakref.finalize(table, table.where.remove)
+        ordered = table.rows()
+    elif store is not None or not ordered.eager:
+        ordered = kept(ordered, store, _STAGE)
     return TreeEngine(walks, top, ordered)

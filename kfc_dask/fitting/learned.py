@@ -26,6 +26,7 @@ from kfc_dask.metric.starts import fine_scales
 from kfc_dask.model.embedding import Embedding, LearnedMetric
 from kfc_dask.model.traits import Traits
 from kfc_dask.store.scratch import Scratch
+from kfc_dask.store.stages import staged
 from kfc_dask.tuning.folds import Folds
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000
@@ -63,6 +64,7 @@ def _for_learning(
     return rows[np.argsort(ranks)]
 
 
+@staged("learning the metric")
 def learn_embedding(
     plain: Embedding,
     rows: Rows,

@@ -17,6 +17,7 @@ from kfc_dask.fitting.smoother_fit import Calibrating
 from kfc_dask.model.embedding import Embedding
 from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
 from kfc_dask.pool.members import Pool
+from kfc_dask.store.stages import staged
 from kfc_dask.tuning.validation import Probes
 
 # With fewer rows the measurement is noisier than what it measures.
@@ -37,6 +38,7 @@ def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -
     return replace(embedding.transform(X, P).gather("predicting"), traits=traits, **columns)
 
 
+@staged("probing")
 def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) -> Probes | None:
     """The rows that no member saw, as predicted by the folds' mean and by each fold's model."""
     assert data.pool is not None
@@ -54,6 +56,7 @@ def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) 
     return Probes(mean, concatenate(*singles))
 
 
+@staged("probing")
 def refit_probes(
     data: Calibrating,
     training: Part,

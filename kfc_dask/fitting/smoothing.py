@@ -25,6 +25,7 @@ from kfc_dask.fitting.twins import warn_of_twins
 from kfc_dask.model.embedding import LabelSpace
 from kfc_dask.model.model import Model
 from kfc_dask.store.scratch import Scratch
+from kfc_dask.store.stages import staged
 from kfc_dask.tuning.folds import Folds, dealt_folds, splitter_folds
 
 
@@ -117,7 +118,8 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
     # Without a tuning pass over the pairs, intervals wait for their first use.
     smoother, scores = model.smoother, model.tuning.search.scores if model.tuning else [np.nan]
     if not (recipe.classifier or learned or np.isnan(scores).all()):
-        smoother.conformal.get(lambda: smoother.conformalise(recipe.chunks.calibration))
+        calibrate = staged("calibrating intervals")(smoother.conformalise)
+        smoother.conformal.get(partial(calibrate, recipe.chunks.calibration))
     model = replace(
         model,
         numeric=recipe.numeric,

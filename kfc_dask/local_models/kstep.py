@@ -16,6 +16,7 @@ from kfc_dask.compute.assignment import best_centroids
 from kfc_dask.local_models.lloyd import Clustering, iterate, measure, spread_starts
 from kfc_dask.model.queries import Answers
 from kfc_dask.state import stored
+from kfc_dask.store.stages import staged
 
 # Every restart first converges on a sample of this many values, which saves passes over all rows.
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2_000_000, 20_000
@@ -71,6 +72,7 @@ def _summary(block: Block, positions: np.ndarray, labels: list[str]) -> np.ndarr
     return np.array([X.min(axis=0), X.max(axis=0), X.sum(axis=0)])
 
 
+@staged("checking X")
 def column_summary(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column's least, greatest and mean value."""
     found = np.array(X.survey(_summary, X.positions(), column_labels(X, "X"), stage="checking X"))
@@ -86,6 +88,7 @@ def _floors(
     return [weights.sum(), *((each(block, centre) * weights).sum() for each in divergences)]
 
 
+@staged("clustering")
 def fit_kstep(
     X: Rows,
     divergences: list[Divergence],

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.components.divergences import Divergence
 from kfc_dask.compute.assignment import cluster_totals
+from kfc_dask.store.stages import Stage
 
 
 @dataclass(eq=False)
@@ -46,7 +48,8 @@ def measure(
     """One pass: note each clustering's distortion and counts, and give its clusters' means."""
     planes = np.array([each.divergence.planes(each.centroids, centre) for each in clusterings])
     blocks = rows.map(_totals, centre, planes, weights, like=OPAQUE)
-    totals = blocks.total(operator.add, "clustering")
+    summed = partial(blocks.total, operator.add, "clustering")
+    totals = summed() if rows.eager else Stage.next("pass").result(summed)
     for clustering, own in zip(clusterings, totals, strict=True):
         clustering.counts = own[:, -2]
         clustering.history.append(max(clustering.floor + own[:, -1].sum() / own[:, -2].sum(), 0.0))

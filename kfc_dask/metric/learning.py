@@ -15,6 +15,7 @@ from kfc_dask.metric.descent import Adam, Parameters
 from kfc_dask.metric.neighbors import Batch, Sight, fetch, find_batch
 from kfc_dask.metric.objective import Objective, Smoothing
 from kfc_dask.metric.starts import broad_scales, typical_gaps
+from kfc_dask.store.stages import staged
 
 _HELD_OUT_ROWS, _ROUND_ROWS, _STEP_ROWS, _STEPS_A_ROUND = 3000, 2048, 256, 16
 # After the first rounds, a wider table goes on with the columns of largest scale.
@@ -148,6 +149,7 @@ class MetricSearch:
             gains = np.bincount(np.unique(self.held.group, return_inverse=True)[1], gains)
         return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) / 2)
 
+    @staged("starts")
     def _starts(self, fine: np.ndarray | None) -> list[Parameters]:
         """A broad kernel, a narrow one, and any that is ``fine`` in single columns."""
         broad, free = broad_scales(self.held.points), self.freedom
@@ -192,17 +194,23 @@ class MetricSearch:
         for _ in range(rounds):
             ranks = first + (self.rounds * size + np.arange(size)) % (total - first)
             offset = int(self.rng.integers(total))
-            queries = _of_groups(fetch(self.rows, ranks), held_out=False)
-            batch = self._batch(queries, adam.at.smoothing().matrix, offset)
-            count = -(-len(queries) // _STEP_ROWS)
-            parts = [batch.part(slice(i, None, count)) for i in range(count)]
-            for step in range(_STEPS_A_ROUND):
-                adam.step(self.objective.with_gradient(adam.at.smoothing(), parts[step % count])[1])
+            adam = self._round(adam, ranks, offset)
             visited.append(adam.at)
             self.rounds += 1
             self.progress.advance()
         return visited
 
+    @staged("round")
+    def _round(self, adam: Adam, ranks: np.ndarray, offset: int) -> Adam:
+        queries = _of_groups(fetch(self.rows, ranks), held_out=False)
+        batch = self._batch(queries, adam.at.smoothing().matrix, offset)
+        count = -(-len(queries) // _STEP_ROWS)
+        parts = [batch.part(slice(i, None, count)) for i in range(count)]
+        for step in range(_STEPS_A_ROUND):
+            adam.step(self.objective.with_gradient(adam.at.smoothing(), parts[step % count])[1])
+        return adam
+
+    @staged("held out")
     def _checkpoint(self, at: Parameters) -> Checkpoint:
         smoothing = at.smoothing()
         batch = self._batch(self.held, smoothing.matrix, len(self.held))

@@ -18,6 +18,7 @@ from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.log_bins import LogBins
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Terms
+from kfc_dask.store.stages import staged
 from kfc_dask.tuning.validation import Validation
 
 _PILOT_ROWS = 512
@@ -128,6 +129,7 @@ class Scorer:
         chosen = Subset.where(sample.positions().map(_every, -(-len(sample) // _PILOT_ROWS)))
         return chosen.of(sample).gather("sampling").points
 
+    @staged("scoring")
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         """The score of ``h * direction`` for each bandwidth h."""
         if self.weighting.kernel.function or self._pattern_pairs * len(bandwidths) <= _FEW_WEIGHTS:
@@ -138,6 +140,7 @@ class Scorer:
         moments = self.validation.reduce(binning.moments, extents)
         return self.validation.mean(moments, binning.losses, extents)
 
+    @staged("scoring")
     def at(self, candidates: np.ndarray) -> np.ndarray:
         """The score of each row of scales, summed directly: the cost grows with their number."""
         if len(candidates) > _CANDIDATES_A_PASS:
@@ -146,6 +149,7 @@ class Scorer:
         sums = self.validation.reduce(_candidate_sums, self.weighting, candidates)
         return self.validation.mean(sums, total_losses, self.loss)
 
+    @staged("scoring")
     def with_gradient(self, scales: np.ndarray) -> tuple[float, np.ndarray]:
         """The score, and its gradient with respect to the logarithms of the scales."""
         sums = self.validation.reduce(_slope_sums, self.weighting.scaled(*scales))

@@ -16,6 +16,7 @@ from kfc_dask.engines.base import Terms
 from kfc_dask.engines.cells import Frame
 from kfc_dask.engines.exact import exact_sums
 from kfc_dask.engines.tree import TreeEngine, TreeWalks
+from kfc_dask.store.stages import staged
 from kfc_dask.tuning.scoring import Scorer, total_losses
 from kfc_dask.tuning.validation import Validation
 
@@ -62,9 +63,11 @@ class TreeScorer(Scorer):
     def along(self, bandwidths: np.ndarray, direction: tuple[float, ...] = (1.0,)) -> np.ndarray:
         return self.at(np.outer(bandwidths, direction))
 
+    @staged("scoring")
     def at(self, candidates: np.ndarray) -> np.ndarray:
         return self.validation.mean(self._trials(candidates), _losses, self.loss)
 
+    @staged("costing")
     def passes(self, candidates: np.ndarray) -> float:
         """What these candidates cost in all, in exact passes over the pairs."""
         costs = self.validation.results(self._trials(candidates), _costs, stage=_STAGE)
@@ -79,6 +82,7 @@ def _farthest(block: Records, frame: Frame, spreads: np.ndarray) -> Records:
     return block[far[np.lexsort((block.number[far], reach[far]))[-_TAIL_PROBES:]]]
 
 
+@staged("choosing probes")
 def probe_rows(rows: Rows, sample: Records, frame: Frame) -> Records:
     """Ordinary rows, numbered 0; and the most outlying, as they are and moved further out."""
     spreads = np.maximum(frame.turned(sample.points).std(axis=0), 1e-300)
@@ -106,6 +110,18 @@ def _answers_and_costs(trials: tuple[Sums, np.ndarray], *arguments: Any) -> Any:
     return _answers(trials[0], *arguments)[0], trials[1]
 
 
+@staged("exact probes")
+def _exact_answers(probes: Validation, weighting: Weighting) -> list[np.ndarray]:
+    found = probes.results(probes.reduce(_exact, weighting), _answers, stage=_STAGE)
+    return list(map(np.concatenate, zip(*found, strict=True)))
+
+
+@staged("walked probes")
+def _walked_answers(probes: Validation, walks: TreeWalks, settings: list[Any]) -> list[Any]:
+    trials = probes.reduce(walks.trials, settings, merge=_add_pairs)
+    return probes.results(trials, _answers_and_costs, stage=_STAGE)
+
+
 def tighten(
     probes: Callable[[bool], Validation], tree: TreeEngine, weighting: Weighting, rmse: float
 ) -> TreeEngine | str:
@@ -114,14 +130,12 @@ def tighten(
     ``probes(exactly)`` pairs them with the plain rows, or with the tree's.
     """
     plain, walked, tolerance = probes(True), probes(False), tree.walks.tolerance
-    found = plain.results(plain.reduce(_exact, weighting), _answers, stage=_STAGE)
-    expected, ordinary = map(np.concatenate, zip(*found, strict=True))
+    expected, ordinary = _exact_answers(plain, weighting)
     size, rmse = len(walked.calibration), max(rmse, 1e-300)
     for step in range(_MOST_PASSES):
         shares = _LOOSEST * tolerance / _STEP ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))
         settings = [(weighting, share) for share in shares]
-        trials = walked.reduce(tree.walks.trials, settings, merge=_add_pairs)
-        answers, costs = zip(*walked.results(trials, _answers_and_costs, stage=_STAGE), strict=True)
+        answers, costs = zip(*_walked_answers(walked, tree.walks, settings), strict=True)
         errors = np.linalg.norm((np.concatenate(answers) - expected) / rmse, axis=2)
         rms = np.sqrt(
             [(errors[kind] ** 2).mean(axis=0) for kind in (ordinary, ~ordinary) if kind.any()]
