@@ -25,6 +25,7 @@ from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.targets import log_offset
 from kfc_dask.kfc import KFCClassifier, KFCRegressor
+from kfc_dask.store.checkpoints import check_checkpoint, saved_seed
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import check_destination, holds_model
 from kfc_dask.tables.preprocessing import Preprocessing
@@ -194,8 +195,19 @@ def fit(
         bool,
         typer.Option("--with-quantiles", help="Tune quantiles now, and not in each later command."),
     ] = False,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume", help="Keep finished stages beside the model, and go on from them."
+        ),
+    ] = False,
 ) -> None:
     """Fit a model on a table and save it."""
+    checkpoint = Location(f"{Location.of(model)}.checkpoint") if resume else None
+    if checkpoint:
+        check_checkpoint(checkpoint)
+        refuse_overlap([checkpoint.url], data)
+        seed = saved_seed(checkpoint) if seed is None else seed
     seed = secrets.randbelow(2**31) if seed is None else seed
     # Only a classifier has class weights, so they settle the task.
     if estimator.lower() == "auto" and any(s.startswith("class_weight") for s in settings or []):
@@ -250,11 +262,15 @@ def fit(
         if not (as_predictions or auto):
             preprocessing = preprocessing.fitted(X, seed)
         rows = FitData(preprocessing.apply(X), known.y, total=len(whole), **known.arguments)
-        rows = replace(rows, as_predictions=as_predictions)
-        _fit(ensemble, rows, preprocessing, split_ratio, working.url)
+        rows = replace(
+            rows, as_predictions=as_predictions, checkpoint=checkpoint and checkpoint.url
+        )
+        _fit(ensemble, rows, preprocessing, split_ratio, (checkpoint or working).url)
         if with_quantiles:
             ensemble.fitted_model().distribution()
         ensemble.save(model)
+    if checkpoint:
+        checkpoint.remove()
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
     summary = (
         {"summary_of_the_logarithm" if log_target else "summary": ensemble.summary().reset_index()}

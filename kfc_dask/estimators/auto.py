@@ -66,6 +66,7 @@ class AutoCOBRA(SmoothingEstimator):
         sample_weight: Any = None,
         groups: Any = None,
         row_ids: Any = None,
+        checkpoint: Any = None,
     ) -> Self:
         """Prepare the columns, cross-fit the pool, stack it, and learn the local correction.
 
@@ -76,16 +77,15 @@ class AutoCOBRA(SmoothingEstimator):
         y : array-like, Dask collection or Zarr array of shape (rows,)
         X_l, y_l : optional
             The calibration rows. By default all rows calibrate, predicted out of fold.
-        sample_weight, groups, row_ids : optional
+        sample_weight, groups, row_ids, checkpoint : optional
             As for ``GradientCOBRA.fit``.
 
         Returns
         -------
         self
         """
-        return self.fit_data(
-            FitData(X, y, X_l, y_l, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
-        )
+        rows = {"sample_weight": sample_weight, "groups": groups, "row_ids": row_ids}
+        return self.fit_data(FitData(X, y, X_l, y_l, **rows, checkpoint=checkpoint))
 
     def recipe(self) -> Recipe:
         look_up("metric", dict.fromkeys(["diagonal", "full", "auto"]), self.metric)

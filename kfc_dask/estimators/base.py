@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
@@ -23,6 +23,7 @@ from kfc_dask.estimators.peer_names import refuse_peer_names
 from kfc_dask.estimators.streaming import predict_to_zarr
 from kfc_dask.fitting.data import FitData, Tables
 from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.resuming import resuming, settings_fingerprints
 from kfc_dask.fitting.targets import logged
 from kfc_dask.fitting.weights import weighted
 from kfc_dask.model.model import Model
@@ -83,23 +84,30 @@ class Estimator(LabelledResults, BaseEstimator):
 
     def fit_data(self, data: FitData, preprocessing: Any = None) -> Self:
         """Fit as a whole: a failure changes nothing. ``preprocessing`` made X from a table."""
+        params = self.get_params(deep=False)
+        settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
+        # Taken first, since the fitter draws from a RandomState.
+        known_by = data.checkpoint and settings_fingerprints(type(self).__name__, settings)
         fitter, tables = self.fitter(), flattened(data).opened()
         check_form(self, tables.whole.X, has_members=tables.whole.P is None)
-        params = self.get_params(deep=False)
         fresh = type(self)(**params)
         record_columns(fresh, tables.whole.X)
         if part := tables.calibration:
             tables = replace(tables, calibration=replace(part, X=matched_columns(fresh, part.X)))
-        with self.showing_progress():
+        with self.showing_progress(), ExitStack() as stack:
             tables = weighted(tables, params.get("class_weight"))
             tables = tables.with_parts(
                 partial(logged, offset=preprocessing and preprocessing.log_offset)
             )
+            if known_by:
+                state = params.get("random_state")
+                seed = stack.enter_context(resuming(data.checkpoint, known_by, tables, state))
+                if state is None:
+                    fitter = type(self)(**params | {"random_state": seed}).fitter()
             set_attributes(fresh, fitter(tables))
         if preprocessing:
             fresh.preprocessing_ = preprocessing
         set_attributes(fresh, fresh.shown_attributes())
-        settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
         settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
         for name, default in self.later_defaults.items():
             if settings.get(name, ...) == default:

@@ -76,14 +76,15 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     dtype : {"float64", "float32"}, default="float64"
         The precision of the pairs in exact predictions; their totals are always float64.
     max_train_rows : "auto", int, dict or None, default="auto"
-        The rows sampled to fit each base estimator.
+        The rows sampled to fit each base estimator. With None and lazy input, one that has
+        ``partial_fit`` streams over all rows. Dask boosters train on the cluster, and their
+        results depend on its workers.
     max_calibration_rows : int, optional
         A cap on the calibration rows, by uniform sampling.
     max_validation_rows : int or None, default=10_000
         The calibration rows scored during tuning.
     query_chunk, calibration_chunk : int or "auto", default="auto"
         Rows a Dask block. They change speed and memory, and exact results by rounding alone.
-        A tree's results move with them, within ``approx_tol``.
     store : str or path-like, optional
         A directory or URL under which each fit writes its calibration space as Zarr.
     n_jobs : int, optional

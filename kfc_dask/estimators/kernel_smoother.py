@@ -91,6 +91,7 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
         sample_weight: Any = None,
         groups: Any = None,
         row_ids: Any = None,
+        checkpoint: Any = None,
     ) -> Self:
         """Standardise the columns and tune the kernel.
 
@@ -99,7 +100,7 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
         X : array-like, Dask collection or Zarr array of shape (rows, features)
             Finite numbers.
         y : array-like, Dask collection or Zarr array of shape (rows,)
-        sample_weight, groups, row_ids : optional
+        sample_weight, groups, row_ids, checkpoint : optional
             As for ``GradientCOBRA.fit``.
 
         Returns
@@ -114,6 +115,7 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
                 sample_weight=sample_weight,
                 groups=groups,
                 row_ids=row_ids,
+                checkpoint=checkpoint,
             )
         )
 

@@ -75,7 +75,15 @@ class BaseKFC(KernelMethods, Estimator):
     ) -> None:
         keep_arguments(self, locals())
 
-    def fit(self, X: Any, y: Any, *, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        checkpoint: Any = None,
+    ) -> Self:
         """Cluster the training part, fit its local models, and fit the combiner on the rest.
 
         Parameters
@@ -83,14 +91,16 @@ class BaseKFC(KernelMethods, Estimator):
         X : array-like, Dask collection or Zarr array of shape (rows, features)
             Finite numbers.
         y : array-like, Dask collection or Zarr array of shape (rows,)
-        sample_weight, groups : optional
+        sample_weight, groups, checkpoint : optional
             As for ``GradientCOBRA.fit``. Weights reach the clusters, local models and combiner.
 
         Returns
         -------
         self
         """
-        return self.fit_data(FitData(X, y, sample_weight=sample_weight, groups=groups))
+        return self.fit_data(
+            FitData(X, y, sample_weight=sample_weight, groups=groups, checkpoint=checkpoint)
+        )
 
     def smooths(self) -> bool:
         """Whether the combiner's answers are sums over calibration rows."""

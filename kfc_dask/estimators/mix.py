@@ -132,12 +132,13 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         sample_weight: Any = None,
         groups: Any = None,
         row_ids: Any = None,
+        checkpoint: Any = None,
     ) -> Self:
         """Fit the base estimators, build both spaces and tune the kernel.
 
         Parameters
         ----------
-        X, y, X_l, y_l, split_ratio, overlap, sample_weight, groups, row_ids
+        X, y, X_l, y_l, split_ratio, overlap, sample_weight, groups, row_ids, checkpoint
             As for ``GradientCOBRA.fit``.
         pred_features : array-like, Dask collection or Zarr array, optional
             The predictions for the rows of ``X``. Nothing is trained, every row calibrates, and
@@ -150,9 +151,8 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         self
         """
         mode = X_l, y_l, split_ratio, overlap, pred_features, as_predictions
-        return self.fit_data(
-            FitData(X, y, *mode, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
-        )
+        rows = {"sample_weight": sample_weight, "groups": groups, "row_ids": row_ids}
+        return self.fit_data(FitData(X, y, *mode, **rows, checkpoint=checkpoint))
 
     def recipe(self) -> Recipe:
         return recipe_of(self, self._embedding, DEFAULT_POOL, self._candidates(), numeric=True)

@@ -86,6 +86,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
         sample_weight: Any = None,
         groups: Any = None,
         row_ids: Any = None,
+        checkpoint: Any = None,
     ) -> Self:
         """Fit the base estimators, build the calibration space and tune the kernel.
 
@@ -112,15 +113,18 @@ class SmoothingEstimator(KernelMethods, Estimator):
             ``sample_weight`` have the values for ``X`` and then those for ``X_l``.
         row_ids : array-like, Dask collection or Zarr array of shape (rows,), optional
             Your own labels for the rows, or for those of ``X_l``. They are saved as ``row_ids_``.
+        checkpoint : str or path-like, optional
+            A folder that every worker can reach. Finished stages are kept there, and the same call
+            goes on from them. Other data or settings are an error. It holds pickles, so use only
+            a folder that you wrote.
 
         Returns
         -------
         self
         """
         mode = X_l, y_l, split_ratio, overlap, None, as_predictions
-        return self.fit_data(
-            FitData(X, y, *mode, sample_weight=sample_weight, groups=groups, row_ids=row_ids)
-        )
+        rows = {"sample_weight": sample_weight, "groups": groups, "row_ids": row_ids}
+        return self.fit_data(FitData(X, y, *mode, **rows, checkpoint=checkpoint))
 
     def update(
         self,

@@ -90,6 +90,7 @@ class SuperLearner(RegressorMixin, Estimator):
         as_predictions: bool = False,
         sample_weight: Any = None,
         groups: Any = None,
+        checkpoint: Any = None,
     ) -> Self:
         """Cross-fit the base learners, and fit the meta learner on their predictions.
 
@@ -99,16 +100,15 @@ class SuperLearner(RegressorMixin, Estimator):
         y : array-like, Dask collection or Zarr array of shape (rows,)
         as_predictions : bool, default=False
             ``X`` holds out-of-fold predictions, here and in ``predict``; no base learner is fitted.
-        sample_weight, groups : optional
+        sample_weight, groups, checkpoint : optional
             As for ``GradientCOBRA.fit``.
 
         Returns
         -------
         self
         """
-        return self.fit_data(
-            FitData(X, y, as_predictions=as_predictions, sample_weight=sample_weight, groups=groups)
-        )
+        given = {"sample_weight": sample_weight, "groups": groups, "checkpoint": checkpoint}
+        return self.fit_data(FitData(X, y, as_predictions=as_predictions, **given))
 
     def fitter(self) -> Fitter:
         check_scalar(self.n_fold, "n_fold", Integral, min_val=2)

@@ -85,6 +85,7 @@ class FitData:
     sample_weight: Any = None
     groups: Any = None
     row_ids: Any = None
+    checkpoint: Any = None
     numbers: Rows | None = None
     total: int | None = None
 
