@@ -4,14 +4,13 @@ Format 1 stored each object's private attributes, and the calibration rows as on
 the point, then the target, the fold, and the row's number or, in tree order, the splits.
 """
 
-import sys
 from dataclasses import dataclass
-from functools import partial
-from types import ModuleType
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from kfc_dask import cobra, kfc  # noqa: F401 (they register their stored classes)
 from kfc_dask.arrays.blocks import Records, uniform_sizes
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows
@@ -28,6 +27,7 @@ from kfc_dask.model.embedding import Space
 from kfc_dask.model.model import Combiner, Model, Tuning
 from kfc_dask.model.rules import MetaLearner, WeightedSum
 from kfc_dask.model.smoother import Smoother
+from kfc_dask.old_modules import ESTIMATORS
 from kfc_dask.pool.members import Pool
 from kfc_dask.state import FORMAT_1_CLASSES, STORED_CLASSES
 from kfc_dask.store.arrays import check_present, read_rows
@@ -35,6 +35,7 @@ from kfc_dask.store.encoding import Decoder
 from kfc_dask.store.locations import Location
 from kfc_dask.store.models import SUMMARISED
 from kfc_dask.store.records import held_if_small
+from kfc_dask.tables import preprocessing  # noqa: F401
 from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.splits import Splits
 from kfc_dask.tuning.validation import HoldOut
@@ -178,33 +179,12 @@ class _Attributes:
         vars(self).update(old)
 
 
-# Where each class lived, which pickles and skops archives of that release name.
-_ESTIMATORS = {
-    "cobra.gradient": ["GradientCOBRA"],
-    "cobra.mix": ["MixCOBRARegressor"],
-    "cobra.classifier": ["CombinedClassifier"],
-    "kfc.procedure": ["KFCRegressor", "KFCClassifier", "KFCProcedure"],
-    "kfc.combiners": [
-        "Mean",
-        "LeastSquares",
-        "MajorityVote",
-        "StackedRegression",
-        "StackedClassification",
-    ],
-}
-_MOVED = {
-    "cobra.spaces": ["Embedding", "Space", "LabelSpace"],
-    "blocked.intervals": ["Conformal", "Spread"],
-    "blocked.forest": ["Forest"],
-    "kfc.kstep": ["KStep"],
-    "kfc.fstep": ["FStep"],
-}
 _UNCHANGED = [
     *("Embedding", "Space", "LabelSpace", "Conformal", "Spread", "Preprocessing", "Divergence"),
     *("Loss", "WeightedMean", "ResidualMean", "WeightedVote"),
 ]
 FORMAT_1_CLASSES.update(
-    {name: partial(_estimator, name) for names in _ESTIMATORS.values() for name in names}
+    {name: partial(_estimator, name) for names in ESTIMATORS.values() for name in names}
     | {name: partial(_unchanged, name) for name in _UNCHANGED},
     Kernel=partial(_coded, Kernel),
     Distance=partial(_coded, Distance),
@@ -221,14 +201,12 @@ def _become(stand_in: Any, old: State) -> None:
     stand_in.__class__ = type(converted)
 
 
-def register_old_modules() -> None:
-    """Let pickles of that release find their classes. Each converts itself as it is unpickled."""
-    sys.modules["kfc_dask.blocked"] = ModuleType("kfc_dask.blocked")
-    for path, names in (_ESTIMATORS | _MOVED).items():
-        module = sys.modules[f"kfc_dask.{path}"] = ModuleType(f"kfc_dask.{path}")
-        for name in names:
-            stand_in = type(name, (), {"__setstate__": _become})
-            setattr(module, name, STORED_CLASSES[name] if path in _ESTIMATORS else stand_in)
+@cache
+def class_for(name: str) -> type:
+    """For a pickle of that release. Each object converts itself as it is unpickled."""
+    if any(name in names for names in ESTIMATORS.values()):
+        return STORED_CLASSES[name]
+    return type(name, (), {"__setstate__": _become})
 
 
 def summary(contents: State) -> State:

@@ -57,9 +57,9 @@ def test_links_in_the_docs():
 
 def test_imports_point_down():
     layers = """
-        flights state compute components arrays store tables engines pool tuning metric model
-        local_models fitting estimators cobra kfc evaluation uncertainty helpers format_1 loading
-        displays cluster cli __init__
+        flights old_modules state compute components arrays store tables engines pool tuning metric
+        model local_models fitting estimators cobra kfc evaluation uncertainty helpers format_1
+        loading displays cluster cli __init__
     """.split()  # noqa: SIM905
     for source in ROOT.glob("kfc_dask/**/*.py"):
         own = layers.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))

@@ -1,5 +1,8 @@
 """Small inputs run without a cluster."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,3 +34,17 @@ def test_files_count_together(tmp_path):
     small = {"a.csv": True, "deep": True, "*.csv": True, "": False, "**/*.csv": False}
     assert {name: small_jobs.is_small(Location.of(tmp_path / name)) for name in small} == small
     assert not small_jobs.is_small(Location.of("memory://t.csv"))
+
+
+@pytest.mark.slow
+def test_the_package_imports_its_parts_at_their_first_use(tmp_path):
+    P, y = noisy_predictions(60)
+    kfc_dask.AutoCOBRARegressor(["ridge"]).fit(P, y).save(tmp_path)
+    program = f"""if True:
+        import sys, kfc_dask.cli.main
+        assert not {{"sklearn", "dask", "numba"}} & set(sys.modules)
+        assert type(kfc_dask.load({str(tmp_path)!r})).__name__ == "AutoCOBRARegressor"
+        assert all(getattr(kfc_dask, name).__name__ == name for name in kfc_dask.__all__)
+        assert kfc_dask.cobra.GradientCOBRA and not hasattr(kfc_dask, "nothing")
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,36 +1,24 @@
-"""The commands, and how their failures reach the user."""
+"""Running a command, and how its failures reach the user."""
 
+import gc
 import json
 import logging
 import os
 import signal
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
-import typer
-from distributed import KilledWorker
-
-from kfc_dask.cli.console import err
-from kfc_dask.cli.demo import demo
-from kfc_dask.cli.explain import explain
-from kfc_dask.cli.fit import fit
-from kfc_dask.cli.inspect import inspect
-from kfc_dask.cli.predict import predict
-from kfc_dask.cli.score import score
-from kfc_dask.cli.tune_chunks import tune_chunks
-from kfc_dask.cli.update import update
+from kfc_dask.cli.commands import NAMES, application
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (fit, update, predict, explain, score, inspect, tune_chunks, demo):
-    app.command()(command)
 
-
-@app.callback()
-def _about() -> None:
-    """Prediction-space ensembles on millions of rows."""
+def __getattr__(name: str) -> Any:
+    """``app`` has all the commands."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return application()
 
 
 def _interrupt(*_: object) -> None:
@@ -45,10 +33,32 @@ def _interrupt(*_: object) -> None:
 
 
 def _fail(line: str, message: str, status: int) -> NoReturn:
-    err.print(line)
+    print(line, file=sys.stderr)
     if "--json" in sys.argv:
         print(json.dumps({"error": message}))
     sys.exit(status)
+
+
+def _run() -> None:
+    # Imports make many lasting objects, which each collection would walk through again.
+    gc.disable()
+    try:
+        app = application([name for name in sys.argv[1:2] if name in NAMES] or NAMES)
+        from distributed import KilledWorker
+
+        from kfc_dask.cli.console import err
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+        gc.enable()
+    warnings.showwarning = lambda message, *_, **__: err.print(f"Warning: {message}")
+    try:
+        app()
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, KilledWorker) as error:
+        if os.environ.get("KFC_DASK_TRACEBACK"):
+            raise
+        message = " ".join([str(error), *getattr(error, "__notes__", [])])
+        _fail(f"Error: {message}", message, 1)
 
 
 def main() -> None:
@@ -56,16 +66,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is for a background job
         signal.signal(signal.SIGINT, _interrupt)
-    warnings.showwarning = lambda message, *_, **__: err.print(f"Warning: {message}")
     try:
-        app()
+        _run()
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:
             raise
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         _fail("Interrupted.", "Interrupted.", _INTERRUPTED)
-    except (ValueError, TypeError, OSError, ImportError, MemoryError, KilledWorker) as error:
-        if os.environ.get("KFC_DASK_TRACEBACK"):
-            raise
-        message = " ".join([str(error), *getattr(error, "__notes__", [])])
-        _fail(f"Error: {message}", message, 1)

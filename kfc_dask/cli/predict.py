@@ -188,10 +188,7 @@ def predict(
         unseen = unseen_categories(table, ensemble)
         work = workload_of(ensemble, X, method, arguments)
         if work and work.tree_cost is None and not is_classifier(ensemble):
-            advice = "" if quantiles or interval_method == "quantile" else None  # they have no tree
-            warn_if_long(
-                "Predicting", work.queries * work.rows, work.width, ensemble, advice=advice
-            )
+            warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
         stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
         result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
         result |= fallback_counts(stored.attrs["kfc_dask"]) | unseen

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from kfc_dask.store.trust import full_name, not_known
-from kfc_dask.store.upgrades import upgrade_archive, upgrade_estimators
 
 
 def _round_trip(objects: list[Any]) -> bytes:
@@ -47,6 +46,8 @@ def load_objects(data: bytes, trusted: Iterable[Any], foreign_version: bool) -> 
         )
     if not foreign_version:
         return skops.io.loads(data, found)
+    from kfc_dask.store.upgrades import upgrade_archive, upgrade_estimators
+
     try:
         objects = skops.io.loads(upgrade_archive(data), found)
     except Exception as error:

@@ -67,7 +67,7 @@ class Stage:
 
     def run(self, make: Callable[..., T], *arguments: Any) -> T:
         """Do the work, and keep its result. Stages within take their own turns."""
-        with keeping_stages(self.file and f"{self.file}."):
+        with keeping_stages(f"{self.file}." if self.file else None):
             result = make(*arguments)
         if self.file is not None:
             data = cloudpickle.dumps(result)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -93,6 +92,8 @@ class Preprocessing:
         size = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 1000))
         expanded = rows.map(self._expanded, rows.positions())
         sample = sample_of(expanded, size, seed, "preprocessing").gather("sampling")
+        from sklearn.impute import SimpleImputer  # slow to import
+
         imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
         encoder = OneHotEncoder(
             max_categories=_MOST_CATEGORIES,
