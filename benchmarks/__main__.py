@@ -4,7 +4,17 @@ import subprocess
 import sys
 
 NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "safety"]
-NAMES += ["accuracy", "boosting", "growth", "projects", "quantiles", "small"]
+NAMES += [
+    "accuracy",
+    "boosting",
+    "growth",
+    "projects",
+    "quantiles",
+    "small",
+    "wide",
+    "large",
+    "resume",
+]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

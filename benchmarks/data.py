@@ -80,6 +80,28 @@ def flights_like(path, rows, seed=0, ripple=0.0):
     return write_zarr(path, rows, make, seed)
 
 
+@_cached
+def learned_flights():
+    """The flights' points in the Auto regressor's learned space, their residuals, and its prior."""
+    from kfc_dask import AutoCOBRARegressor, flights
+
+    model = AutoCOBRARegressor(algorithm="exact", random_state=0).fit(*flights.raw_flights())
+    rows = model.model_.smoother.calibration.rows.gather()
+    order = np.random.default_rng(0).permutation(len(rows))
+    return rows.points[order], (rows.target - rows.base[:, 0])[order], model.aggregator_.prior
+
+
+def learned_like(rows, queries):
+    """Points drawn with replacement and moved by about one unit of the kernel; and other flights'.
+
+    Each gets its flight's residual, plus that of a random one.
+    """
+    (points, residuals, _), rng = learned_flights(), np.random.default_rng(1)
+    drawn, width = rng.integers(queries, len(points), size=rows), points.shape[1]
+    moved = points[drawn] + rng.normal(0, width**-0.5, (rows, width))
+    return moved, residuals[drawn] + rng.choice(residuals, rows), points[:queries]
+
+
 def labels(rng, size):
     """Four models that each know the right one of five classes seven times in ten."""
     y = rng.integers(5, size=size)

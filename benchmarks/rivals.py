@@ -50,3 +50,22 @@ def scipy_predict(queries, rows, y, h, tile=(64, 2048)):
 
     with threadpool_limits(1), ThreadPoolExecutor(CPU_COUNT) as pool:
         return np.concatenate(list(pool.map(some_queries, range(0, len(queries), tile[0]))))
+
+
+def blas_predict(queries, rows, y, h, tile=(256, 256)):
+    """Squared distances as one matrix product, of centred points so that less cancels."""
+    centre, values = rows.mean(axis=0), np.column_stack([np.ones(len(y)), y])
+    queries, rows = (queries - centre) * h, (rows - centre) * h
+    left = np.column_stack([-2 * queries, (queries**2).sum(axis=1), np.ones(len(queries))])
+    right = np.column_stack([rows, np.ones(len(rows)), (rows**2).sum(axis=1)])
+
+    def some_queries(start):
+        sums = 0
+        for j in range(0, len(rows), tile[1]):
+            weights = left[start : start + tile[0]] @ right[j : j + tile[1]].T
+            np.sqrt(np.abs(weights, weights), weights)
+            sums += np.exp(np.negative(weights, weights), weights) @ values[j : j + tile[1]]
+        return sums[:, 1] / sums[:, 0]
+
+    with threadpool_limits(1), ThreadPoolExecutor(CPU_COUNT) as pool:
+        return np.concatenate(list(pool.map(some_queries, range(0, len(queries), tile[0]))))

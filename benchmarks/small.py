@@ -1,5 +1,6 @@
 """One row from a loaded model, and 60 by command: ``python -m benchmarks.small``."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ def main(folder):
     cells = f"fresh {new:.1f} ms", f"loaded {old:.1f} ms", f"its members {members:.1f} ms"
     report(f"one row ({fresh.metric_kind_} metric)", *cells, f"{old / members:.2f}x")
 
+    compileall.compile_dir(Path(kfc_dask.__file__).parent, quiet=1)  # as an installation does
     X[-60:].to_csv(folder / "new.csv", index=False)
     predict = [Path(sys.executable).parent / "kfc-dask", "predict", "model", "new.csv", "out.csv"]
     imports = [sys.executable, "-c", "import sklearn, dask, zarr, numba"]

@@ -1,13 +1,13 @@
 """The tree beside the exact sum: its speed, and its deviation on every query that is checked."""
 
-import tempfile
-
 import numpy as np
 import zarr
+from scipy.spatial import cKDTree
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from benchmarks import data
-from benchmarks.measure import limited_cluster, peak_megabytes, report, run_chosen, timed
+from benchmarks.measure import report, run_chosen, timed, versus
+from benchmarks.promise import deviation
 from kfc_dask import GradientCOBRA
 
 
@@ -15,21 +15,21 @@ def fitted(P, y, **options):
     return GradientCOBRA(random_state=0, **options).fit(P, y, as_predictions=True)
 
 
-def compare(name, P, y, Q, truth=None, checked=100_000):
+def compare(name, P, y, Q, truth=None, checked=100_000, **options):
     """The exact sum runs on the first ``checked`` queries, and its time is scaled to all."""
-    fit, tree = timed(lambda: fitted(P, y, algorithm="tree"))
-    exact = fitted(P, y, bandwidth_list=[tree.bandwidth_])
+    fit, tree = timed(lambda: fitted(P, y, algorithm="tree", **options))
+    exact = fitted(P, y, **options | {"bandwidth_list": [tree.bandwidth_]})
     fast, found = timed(lambda: tree.predict(Q), 3)
     slow, expected = timed(lambda: exact.predict(Q[:checked]))
     slow, found = slow * len(Q) / len(expected), found[:checked]
-    errors = np.abs(found - expected) / np.sqrt(tree.optimization_outputs_["score"])
+    rms, worst = deviation(tree, Q, found, expected)
     loss = truth is not None and rmse(truth[:checked], found) / rmse(truth[:checked], expected) - 1
     report(
         f"{name}, n = {len(P):,}, q = {len(Q):,}",
         f"fit {fit:.1f} s ({tree.algorithm_})",
         f"{fast:.2f} s against {slow:.1f} s",
         f"{slow / fast:.0f}x",
-        f"RMS {np.sqrt(np.mean(errors**2)):.2%}, worst {errors.max():.1%}",
+        f"RMS {rms:.2%}, worst {worst:.1%}",
         f"test RMSE {loss:+.3%}" if loss else "-",
     )
     return tree
@@ -48,8 +48,30 @@ def speed():
     compare("Friedman 1", *data.split(P, y, 200_000))
 
 
+def _flights_like(rows, seed):
+    group = zarr.open_group(data.flights_like({}, rows, seed, data.RIPPLE))
+    return group["X"][:], group["y"][:]
+
+
 def two_million():
-    compare("Friedman 1", *data.split(*data.friedman(2_100_000)[:2], 2_000_000), checked=10_000)
+    (P, y), (Q, truth) = _flights_like(2 * 10**6, 0), _flights_like(10**6, 1)
+    fitted(P[:60_000], y[:60_000], algorithm="tree").neighbors(Q[:1000], k=10)
+    tree, Q = compare("flights-like", P, y, Q, truth, checked=4000), Q[:200_000]
+    mine, found = timed(lambda: tree.neighbors(Q, k=10), 2)
+    build, index = timed(lambda: cKDTree(P))
+    other, (_, expected) = timed(lambda: index.query(Q, k=10, workers=-1), 2)
+    assert np.array_equal(np.sort(found[0], axis=1), np.sort(expected, axis=1))
+    versus(f"neighbors(k=10), q = {len(Q):,}", mine, f"cKDTree, built in {build:.1f} s,", other)
+
+
+def learned_space():
+    """Auto's own sum: a kernel mean of residuals with its prior, in units of the kernel."""
+    P, y, Q = data.learned_like(2 * 10**6, 100_000)
+    unit = fitted(P, y, bandwidth_list=[1], max_validation_rows=10).normalize_constant_
+    prior = {"prior": data.learned_flights()[2]}
+    options = {"aggregator": "residual_mean", "aggregator_params": prior}
+    name = f"flights' learned space, {P.shape[1]} columns"
+    compare(name, P, y, Q, checked=2000, bandwidth_list=[1 / unit], **options)
 
 
 def awkward_data():
@@ -57,20 +79,5 @@ def awkward_data():
         compare(name, *table)
 
 
-def ten_million():
-    with tempfile.TemporaryDirectory() as folder:
-        rows = zarr.open_group(data.flights_like(f"{folder}/rows", 10**7))
-        queries = zarr.open_group(data.flights_like(f"{folder}/queries", 10**7, seed=1))
-        with limited_cluster("2GB") as (_, peak):
-            fit, model = timed(lambda: fitted(rows["X"], rows["y"], algorithm="tree", store=folder))
-            run, _ = timed(lambda: model.predict_to_zarr(queries["X"], f"{folder}/out"))
-            report(
-                f"n = q = 10 million ({model.algorithm_})",
-                f"fit {fit:.0f} s, predict {run:.0f} s",
-                f"workers {peak():.0f} MB, client {peak_megabytes():.0f} MB",
-                f"measured at fit {model.approximation_error_:.2%}",
-            )
-
-
 if __name__ == "__main__":
-    run_chosen(ten_million, speed, two_million, awkward_data)
+    run_chosen(speed, two_million, learned_space, awkward_data)
