@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import noisy_labels, noisy_predictions
+from distributed import Client
 from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import SGDRegressor
@@ -98,15 +99,15 @@ BOOSTERS = {
 @pytest.mark.parametrize("frame", [False, True])
 @pytest.mark.parametrize("classes", [False, True])
 @pytest.mark.parametrize("library", BOOSTERS)
-def test_dask_boosters(library, classes, frame, nothing_gathered, client, tmp_path):
+def test_dask_boosters(library, classes, frame, nothing_gathered, cluster, tmp_path):
     *kinds, options = BOOSTERS[library]
     table, y = pd.DataFrame(P).add_prefix("p") if frame else P, 1 * (Y > 10) if classes else Y
     X = dd.from_pandas(table, npartitions=4) if frame else da.from_array(table, (800, -1))
     kind = kd.CombinedClassifier if classes else kd.GradientCOBRA
     model = kind(estimators=[kinds[classes](n_estimators=30, max_depth=3, **options)], **ALL)
-    model.fit(X, y, sample_weight=1 + (Y > 12)).save(tmp_path)
+    with Client(cluster):
+        model.fit(X, y, sample_weight=1 + (Y > 12)).save(tmp_path)
     assert list(model.train_rows_.values()) == [1500]
-    client.close()
     loaded = kd.load(tmp_path)
     assert "Dask" not in type(loaded.estimators_[0]).__name__
     assert loaded.score(table, y) > 0.87

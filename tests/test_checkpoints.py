@@ -183,9 +183,15 @@ def test_a_killed_command_goes_on_with_its_seed(tmp_path):
     table = pd.DataFrame(P).add_prefix("p")
     table.assign(y=Y).to_csv(tmp_path / "t.csv", index=False)
     command = [sys.executable, "-c", "from kfc_dask.cli.main import main; main()", "fit", "t.csv"]
-    command += ["--set", "cross_fit=3", "--model"]
+    command += [
+        "--set",
+        "cross_fit=3",
+        "--set",
+        "estimators=ridge,random_forest_regressor",
+        "--model",
+    ]
     with subprocess.Popen([*command, "m", "--resume"], cwd=tmp_path) as job:
-        while not list(tmp_path.glob("m.checkpoint/*/member-8")):
+        while not list(tmp_path.glob("m.checkpoint/*/member-3")):
             assert job.poll() is None
             time.sleep(0.02)
         job.send_signal(signal.SIGKILL)

@@ -55,7 +55,8 @@ def _uncertainty(model: Any, X: Any, y: Any, coverages: list[float], how: dict[s
         rows, tuning = smoother.calibration.rows, smoother.distribution.value is None
         queries = min(len(X), SCORED_ROWS) + tuning * min(len(rows), _TUNING_ROWS)
         advice = "--no-uncertainty leaves that out."
-        warn_if_long("Scoring quantiles", queries * len(rows), rows.width, model, advice=advice)
+        if not smoother.walked_or_exact(queries).walks:
+            warn_if_long("Scoring quantiles", queries * len(rows), rows.width, model, advice=advice)
     try:
         return score_uncertainty(model, X, y, coverages, **how)
     except TooFewRows as refusal:

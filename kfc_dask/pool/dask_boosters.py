@@ -1,8 +1,8 @@
 """LightGBM's and XGBoost's Dask estimators, which train on the workers that hold the rows."""
 
+import warnings
 from typing import Any
 
-import dask
 import pandas as pd
 from distributed import Client
 from distributed.comm import get_address_host
@@ -32,18 +32,24 @@ def _collection(X: Rows) -> Any:
     return dd.from_delayed(list(X.array().to_delayed()), meta=X.like, verify_meta=False)
 
 
-def _tracker_beside(client: Client) -> dict[str, str]:
-    """XGBoost's tracker would listen on the machine's own address, even beside loopback."""
-    host, key = get_address_host(client.scheduler.address), "xgboost.scheduler_address"
-    return {key: dask.config.get(key, host)} if host == "127.0.0.1" else {}
+def _fit_lightgbm(estimator: Any, client: Client, *rows: Any, **given: Any) -> Any:
+    # It warns of n_jobs even where that was left unset.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")
+        return estimator.fit(*rows, **given).to_local()
 
 
-def _plain_xgboost(fitted: Any) -> Any:
+def _fit_xgboost(estimator: Any, client: Client, *rows: Any, **given: Any) -> Any:
     import xgboost
 
-    kind = xgboost.XGBClassifier if is_classifier(fitted) else xgboost.XGBRegressor
-    plain = kind(**fitted.get_params())
-    plain.load_model(fitted.get_booster().save_raw())
+    # Its tracker would listen on the machine's own address, even for a cluster on loopback.
+    host = get_address_host(client.scheduler.address)
+    if estimator.coll_cfg is None and host == "127.0.0.1":
+        estimator.coll_cfg = xgboost.collective.Config(tracker_host_ip=host)
+    estimator.fit(*rows, **given)
+    kind = xgboost.XGBClassifier if is_classifier(estimator) else xgboost.XGBRegressor
+    plain = kind(**{k: v for k, v in estimator.get_params().items() if k != "coll_cfg"})
+    plain.load_model(estimator.get_booster().save_raw())
     return plain
 
 
@@ -59,6 +65,5 @@ def trained_on_cluster(estimator: Any, X: Rows, y: Rows, weights: Rows | None) -
     y, given = y.with_sizes(X.sizes), {}
     if weights is not None:
         given["sample_weight"] = weights.with_sizes(X.sizes).to_dask()
-    with dask.config.set(_tracker_beside(client)):
-        estimator.fit(_collection(X), y.to_dask(), **given)
-    return estimator.to_local() if _library(estimator) == "lightgbm" else _plain_xgboost(estimator)
+    fit = _fit_lightgbm if _library(estimator) == "lightgbm" else _fit_xgboost
+    return fit(estimator, client, _collection(X), y.to_dask(), **given)

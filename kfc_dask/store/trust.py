@@ -57,9 +57,13 @@ _OTHERS = {
 # Trusted as stored objects but not as something to call: Booster(...) can open a file.
 _ONLY_AS_OBJECTS = {
     "lightgbm.basic.Booster",
+    "lightgbm.dask.DaskLGBMClassifier",
+    "lightgbm.dask.DaskLGBMRegressor",
     "lightgbm.sklearn.LGBMClassifier",
     "lightgbm.sklearn.LGBMRegressor",
     "xgboost.core.Booster",
+    "xgboost.dask.DaskXGBClassifier",
+    "xgboost.dask.DaskXGBRegressor",
     "xgboost.sklearn.XGBClassifier",
     "xgboost.sklearn.XGBRegressor",
 }
