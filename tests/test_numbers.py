@@ -111,3 +111,16 @@ def test_a_member_that_raises_is_named_with_the_row(wrap):
     ):
         with pytest.raises(ArithmeticError, match=r"(?s)base estimator '(picky|eucl).*row 1234\."):
             work()
+
+
+@pytest.mark.parametrize("kind", ["plain", "collinear", "far apart", "twins", "tiny", "huge"])
+def test_wide_points_summed_by_products_lose_no_digits(kind):
+    rng = np.random.default_rng(0)
+    points, target = rng.normal(size=(1100, 17)), rng.normal(size=901)
+    points += {"collinear": 30 * points[:, :1], "far apart": 1e6 * (points[:, :1] > 0)}.get(kind, 0)
+    rows, queries = points[:901], points[:199] if kind == "twins" else points[901:]
+    unit = {"tiny": 1e-90, "huge": 1e120}.get(kind, 1.0)
+    h = 2 / oracle.scale(target, 17)
+    model = fitted(rows * unit, target, bandwidth_list=[h / unit])
+    expected = oracle.predict(rows, target, queries, h)
+    oracle.assert_close(model.predict(queries * unit), expected, target)

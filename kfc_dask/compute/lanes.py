@@ -117,6 +117,44 @@ def sqrt(a: Lanes) -> Lanes:
     return np.sqrt(a)
 
 
+def _estimate_inverse_roots(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    """To 14 bits, a register at a time."""
+    register, mask, index = ir.VectorType(a.type.element, 8), ir.IntType(8), ir.IntType(32)
+    kind = ir.FunctionType(register, [register, register, mask])
+    estimate = cgutils.get_or_insert_function(
+        builder.module, kind, "llvm.x86.avx512.rsqrt14.pd.512"
+    )
+
+    def lanes(one: ir.Value, other: ir.Value, start: int, count: int) -> ir.Value:
+        chosen = ir.VectorType(index, count)(list(range(start, start + count)))
+        return builder.shuffle_vector(one, other, chosen)
+
+    parts = [lanes(a, a, start, 8) for start in range(0, a.type.count, 8)]
+    parts = [builder.call(estimate, [part, part, mask(255)]) for part in parts]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [lanes(one, other, 0, 2 * one.type.count) for one, other in pairs]
+    return parts[0]
+
+
+def _emit_quick_sqrt(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    if TILE_BYTES < 256 or a.type.element != ir.DoubleType():
+        return call_llvm(builder, "sqrt", a)
+    # AVX-512's own root can take longer than all else in a pair. Each step doubles the good bits.
+    half, inverse = a.type([0.5] * a.type.count), _estimate_inverse_roots(builder, a)
+    root, halved = builder.fmul(a, inverse), builder.fmul(half, inverse)
+    for _ in range(2):
+        error = call_llvm(builder, "fmuladd", builder.fneg(root), halved, half)
+        root, halved = (call_llvm(builder, "fmuladd", each, error, each) for each in (root, halved))
+    return root
+
+
+@lanewise(_emit_quick_sqrt)
+def quick_sqrt(a: Lanes) -> Lanes:
+    """Of positive, normal numbers, to within a few of the last bits."""
+    return np.sqrt(a)
+
+
 @lanewise(lambda builder, a: call_llvm(builder, "fabs", a))
 def absolute(a: Lanes) -> Lanes:
     return np.abs(a)

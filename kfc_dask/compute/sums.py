@@ -11,6 +11,7 @@ from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
 from kfc_dask.compute.kernels import add_run, first_shift, weigh_run
 from kfc_dask.compute.lanes import load, store
+from kfc_dask.compute.products import add_by_products, products_pay
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 
 # Rows that are added up in float32 before their sum joins the float64 total.
@@ -83,9 +84,16 @@ def kernel_sums(
     totals = totals.astype(np.float64, copy=False)
     step = _FLOAT32_ROWS if tiles.dtype == np.float32 else len(rows) + 1
     (run,) = run_buffers(tiles, 1)
+    # Rounding must not decide on which side of a cut-off a row lies.
+    smooth = tiles.dtype == np.float64 and not profile.is_compact
+    by_products = smooth and products_pay(metric, queries, rows)
     for start in range(0, len(rows), step):
         before, some = shifts.astype(np.float64), slice(start, start + step)
-        _add_rows(metric, profile, tiles, rows[some], values[some], run, part, shifts)
+        given = tiles, rows[some], values[some], run, part, shifts
+        if by_products:
+            add_by_products(metric, profile, queries, *given)
+        else:
+            _add_rows(metric, profile, *given)
         if start:
             totals *= np.exp2(shifts - before)[:, None]
         totals += part
