@@ -95,6 +95,7 @@ def test_residual_mean_and_intervals_through_the_tree():
 
 @pytest.mark.parametrize("kind", [GradientCOBRA, MixCOBRARegressor, CombinedClassifier])
 @pytest.mark.parametrize("form", ["memory", "cluster"])
+@pytest.mark.slow
 def test_cross_fitting(kind, form, friedman, request, monkeypatch):
     X, y = friedman
     pool = [Ridge(), KNeighborsRegressor()]

@@ -78,6 +78,7 @@ def test_a_prediction_is_the_stack_plus_the_kernel_mean_of_its_residuals(model):
     oracle.assert_close(model.predict(Q[:200]), expected, y)
 
 
+@pytest.mark.slow
 def test_intervals_cover(model):
     low, high = model.predict_interval(Q).T
     assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.9, abs=0.02)
@@ -93,6 +94,7 @@ def test_a_saved_model_needs_no_trust(model, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["polars", "dask", "spelled dates"])
+@pytest.mark.slow
 def test_every_form_of_the_table_gives_the_same_model(form, request):
     table, targets = X[:600], y[:600]
     expected = AutoCOBRARegressor(metric="full", n_jobs=1, random_state=0).fit(table, targets)

@@ -97,6 +97,7 @@ def test_a_cluster_grows_the_same_tree(client, tmp_path):
 
 
 @pytest.mark.parametrize("on_a_cluster", [False, True])
+@pytest.mark.slow
 def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_path, monkeypatch):
     if on_a_cluster:
         request.getfixturevalue("client")
@@ -195,6 +196,7 @@ def test_two_spaces(distance, alpha, beta):
     np.testing.assert_array_equal(model.neighbors(new, 3, pred_X=Q)[0], np.argsort(u)[:, :3])
 
 
+@pytest.mark.slow
 def test_two_spaces_are_tuned_through_the_tree(monkeypatch):
     monkeypatch.setattr(searching, "_TUNED_EXACTLY", 0)
     X = np.random.default_rng(0).random((ROWS, 2))
@@ -220,6 +222,7 @@ def test_probabilities_and_a_class_that_comes_later():
     assert model.algorithm_ == "exact"
 
 
+@pytest.mark.slow
 def test_a_learned_metric_in_many_columns():
     rng = np.random.default_rng(0)
     X = rng.random((ROWS + 400, 12))

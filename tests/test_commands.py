@@ -51,6 +51,7 @@ def fit_prices(run, data="houses.csv", *more):
 
 
 @pytest.mark.parametrize("estimator", ["gradient", "mix", "kfc-regressor"])
+@pytest.mark.slow
 def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
     fitted = fit_prices(run, "houses.csv", "--estimator", estimator)
     assert (fitted["rows"], fitted["rows_without_target"]) == (392, 8)
@@ -158,6 +159,7 @@ def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
     assert snapshot(".") == before
 
 
+@pytest.mark.slow
 def test_intervals_support_neighbors_and_pictures(houses, run):
     fit_prices(run, "houses.csv", "--set", "aggregator=residual_mean", "--set", "cross_fit=3")
     model, job = kfc_dask.load("m"), ["predict", "m", "houses.parquet"]
@@ -263,6 +265,7 @@ def test_layout_flags_and_unseen_categories(houses, run):
 
 
 @pytest.mark.parametrize(("target", "task"), [("price", "Regressor"), ("band", "Classifier")])
+@pytest.mark.slow
 def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
     other = ({"price", "band"} - {target}).pop()
     flags = ["--estimator", "auto", "--target", target, "--drop", other, "--seed", 0]

@@ -47,6 +47,7 @@ def test_a_gap_gets_the_regression_on_the_other_members():
         MixCOBRARegressor(one_parameter=True),
     ],
 )
+@pytest.mark.slow
 def test_gaps_cost_little_and_a_blank_row_gets_the_fallback(model, tmp_path):
     (P, y), (Q, truth) = noisy_predictions(1500), noisy_predictions(1000, seed=1)
     P, Q = with_gaps(P), with_gaps(Q, seed=1)

@@ -184,6 +184,7 @@ def test_in_time_order_nothing_sees_its_future(cross_fit, days):
     assert model.optimization_outputs_["score"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_auto_in_time_order_learns_from_the_past_and_answers_from_all():
     X, y = np.arange(500.0)[:, None], np.random.default_rng(0).normal(size=500)
     model = AutoCOBRARegressor([Spy(later=True)], split="ordered", random_state=0).fit(X, y)
@@ -208,6 +209,7 @@ def test_a_metric_in_time_order_is_judged_without_the_future():
     )
 
 
+@pytest.mark.slow
 def test_updates_follow_a_drift_that_the_members_never_saw():
     rng = np.random.default_rng(0)
     day, x = np.arange(6000) // 25, rng.normal(size=6000)

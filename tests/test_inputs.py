@@ -45,6 +45,7 @@ def small_model(**options):
 
 @pytest.mark.parametrize("scheduler", ["threads", "cluster"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_every_form_gives_the_same_model(friedman, form, scheduler, request):
     X, y = friedman
     expected = small_model().fit(X, y)

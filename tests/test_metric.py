@@ -170,6 +170,7 @@ def test_the_folds_of_cv_keep_a_rows_twins_out_of_its_neighbours():
     assert model.fit(twins, targets).optimization_outputs_["score"] > 0.7
 
 
+@pytest.mark.slow
 def test_a_wide_table_goes_through_a_choice_of_columns():
     (wide, targets), (queries, wanted) = (
         ridge_in_noise(n, s, 498) for n, s in ((2500, 0), (300, 1))

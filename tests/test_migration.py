@@ -54,6 +54,7 @@ def peer():
         ("MixCOBRARegressor", {"alpha_list": np.array([0.6]), "beta_list": np.array([0.4])}),
     ],
 )
+@pytest.mark.slow
 def test_the_regressors_agree_with_the_peer(peer, friedman, name, lists, kernel):
     X, y = friedman
     options = {"estimators": ["ridge", "k_neighbors_regressor"], "kernel": kernel, **lists}

@@ -50,6 +50,7 @@ def test_every_distance_and_kernel(predictions, distance, kernel):
     np.testing.assert_allclose(model.kernel_weights(Q, chunks=(40, 170)), weights, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_every_distance_and_kernel_on_a_cluster(predictions, client):
     for distance in oracle.DISTANCES:
         P, y, Q = predictions

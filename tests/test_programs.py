@@ -42,6 +42,7 @@ def test_the_wheel_holds_the_whole_package(tmp_path):
     assert sources | {"kfc_dask/py.typed"} <= packed
 
 
+@pytest.mark.slow
 def test_the_readme_code(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "rows = 100_000" in code

@@ -169,6 +169,7 @@ def test_auto_intervals_are_skewed_and_miss_both_sides_alike(auto):
     assert scores[["below", "width", "pinball"]].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_saved_model_tunes_alike_and_keeps_what_it_tuned(auto, tmp_path, monkeypatch):
     (Q, new), before = skewed(300, 2), pickle.loads(pickle.dumps(auto))
     expected = auto.predict_interval(Q)

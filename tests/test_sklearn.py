@@ -70,6 +70,7 @@ def test_a_pipeline_in_a_grid_search(friedman):
     assert search.best_score_ > 0.5
 
 
+@pytest.mark.slow
 def test_a_model_outlives_its_client(friedman):
     X, y = friedman
     with start_cluster(n_workers=1) as cluster, Client(cluster):

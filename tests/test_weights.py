@@ -157,6 +157,7 @@ def test_weighted_centroids():
     [CombinedClassifier(["logistic_regression"]), AutoCOBRAClassifier(), KFCClassifier(n_init=1)],
     ids=lambda model: type(model).__name__,
 )
+@pytest.mark.slow
 def test_class_weights_are_sample_weights(model):
     X = np.random.default_rng(0).normal(size=(500, 2))
     y = np.where(X[:, 0] + np.random.default_rng(1).normal(size=500) > 1.5, "rare", "common")
