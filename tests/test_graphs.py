@@ -133,8 +133,14 @@ def test_ten_times_the_calibration_rows_stay_under_a_workers_limit(tmp_path):
         assert np.isfinite(model.predict(np.full((64, 6), 0.5))).all()
         return max(client.run(peak_bytes).values())
 
+    # Compiled here, since the compiler's memory would stay with the worker.
+    few = np.random.default_rng(0).random((100, 6))
+    GradientCOBRA(bandwidth_list=[3]).fit(few, few[:, 0], as_predictions=True).predict(few)
+    # A lone worker that paused would wait for ever. Past its limit it is still ended.
+    with dask.config.set({"distributed.worker.memory.pause": False}):
+        cluster = start_cluster(n_workers=1, memory_limit=limit)
     # The larger calibration set has 680 MB, so one worker cannot hold it.
-    with start_cluster(n_workers=1, memory_limit=limit) as cluster, Client(cluster) as client:
+    with cluster, Client(cluster) as client:
         worker = cluster.workers[0].pid
         small, large = peak_of(1_000_000), peak_of(10_000_000)
         assert cluster.workers[0].pid == worker
