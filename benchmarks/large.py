@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import zarr
+from joblib import Parallel, delayed
 
 from benchmarks import data
 from benchmarks.measure import in_new_process, limited_cluster, peak_megabytes, report, timed
@@ -18,10 +19,11 @@ FEWEST_QUERIES = 10**7
 
 def run(size):
     with tempfile.TemporaryDirectory() as folder:
-        rows, queries = (
-            zarr.open_group(data.flights_like(f"{folder}/{seed}", count, seed, data.RIPPLE))
+        jobs = (
+            delayed(data.flights_like)(f"{folder}/{seed}", count, seed, data.RIPPLE)
             for seed, count in enumerate([size, max(size, FEWEST_QUERIES)])
         )
+        rows, queries = map(zarr.open_group, Parallel(2, backend="threading")(jobs))
         model = GradientCOBRA(algorithm="tree", store=f"{folder}/store", random_state=0)
         with limited_cluster("2GB") as (_, peak):
             fit, _ = timed(lambda: model.fit(rows["X"], rows["y"], as_predictions=True))
