@@ -35,7 +35,7 @@ def _run(job, folder, name, event=None):
 
 
 def compare(title, job, folder):
-    """Each fit has a new process. The shares are of a fit with no checkpoint."""
+    """Each fit has a new process. The kill and the shares go by a fit with no checkpoint."""
     whole, _ = in_new_process(_run, job, folder, "whole")
     plain, expected = in_new_process(_run, job, folder, None)
     context = multiprocessing.get_context("spawn")
@@ -43,7 +43,7 @@ def compare(title, job, folder):
     killed = context.Process(target=_run, args=(job, folder, "parts", started))
     killed.start()
     started.wait()
-    killed.join(0.8 * min(plain, whole))
+    killed.join(0.8 * plain)
     assert killed.is_alive(), "the fit ended before it could be killed"
     killed.kill()
     killed.join()

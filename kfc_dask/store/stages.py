@@ -42,6 +42,10 @@ def keeping_stages(prefix: str | None) -> Iterator[None]:
         _turns.reset(token)
 
 
+def are_kept() -> bool:
+    return _turns.get() is not None
+
+
 @dataclass(frozen=True)
 class Stage:
     """One stage's file. A task can take it to a worker."""

@@ -16,11 +16,11 @@ from kfc_dask.engines.base import Terms
 from kfc_dask.engines.cells import Frame
 from kfc_dask.engines.exact import exact_sums
 from kfc_dask.engines.tree import TreeEngine, TreeWalks
-from kfc_dask.store.stages import staged
+from kfc_dask.store.stages import are_kept, staged
 from kfc_dask.tuning.scoring import Scorer, total_losses
 from kfc_dask.tuning.validation import Validation
 
-_ORDINARY_PROBES, _TAIL_PROBES = 1500, 256
+_ORDINARY_PROBES, _TAIL_PROBES, _PROBES_A_STAGE = 1500, 256, 400
 # The probes are few beside the queries to come, so they must stay well inside the promise.
 _RMS_MARGIN, _WORST_MARGIN = 0.7, 0.4
 # Shares are tried from this many tolerances down, each this many times smaller than the last.
@@ -111,8 +111,14 @@ def _answers_and_costs(trials: tuple[Sums, np.ndarray], *arguments: Any) -> Any:
 
 
 @staged("exact probes")
+def _exact_part(probes: Validation, weighting: Weighting) -> list[Any]:
+    return probes.results(probes.reduce(_exact, weighting), _answers, stage=_STAGE)
+
+
 def _exact_answers(probes: Validation, weighting: Weighting) -> list[np.ndarray]:
-    found = probes.results(probes.reduce(_exact, weighting), _answers, stage=_STAGE)
+    """A fit's longest pass. A checkpoint keeps it in parts, though each reads all rows."""
+    parts = probes.parts(_PROBES_A_STAGE) if are_kept() else [probes]
+    found = [each for part in parts for each in _exact_part(part, weighting)]
     return list(map(np.concatenate, zip(*found, strict=True)))
 
 

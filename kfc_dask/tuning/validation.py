@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -151,6 +152,13 @@ class Validation:
             self.held = self.held.persisted()
             if rows.eager:
                 self.calibration = self.calibration.scheduled().persisted()
+
+    def parts(self, size: int) -> Iterator["Validation"]:
+        """The held rows, so many at a time. They give ``results``, but no ``mean``."""
+        for start in range(0, len(self.held), size):
+            part = copy(self)
+            part.held, part.shares = self.held.window(start, min(start + size, len(self.held))), []
+            yield part
 
     def reduce(self, function: Callable[..., Any], *others: Any, merge: Any = operator.add) -> Rows:
         """``function(held rows, calibration block, terms, *others)``, merged over the blocks."""
