@@ -39,14 +39,9 @@ def shuffled_apart(estimator):
 @parametrize_with_checks(
     [
         GradientCOBRA(estimators_params=FEW_TREES),
-        MixCOBRARegressor(estimators_params=FEW_TREES),
         CombinedClassifier(),
         KernelSmoother(),
-        SuperLearner(base_params=FEW_TREES, n_fold=3),
         KFCRegressor(n_init=2),
-        KFCClassifier(n_init=2),
-        KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),
-        CombinedClassifier(response="predict_proba"),
     ],
     expected_failed_checks=shuffled_apart,
 )
@@ -56,9 +51,18 @@ def test_checks(estimator, check):
 
 @pytest.mark.slow
 @parametrize_with_checks(
-    [AutoCOBRARegressor(), AutoCOBRAClassifier()], expected_failed_checks=shuffled_apart
+    [
+        MixCOBRARegressor(estimators_params=FEW_TREES),
+        SuperLearner(base_params=FEW_TREES, n_fold=3),
+        KFCClassifier(n_init=2),
+        KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),
+        CombinedClassifier(response="predict_proba"),
+        AutoCOBRARegressor(),
+        AutoCOBRAClassifier(),
+    ],
+    expected_failed_checks=shuffled_apart,
 )
-def test_checks_of_the_auto_estimators(estimator, check):
+def test_checks_of_the_other_estimators(estimator, check):
     check(estimator)
 
 
