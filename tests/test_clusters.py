@@ -1,8 +1,10 @@
 """The cluster configs, the memory plan and the chunk tuner."""
 
 import os
+import platform
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -58,6 +60,29 @@ def test_a_local_cluster_polls_slowly_unless_told_otherwise(tmp_path):
     with connect(tmp_path / "mine.yaml") as client:
         assert client.gather(client.map(dask.config.get, [tick, profile])) == ["33ms", "200ms"]
     assert dask.config.get(profile) == before
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_freed_memory_does_not_pause_a_worker_for_good(tmp_path):
+    def resident(dask_worker):
+        return dask_worker.monitor.get_process_memory()
+
+    def leave_holes(dask_worker):
+        blocks = []
+        while dask_worker.monitor.get_process_memory() < 850e6:  # Dask pauses at 800 MB
+            blocks.append(b"x" * (2**20 + len(blocks)))
+        dask_worker.kept_blocks = blocks[::8]
+
+    (tmp_path / "mine.yaml").write_text(
+        "cluster: {class: distributed.LocalCluster, n_workers: 1, memory_limit: 1GB}"
+    )
+    with connect(tmp_path / "mine.yaml") as client:
+        client.run(leave_holes)
+        deadline = time.monotonic() + 30
+        while max(client.run(resident).values()) > 650e6:
+            assert time.monotonic() < deadline, "the worker kept what it had freed"
+            time.sleep(0.1)
+        assert client.submit(abs, -1).result(timeout=30) == 1
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import yaml
 from distributed import Client, LocalCluster
 from distributed.deploy import Cluster
 
+from kfc_dask.cluster.allocator import KEEP_FREED, TrimWhenShort
 from kfc_dask.cluster.interrupts import keeping_handler, starting_workers
 from kfc_dask.cluster.jobs import JobAdaptive
 
@@ -29,8 +30,6 @@ _SLOW_POLLING = {
     "distributed.worker.profile.interval": "200ms",
     "distributed.admin.tick.interval": "500ms",
 }
-# Dask has glibc return every freed array to the system, and fresh pages are slow to touch.
-_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": 64 * 2**20, "MALLOC_MMAP_THRESHOLD_": 32 * 2**20}
 # A shuffle would fill a gibibyte before it waits for the other workers.
 _SMALL_BUFFER = {"distributed.p2p.comm.buffer": "100 MiB"}
 _ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
@@ -103,7 +102,7 @@ def connect(
         stack.enter_context(applied(settings))
         local = kind is LocalCluster
         if local:
-            memory = _SMALL_BUFFER | {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | _ALLOCATOR}
+            memory = _SMALL_BUFFER | {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | KEEP_FREED}
             stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING | memory)))
         if kind:
             with starting_workers():
@@ -113,6 +112,8 @@ def connect(
             in_jobs = {"Adaptive": JobAdaptive} if hasattr(kind, "job_cls") else {}
             address.adapt(minimum=max(limits["minimum"], 1), maximum=limits["maximum"], **in_jobs)
         client = stack.enter_context(Client(address))
+        if local:
+            client.register_plugin(TrimWhenShort())
         if not client.nthreads():
             logger.info("Waiting for the first worker")
             client.wait_for_workers(1)  # chunk sizes are planned from its memory
