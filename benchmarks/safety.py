@@ -19,8 +19,8 @@ import numpy as np
 import kfc_dask
 from benchmarks.measure import report, timed
 from kfc_dask import GradientCOBRA
-from kfc_dask.store import records
-from kfc_dask.store.fingerprints import input_hash
+from kfc_dask.io.store import records
+from kfc_dask.io.store.fingerprints import input_hash
 
 REFUSED = 75
 

@@ -18,11 +18,11 @@ from kfc_dask.components.weighting import Weighting
 from kfc_dask.estimators.gradient import DEFAULT_POOL
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.split import split_rows
-from kfc_dask.model.embedding import scale_for
-from kfc_dask.model.queries import Answers
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.specs import name_of, numbered, resolve_estimators
 from kfc_dask.pool.training import fit_pool
+from kfc_dask.smoother.embedding import scale_for
+from kfc_dask.smoother.queries import Answers
 
 
 @dataclass

@@ -6,14 +6,14 @@ from typing import Any
 
 import dask.array as da
 
-from kfc_dask import format_1
 from kfc_dask.arrays.inputs import from_zarr
 from kfc_dask.estimators import auto, kernel_smoother  # noqa: F401 (registers stored classes)
+from kfc_dask.io.migrations import format_1
+from kfc_dask.io.store.arrays import DamagedError, open_array
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import load_model, read_manifest
+from kfc_dask.io.store.outputs import describe_output
 from kfc_dask.state import FORMAT_1_CLASSES
-from kfc_dask.store.arrays import DamagedError, open_array
-from kfc_dask.store.locations import Location
-from kfc_dask.store.models import load_model, read_manifest
-from kfc_dask.store.outputs import describe_output
 
 
 def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:

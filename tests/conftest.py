@@ -135,4 +135,4 @@ def run(cluster, capsys, monkeypatch):
 @pytest.fixture
 def small_cells(monkeypatch):
     """Cells of some 3,000 rows, so that a test's table has several."""
-    monkeypatch.setattr("kfc_dask.engines.cells._CELL_BYTES", 120_000)
+    monkeypatch.setattr("kfc_dask.engines.tree.cells._CELL_BYTES", 120_000)

@@ -14,7 +14,7 @@ from test_tree import awkward
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, KFCRegressor, MixCOBRARegressor
 from kfc_dask.fitting.searching import exact_scorer
-from kfc_dask.store import scratch
+from kfc_dask.io.store import scratch
 
 PRIOR = {"aggregator": "residual_mean", "aggregator_params": {"prior": 3}}
 

@@ -14,7 +14,7 @@ from sklearn.naive_bayes import MultinomialNB
 from xgboost.dask import DaskXGBClassifier, DaskXGBRegressor
 
 import kfc_dask as kd
-from kfc_dask.pool import samples, streaming
+from kfc_dask.pool import in_place, training
 
 P, Y = noisy_predictions(3000, 3)
 ALL = {"max_train_rows": None, "random_state": 0}
@@ -35,8 +35,8 @@ class Recorder(RegressorMixin, BaseEstimator):
 
 @pytest.fixture
 def nothing_gathered(monkeypatch):
-    monkeypatch.setattr(samples, "_join", None)
-    monkeypatch.setattr(streaming, "_STEP_CELLS", 2000)
+    monkeypatch.setattr(training, "_join", None)
+    monkeypatch.setattr(in_place, "_STEP_CELLS", 2000)
 
 
 def member(kind, estimator, X, y, **arguments):

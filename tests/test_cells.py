@@ -14,13 +14,12 @@ from test_tree import ROWS, awkward, fitted
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, KernelSmoother, MixCOBRARegressor
-from kfc_dask.arrays import routing
-from kfc_dask.compute import tree_nodes as nodes
-from kfc_dask.compute.tree_order import tree_order
-from kfc_dask.compute.tree_top import cells_of, planes_of
+from kfc_dask.arrays import shuffling
 from kfc_dask.engines.base import Terms
+from kfc_dask.engines.tree import nodes
+from kfc_dask.engines.tree.partition import cells_of, planes_of, tree_order
 from kfc_dask.fitting import searching
-from kfc_dask.store import records, scratch
+from kfc_dask.io.store import records, scratch
 
 pytestmark = pytest.mark.usefixtures("small_cells")
 (P, y), Q = awkward("plain", ROWS, 0), awkward("plain", 400, 1)[0]
@@ -101,7 +100,7 @@ def test_a_cluster_grows_the_same_tree(client, tmp_path):
 def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_path, monkeypatch):
     if on_a_cluster:
         request.getfixturevalue("client")
-    monkeypatch.setattr(routing, "_MOST_BLOCKS", 3)
+    monkeypatch.setattr(shuffling, "_MOST_BLOCKS", 3)
     model, queries = fitted(P, y, bandwidth_list=[9], store=tmp_path / "store"), Q.copy()
     queries[[5, 399]] = 1e6
     expected = model.predict_interval(queries)
@@ -117,7 +116,7 @@ def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_
 
 def test_other_machines_without_a_store_order_the_rows_in_each_task(client, monkeypatch):
     monkeypatch.setattr(scratch, "HELD_BYTES", 1000)
-    monkeypatch.setattr("kfc_dask.fitting.growing.is_remote", lambda: True)
+    monkeypatch.setattr("kfc_dask.engines.tree.growing.is_remote", lambda: True)
     model = fitted(da.from_array(P, 3000), y, bandwidth_list=[9])
     assert_within_the_promise(model, model.predict(Q), oracle.predict(P, y, Q, 9))
 

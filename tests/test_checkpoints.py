@@ -21,9 +21,9 @@ from sklearn.preprocessing import StandardScaler
 
 import kfc_dask as kd
 from kfc_dask.arrays.inputs import as_table
-from kfc_dask.store import scratch
-from kfc_dask.store.fingerprints import content_hash
-from kfc_dask.store.stages import Stage
+from kfc_dask.io.store import scratch
+from kfc_dask.io.store.checkpoints import Stage
+from kfc_dask.io.store.fingerprints import content_hash
 
 POOL = ["ridge", ("decision_tree_regressor", {"max_depth": 3})]
 P, Y = noisy_predictions(2400, 3)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 from kfc_dask import CombinedClassifier
-from kfc_dask.engines import patterns
+from kfc_dask.engines import exact
 
 P, y = noisy_labels(300)
 Q = noisy_labels(60, seed=1)[0]
@@ -37,7 +37,7 @@ def fitted(points=P, labels=y, **options):
 @pytest.fixture(params=["patterns", "rows"])
 def either_way(request, monkeypatch):
     if request.param == "rows":
-        monkeypatch.setattr(patterns, "_MOST_BYTES", 0)
+        monkeypatch.setattr(exact, "_MOST_BYTES", 0)
     return request.param
 
 
@@ -51,7 +51,7 @@ def test_every_distance_and_kernel(distance, either_way):
             kernel=kernel[0],
             kernel_params=kernel[1],
         )
-        assert isinstance(model.model_.smoother.engine, patterns.PatternEngine) != (
+        assert isinstance(model.model_.smoother.engine, exact.PatternEngine) != (
             either_way == "rows"
         )
         expected = shares(P, y, Q, 1.37, distance, kernel)

@@ -13,8 +13,8 @@ import zarr
 from conftest import noisy_labels, snapshot
 
 import kfc_dask
-from kfc_dask.cli import predict, projection
-from kfc_dask.tables import export
+from kfc_dask.cli import console, predict
+from kfc_dask.io.tables import export
 
 KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
 POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
@@ -179,8 +179,8 @@ def test_intervals_support_neighbors_and_pictures(houses, run):
 
 def test_a_long_exact_job_is_announced(houses, run, monkeypatch):
     said = []
-    monkeypatch.setattr(projection, "_LONG_SECONDS", 0)
-    monkeypatch.setattr(projection.err, "print", said.append)
+    monkeypatch.setattr(console, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(console.err, "print", said.append)
     assert (
         "2,000 calibration rows"
         in fit_prices(run, "houses.csv", "--algorithm", "tree")["algorithm_reason"]

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_info
 
 import kfc_dask
 from kfc_dask import GradientCOBRA
-from kfc_dask.pool.budgets import row_budget
+from kfc_dask.pool.specs import row_budget
 
 
 def test_the_default_pool_and_the_fitted_attributes(friedman):

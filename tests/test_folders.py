@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from kfc_dask.cli.overlap import refuse_overlap
-from kfc_dask.store.locations import Location
-from kfc_dask.tables import parquet, parquet_table
-from kfc_dask.tables.csv_staging import ReadOptions
-from kfc_dask.tables.sources import open_table
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.tables import parquet, parquet_table
+from kfc_dask.io.tables.csv_staging import ReadOptions
+from kfc_dask.io.tables.sources import open_table
 
 
 @pytest.fixture(autouse=True)

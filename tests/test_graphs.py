@@ -25,7 +25,7 @@ from kfc_dask import (
     SuperLearner,
 )
 from kfc_dask.components.aggregators import WeightedMean, WeightedVote
-from kfc_dask.store import scratch
+from kfc_dask.io.store import scratch
 
 SEEN = []
 

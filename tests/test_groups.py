@@ -28,7 +28,7 @@ from kfc_dask import (
     KFCRegressor,
     SuperLearner,
 )
-from kfc_dask.arrays.groups import hashed_labels
+from kfc_dask.arrays.ranking import hashed_labels
 
 READY = {"as_predictions": True}
 

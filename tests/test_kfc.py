@@ -21,8 +21,8 @@ from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.divergences import Divergence
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.split import split_rows
-from kfc_dask.local_models import kstep
-from kfc_dask.local_models.lloyd import Clustering, iterate
+from kfc_dask.kfc import kstep
+from kfc_dask.kfc.kstep import Clustering, iterate
 
 FORMULAS = {
     "euclidean": lambda x, c: (x - c) ** 2,

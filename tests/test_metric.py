@@ -15,9 +15,9 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.losses import REGRESSION_LOSSES, resolve_loss
+from kfc_dask.metric.learning import fine_scales
 from kfc_dask.metric.neighbors import Batch, find_batch
 from kfc_dask.metric.objective import Objective, Smoothing
-from kfc_dask.metric.starts import fine_scales
 
 SMOOTH = [kernel for kernel in oracle.KERNELS if kernel[0] not in ("cobra", "naive")]
 

@@ -1,4 +1,4 @@
-"""The kernel smoother, the super learner, and the errors for gradientcobra's names."""
+"""The kernel smoother and the super learner."""
 
 import dask.array as da
 import numpy as np
@@ -11,7 +11,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsRegressor
 
 import kfc_dask
-from kfc_dask import GradientCOBRA, KernelSmoother, MixCOBRARegressor, SuperLearner
+from kfc_dask import GradientCOBRA, KernelSmoother, SuperLearner
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, lambda a: da.from_array(a, 70)])
@@ -76,19 +76,3 @@ def test_the_best_meta_learner_is_chosen_on_held_out_rows():
     model = SuperLearner(meta_learners=candidates, random_state=0).fit(P, y, as_predictions=True)
     assert isinstance(model.meta_learner_, LinearRegression)
     np.testing.assert_allclose(model.predict(P), LinearRegression().fit(P, y).predict(P))
-
-
-def test_gradientcobras_names_lead_to_ours(predictions):
-    P, y, _ = predictions
-    for ours, call in {
-        "use estimators": lambda: GradientCOBRA(estimator_list=["ridge"]),
-        "use loss": lambda: KernelSmoother(loss_function="mse"),
-        "use n_fold": lambda: SuperLearner(cv_folds=3),
-        "use split_ratio": lambda: GradientCOBRA().fit(P, y, split=0.4),
-        "use pred_features": lambda: MixCOBRARegressor().fit(P, y, Pred_features=P),
-        "use pred_X": lambda: MixCOBRARegressor().predict(P, Pred_X=P),
-    }.items():
-        with pytest.raises(TypeError, match=ours):
-            call()
-    with pytest.raises(ValueError, match="use estimators_params"):
-        GradientCOBRA().set_params(estimator_params={})

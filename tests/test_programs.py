@@ -58,11 +58,15 @@ def test_links_in_the_docs():
 
 def test_imports_point_down():
     layers = """
-        flights old_modules state compute components arrays store tables engines pool tuning metric
-        model local_models fitting estimators cobra kfc evaluation uncertainty helpers format_1
-        loading displays cluster cli __init__
+        flights old_modules state compute components arrays io.store schema io.tables engines pool
+        tuning engines.tree metric smoother uncertainty model explain fitting cobra kfc auto
+        estimators evaluation helpers io.migrations loading displays cluster cli
     """.split()  # noqa: SIM905
-    for source in ROOT.glob("kfc_dask/**/*.py"):
-        own = layers.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))
-        for imported in re.findall(r"from kfc_dask\.(\w+)", source.read_text()):
-            assert layers.index(imported) <= own, f"{source} imports {imported}"
+
+    def layer_of(module):
+        return layers.index(max(filter(module.startswith, layers), key=len))
+
+    for source in ROOT.glob("kfc_dask/**/[!_]*.py"):
+        own = layer_of(".".join(source.relative_to(ROOT).parts[1:]))
+        for imported in re.findall(r"from kfc_dask\.([\w.]+)", source.read_text()):
+            assert layer_of(imported) <= own, f"{source} imports {imported}"

@@ -10,7 +10,7 @@ from conftest import snapshot, stamps
 
 import kfc_dask
 from kfc_dask import GradientCOBRA
-from kfc_dask.store import scratch, writers
+from kfc_dask.io.store import scratch, writers
 
 RIDGE = ["--model", "m", "--set", "estimators=ridge", "--seed", 0]
 

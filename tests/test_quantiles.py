@@ -14,7 +14,7 @@ from scipy.stats import expon
 
 import kfc_dask
 from kfc_dask import AutoCOBRARegressor, GradientCOBRA, KernelSmoother, MixCOBRARegressor
-from kfc_dask.model.ranked import TooFewRows
+from kfc_dask.components.ranked import TooFewRows
 
 LEVELS = [0.9, 0.05, 0.31, 0.5, 0.977]
 
@@ -175,12 +175,14 @@ def test_a_saved_model_tunes_alike_and_keeps_what_it_tuned(auto, tmp_path, monke
     expected = auto.predict_interval(Q)
     before.model_.smoother.distribution.value = before.model_.smoother.trait_metric.value = None
     before.save(tmp_path / "untuned")
-    monkeypatch.setattr("kfc_dask.store.records.LOADED_BYTES", 1000)
+    monkeypatch.setattr("kfc_dask.io.store.records.LOADED_BYTES", 1000)
     streamed = kfc_dask.load(tmp_path / "untuned").set_params(calibration_chunk=2000)
     np.testing.assert_allclose(streamed.predict_interval(Q), expected, atol=1e-6)
 
     auto.save(tmp_path / "tuned")
-    monkeypatch.setattr("kfc_dask.model.trait_learning.MetricSearch", None)  # not learned again
+    monkeypatch.setattr(
+        "kfc_dask.uncertainty.distribution_fit.MetricSearch", None
+    )  # not learned again
     loaded = kfc_dask.load(tmp_path / "tuned")
     np.testing.assert_allclose(loaded.predict_interval(Q), expected, atol=1e-9)
     loaded.update(np.tile(Q[:5], (40, 1)), np.tile(new[:5] + 50, 40), keep_last=3600)

@@ -13,7 +13,7 @@ from distributed import Client
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, open_predictions
-from kfc_dask.store.fingerprints import input_hash
+from kfc_dask.io.store.fingerprints import input_hash
 
 P, y = noisy_predictions(300)
 Q = noisy_predictions(200, seed=1)[0]

@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, DamagedError, GradientCOBRA, MixCOBRARegressor
-from kfc_dask.store import locations, models, records, scratch
+from kfc_dask.io.store import locations, models, records, scratch
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 3}}
 

@@ -7,7 +7,7 @@ import pytest
 from conftest import noisy_labels
 
 from kfc_dask import CombinedClassifier, GradientCOBRA, score_uncertainty
-from kfc_dask.model.ranked import TooFewRows
+from kfc_dask.components.ranked import TooFewRows
 
 
 def fitted(P, y, weights=None, **settings):

@@ -24,7 +24,7 @@ from kfc_dask import (
     MixCOBRARegressor,
     SuperLearner,
 )
-from kfc_dask.store import scratch
+from kfc_dask.io.store import scratch
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 5}}
 

@@ -9,9 +9,9 @@ import pytest
 from conftest import noisy_predictions
 
 import kfc_dask
-from kfc_dask.cli import options, small_jobs
+from kfc_dask.cli import options
 from kfc_dask.cli.main import app
-from kfc_dask.store.locations import Location
+from kfc_dask.io.store.locations import Location
 
 
 def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(run, tmp_path, monkeypatch):
@@ -30,10 +30,10 @@ def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(run, tmp_pat
 def test_files_count_together(tmp_path):
     (tmp_path / "deep").mkdir()
     for name in ("a.csv", "deep/b.csv"):
-        (tmp_path / name).write_bytes(bytes(small_jobs.SMALL_BYTES * 2 // 3))
+        (tmp_path / name).write_bytes(bytes(options.SMALL_BYTES * 2 // 3))
     small = {"a.csv": True, "deep": True, "*.csv": True, "": False, "**/*.csv": False}
-    assert {name: small_jobs.is_small(Location.of(tmp_path / name)) for name in small} == small
-    assert not small_jobs.is_small(Location.of("memory://t.csv"))
+    assert {name: options.is_small(Location.of(tmp_path / name)) for name in small} == small
+    assert not options.is_small(Location.of("memory://t.csv"))
 
 
 @pytest.mark.slow

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.store.locations import Location
-from kfc_dask.tables import csv_staging
-from kfc_dask.tables.csv_staging import ReadOptions
-from kfc_dask.tables.preprocessing import Preprocessing
-from kfc_dask.tables.sources import open_table
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.tables import csv_staging
+from kfc_dask.io.tables.csv_staging import ReadOptions
+from kfc_dask.io.tables.sources import open_table
+from kfc_dask.schema.preprocessing import Preprocessing
 
 CLEAN = "size,town,day,price\n1234.5,Oslo,2024-01-02,3\n-0.25,Bø,2024-03-25,\n,NA,2024-12-01,5\n"
 EXPECTED = {

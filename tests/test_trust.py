@@ -24,10 +24,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline, make_union
 
 from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.io.store.foreign import dump_objects, load_objects
 from kfc_dask.pool.members import apply_estimator
 from kfc_dask.pool.specs import known_estimators, resolve_estimators
 from kfc_dask.pool.training import fit_pool
-from kfc_dask.store.foreign import dump_objects, load_objects
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 rng = np.random.default_rng(0)

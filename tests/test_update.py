@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import kfc_dask
 from kfc_dask import AutoCOBRAClassifier, CombinedClassifier, GradientCOBRA, MixCOBRARegressor
-from kfc_dask.store import records
+from kfc_dask.io.store import records
 
 READY = {"as_predictions": True}
 SIZES = st.lists(st.integers(1, 80), min_size=1, max_size=3)

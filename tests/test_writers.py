@@ -16,7 +16,7 @@ from conftest import noisy_predictions, snapshot
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, MixCOBRARegressor, open_predictions
-from kfc_dask.store import locations, records, tables, writers
+from kfc_dask.io.store import locations, records, writers
 
 P, y = noisy_predictions(300)
 Q = noisy_predictions(100, seed=1)[0]
@@ -159,14 +159,14 @@ def test_a_loaded_model_outlives_new_saves(loaded_bytes, saves, tmp_path, monkey
 @pytest.mark.parametrize("step", ["checked_bytes", "held_if_small"])
 def test_a_load_that_a_save_overtakes_gives_the_new_model(step, tmp_path, monkeypatch):
     fitted().save(tmp_path)
-    original = getattr(tables, step)
+    original = getattr(records, step)
 
     def overtaken(*arguments):
-        monkeypatch.setattr(tables, step, original)
+        monkeypatch.setattr(records, step, original)
         fitted(-y).save(tmp_path)
         return original(*arguments)
 
-    monkeypatch.setattr(tables, step, overtaken)
+    monkeypatch.setattr(records, step, overtaken)
     np.testing.assert_array_equal(kfc_dask.load(tmp_path).predict(Q), fitted(-y).predict(Q))
 
 

@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 from kfc_dask import GradientCOBRA
 from kfc_dask.arrays import execute
-from kfc_dask.store import records
+from kfc_dask.io.store import records
 
 
 @pytest.fixture

@@ -1,21 +1,82 @@
-"""Running graphs with progress reports: on the active client, else on Dask's threads."""
+"""Running graphs with progress reports, and the threads and settings that their tasks get."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from typing import Any
 
 import dask
 import dask.array as da
 import dask.threaded
-from dask.base import get_scheduler
+import joblib
+import sklearn
+from dask.base import get_scheduler, normalize_token
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 from dask.task_spec import DataNode
+from dask.utils import funcname
 from distributed import Client, Future, LocalCluster, as_completed, wait
+from threadpoolctl import ThreadpoolController
 
 from kfc_dask.arrays.progress import listener
-from kfc_dask.arrays.threads import one_blas_thread
+
+
+@cache
+def _pools(api: str) -> ThreadpoolController:
+    return ThreadpoolController().select(user_api=api)
+
+
+class _BlasLimit:
+    """BLAS has one setting a process: the first task in lowers it, the last one out restores it."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.limit.enter_context(_pools("blas").limit(limits=1))
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.limit.close()
+
+
+one_blas_thread = _BlasLimit()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    with one_blas_thread, _pools("openmp").limit(limits=1), joblib.parallel_config("sequential"):
+        yield
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A function that runs under the config that held when it was wrapped, wherever it runs."""
+
+    function: Callable[..., Any]
+    config: dict[str, Any] = field(default_factory=sklearn.get_config)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with sklearn.config_context(**self.config):
+            return self.function(*arguments)
+
+    @property
+    def __name__(self) -> str:
+        """What Dask calls its tasks."""
+        return funcname(self.function)
+
+    def __dask_tokenize__(self) -> Any:
+        return normalize_token(self.function), sorted(self.config.items())
+
 
 TASKS_A_BATCH = 2048
 

@@ -21,10 +21,9 @@ from scipy import sparse
 from sklearn.utils import check_array, column_or_1d
 from zarr.storage import FsspecStore, LocalStore
 
-from kfc_dask.arrays.blocks import Block, take, uniform_sizes
+from kfc_dask.arrays.blocks import Block, SparseRows, take, uniform_sizes
+from kfc_dask.arrays.layers import InMemory, array_of
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import InMemory, array_of
-from kfc_dask.arrays.sparse import SparseRows
 
 BLOCK_BYTES = 16_000_000
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kfc_dask.arrays.blocks import Block
+from kfc_dask.arrays.blocks import Block, SparseRows
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sparse import SparseRows
 
 RAW_TABLE_ADVICE = (
     "X has text, dates or gaps. AutoCOBRARegressor and AutoCOBRAClassifier take such a table as "

@@ -10,9 +10,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from kfc_dask.arrays.layers import Operand, blockwise, merged
+from kfc_dask.arrays.layers import OPAQUE, Operand, blockwise, merged
 from kfc_dask.arrays.rows import Rows, operands_of
-from kfc_dask.arrays.sources import OPAQUE
 
 # Half of the 64 MB promised, since a worker holds a few blocks and their encoded copies.
 _MATRIX_CELLS = 4_000_000

@@ -9,11 +9,28 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from kfc_dask.arrays.blocks import Block, concatenate, edges_of, overlaps, spans_of, uniform_sizes
+from kfc_dask.arrays.blocks import (
+    Block,
+    SparseRows,
+    concatenate,
+    edges_of,
+    overlaps,
+    spans_of,
+    uniform_sizes,
+)
 from kfc_dask.arrays.execute import compute, persist
-from kfc_dask.arrays.layers import Operand, blockwise, merged
-from kfc_dask.arrays.sources import OPAQUE, InMemory, Reader, Reads, Shared, meta_of, regrouped
-from kfc_dask.arrays.sparse import SparseRows
+from kfc_dask.arrays.layers import (
+    OPAQUE,
+    InMemory,
+    Operand,
+    Reader,
+    Reads,
+    Shared,
+    blockwise,
+    merged,
+    meta_of,
+    regrouped,
+)
 
 # Rows in memory that follow stored ones travel inside the tasks, up to this many values.
 _CARRIED_CELLS = 500_000

@@ -17,8 +17,8 @@ from kfc_dask.displays import MetricDisplay
 from kfc_dask.estimators.auto import AutoCOBRARegressor
 from kfc_dask.evaluation import format_score
 from kfc_dask.flights import raw_flights
-from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import existing_output
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.outputs import existing_output
 
 
 def demo(

@@ -10,9 +10,9 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.cli import options
 from kfc_dask.cli.console import out, show
 from kfc_dask.evaluation import format_score
+from kfc_dask.io.tables.selection import model_input, wanted_names
 from kfc_dask.loading import load
-from kfc_dask.model.smoother import MOST_NEIGHBORS
-from kfc_dask.tables.selection import model_input, wanted_names
+from kfc_dask.smoother.smoother import MOST_NEIGHBORS
 
 _CALLED = {
     "intercept": "a usual row",

@@ -12,26 +12,31 @@ import typer
 import yaml
 from sklearn.base import is_classifier
 
+from kfc_dask import (
+    CombinedClassifier,
+    GradientCOBRA,
+    KFCClassifier,
+    KFCRegressor,
+    MixCOBRARegressor,
+    SuperLearner,
+)
 from kfc_dask.cli import options
-from kfc_dask.cli.console import show
+from kfc_dask.cli.console import show, warn_if_long
 from kfc_dask.cli.inspect import describe_model
 from kfc_dask.cli.overlap import refuse_overlap
-from kfc_dask.cli.projection import warn_if_long
-from kfc_dask.cobra import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, SuperLearner
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.targets import log_offset
-from kfc_dask.kfc import KFCClassifier, KFCRegressor
-from kfc_dask.store.checkpoints import check_checkpoint, saved_seed
-from kfc_dask.store.locations import Location
-from kfc_dask.store.models import check_destination, holds_model
-from kfc_dask.tables.preprocessing import Preprocessing
-from kfc_dask.tables.roles import Labelled, find_roles
-from kfc_dask.tables.selection import choose_features, find_columns, with_rows
-from kfc_dask.tables.sources import Table
+from kfc_dask.io.store.checkpoints import check_checkpoint, saved_seed
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import check_destination, holds_model
+from kfc_dask.io.tables.roles import Labelled, find_roles
+from kfc_dask.io.tables.selection import choose_features, find_columns, with_rows
+from kfc_dask.io.tables.sources import Table
+from kfc_dask.schema.preprocessing import Preprocessing
 
 logger = logging.getLogger("kfc_dask")
 _ESTIMATORS = {

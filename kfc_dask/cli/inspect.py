@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kfc_dask import format_1
 from kfc_dask.cli import options
 from kfc_dask.cli.console import show
-from kfc_dask.store.datasets import read_dataset_record
-from kfc_dask.store.encoding import Decoder
-from kfc_dask.store.locations import Location
-from kfc_dask.store.models import holds_model, read_manifest
-from kfc_dask.store.outputs import describe_output, read_record
+from kfc_dask.io.migrations import format_1
+from kfc_dask.io.store.datasets import read_dataset_record
+from kfc_dask.io.store.encoding import Decoder
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import holds_model, read_manifest
+from kfc_dask.io.store.outputs import describe_output, read_record
 
 
 def describe_model(where: Location) -> dict[str, Any]:

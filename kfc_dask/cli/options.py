@@ -6,17 +6,39 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Annotated, Literal
 
+import dask
 import typer
 
+from kfc_dask.arrays.plan import Workers
 from kfc_dask.cli.console import showing_progress
-from kfc_dask.cli.small_jobs import is_small, own_threads
 from kfc_dask.cluster.connect import connect
-from kfc_dask.store.locations import Location
-from kfc_dask.tables.csv_staging import ReadOptions
-from kfc_dask.tables.sources import Table, open_table
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.tables.csv_staging import ReadOptions
+from kfc_dask.io.tables.sources import Table, open_table
+
+SMALL_BYTES = 4_000_000
+
+
+def is_small(data: Location) -> bool:
+    """Whether it is on this machine, and its files are small in all."""
+    if not data.is_local:
+        return False
+    tops = (Path(top.url) for top in ([data] if Path(data.url).exists() else data.matches()))
+    files = (file for top in tops for file in (top.rglob("*") if top.is_dir() else [top]))
+    sizes = (file.stat().st_size for file in files if file.is_file())
+    return all(total <= SMALL_BYTES for total in accumulate(sizes))
+
+
+@contextmanager
+def own_threads() -> Iterator[None]:
+    # Unlike Dask's usual threads, these do not hold up the exit after Ctrl-C until their tasks end.
+    with ThreadPool(Workers.current().cores) as pool, dask.config.set(pool=pool):
+        yield
 
 
 def _in(panel: str, text: str) -> typer.models.OptionInfo:

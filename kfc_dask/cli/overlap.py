@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fsspec.utils import glob_translate
 
-from kfc_dask.store.locations import Location
-from kfc_dask.tables.discovery import arrow_path, glob_root, list_files
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.tables.discovery import arrow_path, glob_root, list_files
 
 
 def _real(where: Location) -> str:

@@ -1,7 +1,7 @@
 """``kfc-dask predict``: from a saved model and a table to a file of predictions."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,22 +12,80 @@ from kfc_dask.arrays.inputs import aligned, from_zarr
 from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
-from kfc_dask.cli.console import show
+from kfc_dask.cli.console import show, warn_if_long
 from kfc_dask.cli.overlap import refuse_overlap
-from kfc_dask.cli.projection import warn_if_long
-from kfc_dask.cli.request import levels_in, request_for
 from kfc_dask.cluster.tuner import read_chunks, workload_of
+from kfc_dask.components.ranked import check_coverage
 from kfc_dask.estimators.streaming import identity_of
+from kfc_dask.io.store.datasets import array_name, existing_dataset, write_dataset
+from kfc_dask.io.store.fingerprints import rows_fingerprint
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.outputs import existing_output, fallback_counts, write_output
+from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.io.tables.export import write_table
+from kfc_dask.io.tables.selection import find_columns, model_input, unseen_categories, wanted_names
 from kfc_dask.loading import load
 from kfc_dask.model.frames import Wanted, set_columns
-from kfc_dask.store.datasets import array_name, existing_dataset, write_dataset
-from kfc_dask.store.fingerprints import rows_fingerprint
-from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import existing_output, fallback_counts, write_output
-from kfc_dask.store.writers import sole_writer
-from kfc_dask.tables.export import write_table
-from kfc_dask.tables.preprocessing import as_text
-from kfc_dask.tables.selection import find_columns, model_input, unseen_categories, wanted_names
+from kfc_dask.schema.preprocessing import as_text
+
+
+class Request(NamedTuple):
+    method: str
+    arguments: dict[str, Any]
+    names: list[str]
+
+
+def levels_in(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise ValueError(
+            f"--quantiles takes numbers such as 0.05,0.5,0.95, got {text!r}."
+        ) from None
+
+
+def _flags(model: Any, wanted: Wanted) -> list[str]:
+    """The flags that ask for a result, checked against the model's task."""
+    for_classes = {"--proba": wanted.proba or None, "--sets": wanted.sets}
+    for_numbers = {"--interval": wanted.interval, "--quantiles": wanted.quantiles}
+    wrong, task = (
+        (for_numbers, "regressor") if is_classifier(model) else (for_classes, "classifier")
+    )
+    for flag in (flag for flag, value in wrong.items() if value is not None):
+        raise ValueError(f"{flag} needs a {task}, and this is {type(model).__name__}.")
+    if wanted.per_class and wanted.sets is None:
+        raise ValueError("--per-class goes with --sets.")
+    if wanted.interval_method and wanted.interval is None:
+        raise ValueError("--interval-method goes with --interval.")
+    for coverage in {wanted.interval, wanted.sets} - {None}:
+        check_coverage(coverage)
+    given = for_classes | for_numbers | {"--support": wanted.support or None}
+    return [flag for flag, value in given.items() if value is not None]
+
+
+def request_for(model: Any, wanted: Wanted, neighbors: int | None, dataset: bool) -> Request:
+    flags = _flags(model, wanted)
+    if neighbors is not None:
+        if flags:
+            raise ValueError(f"--neighbors cannot be combined with {' or '.join(flags)}.")
+        names = [f"{part}_{i + 1}" for part in ("neighbor", "share") for i in range(neighbors)]
+        return Request("neighbors", {"k": neighbors}, names)
+    names = model.fitted_model().frame_columns(**vars(wanted))
+    if len(flags) > 1 or dataset:
+        return Request("predict_frame", vars(wanted), names)
+    if wanted.proba:
+        return Request("predict_proba", {}, [f"probability_{label}" for label in model.classes_])
+    if wanted.interval is not None:
+        arguments: dict[str, Any] = {"coverage": wanted.interval, "with_prediction": True}
+        arguments |= {"interval_method": wanted.interval_method} if wanted.interval_method else {}
+        return Request("predict_interval", arguments, names)
+    if wanted.sets is not None:
+        return Request(
+            "predict_set", {"coverage": wanted.sets, "per_class": wanted.per_class}, names[1:]
+        )
+    if wanted.levels:
+        return Request("predict_quantiles", {"quantiles": wanted.levels}, names[1:])
+    return Request("support", {}, names[1:]) if wanted.support else Request("predict", {}, names)
 
 
 def _working_array(

@@ -8,9 +8,9 @@ import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
-from kfc_dask.cli.console import err, show
+from kfc_dask.cli.console import err, show, warn_if_long
 from kfc_dask.cli.overlap import refuse_overlap
-from kfc_dask.cli.projection import warn_if_long
+from kfc_dask.components.ranked import TooFewRows, check_coverage
 from kfc_dask.displays import (
     BaseModelsDisplay,
     CoverageDisplay,
@@ -20,18 +20,16 @@ from kfc_dask.displays import (
     TuningDisplay,
 )
 from kfc_dask.displays.base import pyplot
-from kfc_dask.evaluation import compare_with_base_models
-from kfc_dask.loading import load
-from kfc_dask.model.ranked import TooFewRows, check_coverage
-from kfc_dask.tables.roles import Labelled, find_roles
-from kfc_dask.tables.selection import (
+from kfc_dask.evaluation import SCORED_ROWS, compare_with_base_models, score_uncertainty
+from kfc_dask.io.tables.roles import Labelled, find_roles
+from kfc_dask.io.tables.selection import (
     find_columns,
     model_input,
     target_kind,
     unseen_categories,
     wanted_names,
 )
-from kfc_dask.uncertainty import SCORED_ROWS, score_uncertainty
+from kfc_dask.loading import load
 
 _DRAWN_COVERAGES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 # Tuning a distribution costs about as much as this many queries.

@@ -10,8 +10,8 @@ from kfc_dask.cli import options
 from kfc_dask.cli.console import err, show
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster import tuner
+from kfc_dask.io.tables.selection import model_input, wanted_names
 from kfc_dask.loading import load
-from kfc_dask.tables.selection import model_input, wanted_names
 
 
 def tune_chunks(

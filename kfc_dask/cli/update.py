@@ -11,18 +11,18 @@ from kfc_dask.cli.inspect import describe_model
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
-from kfc_dask.loading import load
-from kfc_dask.store.locations import Location
-from kfc_dask.store.models import read_manifest
-from kfc_dask.store.writers import sole_writer
-from kfc_dask.tables.roles import Labelled, find_roles
-from kfc_dask.tables.selection import (
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import read_manifest
+from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.io.tables.roles import Labelled, find_roles
+from kfc_dask.io.tables.selection import (
     find_columns,
     model_input,
     target_kind,
     unseen_categories,
     wanted_names,
 )
+from kfc_dask.loading import load
 
 
 def update(

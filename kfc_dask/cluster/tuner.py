@@ -14,10 +14,10 @@ import pandas as pd
 
 from kfc_dask.arrays.execute import compute, with_data_sent
 from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.plan import Chunks, Workers, Workload, auto_chunks, check_chunk, even_chunk
 from kfc_dask.arrays.progress import listener, reporting_to
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import OPAQUE
 from kfc_dask.components.registry import positive
 from kfc_dask.displays.base import pyplot
 from kfc_dask.model.model import Model

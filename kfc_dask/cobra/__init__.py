@@ -1,8 +1,18 @@
-"""The COBRA estimators."""
+"""The fit of the COBRA estimators, and those estimators under their documented names."""
 
-from kfc_dask.estimators.classifier import CombinedClassifier
-from kfc_dask.estimators.gradient import GradientCOBRA
-from kfc_dask.estimators.mix import MixCOBRARegressor
-from kfc_dask.estimators.super_learner import SuperLearner
+from typing import Any
+
+import kfc_dask
 
 __all__ = ["CombinedClassifier", "GradientCOBRA", "MixCOBRARegressor", "SuperLearner"]
+
+
+def __getattr__(name: str) -> Any:
+    # The classes import this package for their fit, so they can only be fetched on demand.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(kfc_dask, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -41,7 +41,7 @@ from kfc_dask.compute.lanes import (
 )
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, run_buffers, to_tiles, zero_tiles
-from kfc_dask.compute.tree_sums import Accuracy
+from kfc_dask.engines.tree.sums import Accuracy
 
 _LANES = TILE_BYTES // 8
 _SUMMARIES_AT_ONCE = 16

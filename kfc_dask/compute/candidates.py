@@ -1,12 +1,12 @@
-"""Kernel sums at a list of scales, summed directly, with each distance computed once."""
+"""Kernel sums for tuning: at a list of scales, and with their derivatives by the scales."""
 
 import numpy as np
 
 from kfc_dask.compute.distances import Metric, column_distance
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import add_run, weigh_run
-from kfc_dask.compute.lanes import filled, load, minimum, store
+from kfc_dask.compute.kernels import add_run, elasticity, weigh_run
+from kfc_dask.compute.lanes import filled, load, minimum, store, where_less
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 
@@ -57,4 +57,55 @@ def candidate_sums(
     shifts = fresh_shifts(profile, tiles, len(scales))
     arrays = plain(scales), plain(rows), plain(values)
     _add_rows(metric, profile, tiles, *arrays, run_buffers(tiles, 3), totals, shifts)
+    return Sums(from_tiles(totals, len(queries)), from_tiles(shifts, len(queries)))
+
+
+@compiled
+def _add_rows_with_slopes(
+    metric: Metric,
+    profile: Profile,
+    tiles: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    runs: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> None:
+    split, width, count = metric.split, rows.shape[1], values.shape[1]
+    weights, first_slopes, second_slopes = runs[0], runs[1], runs[2]
+    for t in range(len(tiles)):
+        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
+        for start in range(0, len(rows), RUN):
+            some, nearest = values[start : start + RUN], filled(shift, np.inf)
+            for i in range(len(some)):
+                u = first = column_distance(metric, tile, rows, start + i, 0, split) * metric.first
+                share = filled(u, 1.0)
+                if split < width:
+                    second = column_distance(metric, tile, rows, start + i, split, width)
+                    u = u + second * metric.second
+                    share = where_less(0.0, u, first / u, 0.0)
+                slope, nearest = elasticity(profile, u), minimum(u, nearest)
+                store(weights, i, u)
+                store(first_slopes, i, slope * share)
+                store(second_slopes, i, slope * (1.0 - share))
+            shift = weigh_run(profile, weights, len(some), nearest, shift, sums)
+            add_run(sums, 0, weights, some)
+            for scale in range(1, len(sums) // count):
+                slopes = runs[scale]
+                for i in range(len(some)):
+                    store(slopes, i, load(slopes, i) * load(weights, i))
+                add_run(sums, scale * count, slopes, some)
+        store(shifts, t, shift)
+
+
+def slope_sums(
+    metric: Metric, profile: Profile, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
+) -> Sums:
+    """The kernel sums, followed along the last axis by their derivatives for each scale."""
+    tiles = to_tiles(queries)
+    totals = zero_tiles(tiles, values.shape[1] * (2 + (metric.split < rows.shape[1])))
+    shifts = fresh_shifts(profile, tiles)
+    _add_rows_with_slopes(
+        metric, profile, tiles, plain(rows), plain(values), run_buffers(tiles, 3), totals, shifts
+    )
     return Sums(from_tiles(totals, len(queries)), from_tiles(shifts, len(queries)))

@@ -12,7 +12,7 @@ from kfc_dask.compute.distances import Metric, scaled_distance
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
 from kfc_dask.compute.lanes import maximum, minimum, store
-from kfc_dask.compute.moments import ORDER, empty_moments, moments_by_query, scatter_row
+from kfc_dask.compute.log_bins import ORDER, empty_moments, moments_by_query, scatter_row
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import plain, to_tiles
 

@@ -6,13 +6,135 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kfc_dask.compute.distances import Metric, distance_run
+from kfc_dask.compute.distances import EUCLIDEAN, Metric, distance_run, scaled_distance
 from kfc_dask.compute.families import Profile
-from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.kernels import add_run, first_shift, weigh_run
-from kfc_dask.compute.lanes import load, store
-from kfc_dask.compute.products import add_by_products, products_pay
-from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
+from kfc_dask.compute.lanes import (
+    any_less,
+    filled,
+    load,
+    minimum,
+    multiply_add,
+    quick_sqrt,
+    store,
+)
+from kfc_dask.compute.tiles import (
+    RUN,
+    aligned_zeros,
+    from_tiles,
+    plain,
+    run_buffers,
+    to_tiles,
+    zero_tiles,
+)
+
+# Wide Euclidean distances as |q|² + |r|² - 2 q·r, which takes half the arithmetic of differences.
+#
+# That form cancels where two points are close beside their distance from the centre. Such a row is
+# measured again by its differences.
+
+_FEWEST_COLUMNS, _FEWEST_QUERIES = 12, 128
+# A square below this share of |q|² has lost 12 of its 53 bits.
+_CANCELLED = 2.0**-12
+# A tile goes back to differences once this many rows of one run were measured twice.
+_TOO_MANY = RUN // 4
+_LARGEST, _TINY = 1e100, 1e-290
+
+
+def products_pay(metric: Metric, queries: np.ndarray, rows: np.ndarray) -> bool:
+    plain_euclidean = metric.code == EUCLIDEAN and metric.second == 0.0
+    large = metric.split >= _FEWEST_COLUMNS and len(queries) >= _FEWEST_QUERIES and len(rows) > 0
+    sizes = (max(each.max(), -each.min()) for each in (queries, rows))
+    return plain_euclidean and large and all(1 / _LARGEST < size < _LARGEST for size in sizes)
+
+
+@inlined
+def _squares_run(factors: np.ndarray, centred: np.ndarray, count: int, run: np.ndarray) -> None:
+    """Two rows at a time share each load of the tile. Both sides have their norms last."""
+    width = centred.shape[1] - 1
+    for j in range(0, count, 2):
+        first, second = np.uintp(j), np.uintp(j + 1)
+        one = load(factors, width) + centred[first, width]
+        other = load(factors, width) + centred[second, width]
+        for m in range(width):
+            column = load(factors, m)
+            one = multiply_add(column, centred[first, np.uintp(m)], one)
+            other = multiply_add(column, centred[second, np.uintp(m)], other)
+        store(run, j, one)
+        store(run, j + 1, other)
+
+
+@compiled
+def _add_rows_by_products(
+    metric: Metric,
+    profile: Profile,
+    tiles: np.ndarray,
+    factors: np.ndarray,
+    centre: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    centred: np.ndarray,
+    run: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> None:
+    width, repeated = metric.split, np.zeros(len(tiles), np.int64)
+    for start in range(0, len(rows), RUN):
+        some, weighed = rows[start : start + RUN], values[start : start + RUN]
+        for j in range(len(some)):
+            norm = 0.0
+            for m in range(width):
+                centred[j, m] = some[j, m] - centre[m]
+                norm += centred[j, m] * centred[j, m]
+            centred[j, width] = norm
+        for t in range(len(tiles)):
+            tile, sums = tiles[t], totals[t]
+            if repeated[t] > _TOO_MANY:
+                nearest = distance_run(metric, tile, some, run)
+            else:
+                _squares_run(factors[t], centred, len(some), run)
+                least, repeated[t] = load(factors[t], width) * _CANCELLED + _TINY, 0
+                nearest = filled(least, np.inf)
+                for j in range(len(some)):
+                    square = load(run, j)
+                    if any_less(square, least):
+                        distance, repeated[t] = (
+                            scaled_distance(metric, tile, some, j),
+                            repeated[t] + 1,
+                        )
+                    else:
+                        distance = quick_sqrt(square) * metric.first
+                    store(run, j, distance)
+                    nearest = minimum(distance, nearest)
+            store(shifts, t, weigh_run(profile, run, len(some), nearest, load(shifts, t), sums))
+            add_run(sums, 0, run, weighed)
+
+
+def add_by_products(
+    metric: Metric,
+    profile: Profile,
+    queries: np.ndarray,
+    tiles: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    run: np.ndarray,
+    totals: np.ndarray,
+    shifts: np.ndarray,
+) -> None:
+    """Add the rows to the ``totals`` of the queries' ``tiles``, in double precision."""
+    queries = queries[:, : metric.split]
+    centre = plain(np.median(queries[:: len(queries) // _FEWEST_QUERIES], axis=0))
+    gaps = queries - centre
+    factors = to_tiles(np.column_stack([-2 * gaps, np.einsum("ij,ij->i", gaps, gaps)]))
+    centred = aligned_zeros((RUN, metric.split + 1))
+    # These many tiles stay in the second-level cache while all rows pass.
+    step = max(500_000 // (2 * tiles[0].nbytes), 1)
+    for at in range(0, len(tiles), step):
+        some = slice(at, at + step)
+        given = tiles[some], factors[some], centre, rows, values, centred, run
+        _add_rows_by_products(metric, profile, *given, totals[some], shifts[some])
+
 
 # Rows that are added up in float32 before their sum joins the float64 total.
 _FLOAT32_ROWS = 2048

@@ -1,11 +1,9 @@
 """Pictures of a fitted model, in scikit-learn's Display style. They need the plot extra."""
 
 from kfc_dask.displays.accuracy import BaseModelsDisplay, PredictionDisplay
-from kfc_dask.displays.coverage import CoverageDisplay
+from kfc_dask.displays.calibration import CoverageDisplay, ReliabilityDisplay
 from kfc_dask.displays.distribution import DistributionDisplay
-from kfc_dask.displays.metric import MetricDisplay
-from kfc_dask.displays.reliability import ReliabilityDisplay
-from kfc_dask.displays.tuning import TuningDisplay
+from kfc_dask.displays.tuning import MetricDisplay, TuningDisplay
 
 __all__ = [
     "BaseModelsDisplay",

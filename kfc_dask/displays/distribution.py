@@ -7,8 +7,8 @@ from sklearn.base import is_classifier
 
 from kfc_dask.displays.base import ACCENT, PLAIN, Display
 from kfc_dask.evaluation import format_score
+from kfc_dask.explain.rows import SHARE, TARGET, nearest_of
 from kfc_dask.model.model import unlogged
-from kfc_dask.model.reasons import SHARE, TARGET, nearest_of
 
 _LEVELS = np.linspace(0.01, 0.99, 99)
 

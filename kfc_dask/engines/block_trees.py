@@ -16,9 +16,9 @@ from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.block_tree_sums import tree_sums
 from kfc_dask.compute.block_trees import summarised, tree_order
 from kfc_dask.compute.sums import Sums
-from kfc_dask.compute.tree_sums import Accuracy
 from kfc_dask.engines.base import Engine, Summation, Terms
 from kfc_dask.engines.exact import ExactEngine
+from kfc_dask.engines.tree.sums import Accuracy
 from kfc_dask.state import stored
 
 # Making a block's summaries costs as much as this many queries' exact sums.

@@ -1,15 +1,19 @@
-"""The sum over every pair."""
+"""The sum over every pair, in which rows that repeat are summed once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from kfc_dask.arrays.blocks import Records
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import WORTH_COLLAPSING, Summation, Terms
+from kfc_dask.engines.base import WORTH_COLLAPSING, Engine, Summation, Terms
 from kfc_dask.state import stored
 
 
@@ -33,3 +37,52 @@ class ExactEngine:
 
     def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Self:
         return self
+
+
+_MOST_BYTES = 16_000_000
+_FEW_PATTERNS = 2000
+
+
+def _counted(block: Records) -> Records | None:
+    firsts, groups = group_rows(np.column_stack([block.points, block.target, block.fold]))
+    weight = np.bincount(groups, block.weight).astype(np.float64)
+    patterns = Records(block.points[firsts], block.target[firsts], block.fold[firsts], None, weight)
+    return patterns if 8 * len(firsts) * (block.shape[1] + 3) <= _MOST_BYTES else None
+
+
+def _merge(a: Records | None, b: Records | None) -> Records | None:
+    return None if a is None or b is None else _counted(concatenate(a, b))
+
+
+def count_patterns(rows: Rows) -> Records | None:
+    """Each distinct (point, target, fold) and its count, or None if there are too many to hold."""
+    return rows.map(_counted, like=OPAQUE).total(_merge, "counting patterns")
+
+
+@stored("patterns")
+@dataclass(frozen=True)
+class PatternEngine:
+    patterns: Records
+
+    def summation(self, calibration: Rows, queries: int) -> Summation:
+        return Summation(from_memory(self.patterns, "calibration"), exact_sums, counted=True)
+
+    def exact(self) -> Self:
+        return self
+
+    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Engine:
+        found = _merge(self.patterns, count_patterns(added))
+        if found is not None and dropped is not None:
+            gone = count_patterns(dropped)
+            # Only whole counts can be taken away without a remainder.
+            if gone is None or (found.weight % 1).any() or (gone.weight % 1).any():
+                return patterns_if_repeating(calibration())
+            found = _merge(found, replace(gone, weight=-gone.weight))
+        return ExactEngine() if found is None else PatternEngine(found[found.weight > 0])
+
+
+def patterns_if_repeating(rows: Rows) -> Engine:
+    patterns = count_patterns(rows)
+    if patterns is None or len(patterns) > max(0.8 * len(rows), _FEW_PATTERNS):
+        return ExactEngine()
+    return PatternEngine(patterns)

@@ -9,11 +9,11 @@ import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from kfc_dask.auto.fit import fit_auto
 from kfc_dask.components.aggregators import LocalCorrection
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.base import Fitter, keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
-from kfc_dask.fitting.auto import fit_auto
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.recipe import Recipe, recipe_of
 from kfc_dask.model.model import Model

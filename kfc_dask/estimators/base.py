@@ -19,19 +19,16 @@ from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.estimators.columns import check_form, matched_columns, record_columns
 from kfc_dask.estimators.labelled import LabelledResults
-from kfc_dask.estimators.peer_names import refuse_peer_names
 from kfc_dask.estimators.streaming import predict_to_zarr
-from kfc_dask.fitting.data import FitData, Tables
-from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.data import FitData, Tables, flattened
 from kfc_dask.fitting.resuming import resuming, settings_fingerprints
-from kfc_dask.fitting.targets import logged
-from kfc_dask.fitting.weights import weighted
+from kfc_dask.fitting.targets import logged, weighted
+from kfc_dask.io.store.fingerprints import settings_fingerprint
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import save_model
 from kfc_dask.model.model import Model
-from kfc_dask.model.queries import Answers
+from kfc_dask.smoother.queries import Answers
 from kfc_dask.state import upgraded_pickle
-from kfc_dask.store.fingerprints import settings_fingerprint
-from kfc_dask.store.locations import Location
-from kfc_dask.store.models import save_model
 
 # From the data to the fitted attributes that are stored, and any views of the data.
 Fitter: TypeAlias = Callable[[Tables], dict[str, Any]]
@@ -134,11 +131,6 @@ class Estimator(LabelledResults, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = self.passes_X_on
         return tags
-
-    def set_params(self, **params: Any) -> Self:
-        """Set arguments, as for any scikit-learn estimator."""
-        refuse_peer_names(params, self.get_params(deep=False), ValueError)
-        return super().set_params(**params)
 
     # Queries.
 

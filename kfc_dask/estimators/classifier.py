@@ -8,11 +8,10 @@ from sklearn.base import ClassifierMixin
 
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
-from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
-from kfc_dask.model.embedding import Embedding, Space, label_space
 from kfc_dask.model.model import Model
+from kfc_dask.smoother.embedding import Embedding, Space, label_space
 from kfc_dask.state import stored
 
 DEFAULT_POOL = [
@@ -82,7 +81,6 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     passes_X_on = True
     later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
-    @explains_peer_names
     def __init__(
         self,
         estimators: Any = None,

@@ -7,8 +7,8 @@ import pandas as pd
 from sklearn.utils import get_tags
 from sklearn.utils.validation import validate_data
 
+from kfc_dask.arrays.blocks import SparseRows
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sparse import SparseRows
 
 
 def _as_frame(block: np.ndarray, columns: np.ndarray) -> pd.DataFrame:

@@ -13,15 +13,14 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
 from kfc_dask.fitting.data import FitData, Part, Tables
-from kfc_dask.model.embedding import Space
+from kfc_dask.io.store.fingerprints import table_checksums
 from kfc_dask.model.model import Combiner, Model
 from kfc_dask.model.rules import MetaLearner, WeightedSum, features_of, triangle
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.specs import resolve_estimators
-from kfc_dask.pool.training import fit_pool
-from kfc_dask.pool.weights import warn_of_unweighted
+from kfc_dask.pool.training import fit_pool, warn_of_unweighted
+from kfc_dask.smoother.embedding import Space
 from kfc_dask.state import stored
-from kfc_dask.store.fingerprints import table_checksums
 
 
 class RuleEstimator(Estimator):

@@ -7,10 +7,9 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from kfc_dask.estimators.base import keep_arguments
-from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
-from kfc_dask.model.embedding import Embedding, Space, scale_for
+from kfc_dask.smoother.embedding import Embedding, Space, scale_for
 from kfc_dask.state import stored
 
 DEFAULT_POOL = [
@@ -144,7 +143,6 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
 
     passes_X_on = True
 
-    @explains_peer_names
     def __init__(
         self,
         estimators: Any = None,

@@ -6,11 +6,10 @@ from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import advising_on_raw_tables, means_and_spreads
 from kfc_dask.estimators.base import keep_arguments
-from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
-from kfc_dask.model.embedding import Embedding, InputSpace, Projection
+from kfc_dask.smoother.embedding import Embedding, InputSpace, Projection
 from kfc_dask.state import stored
 
 
@@ -46,7 +45,6 @@ class KernelSmoother(RegressorMixin, SmoothingEstimator):
     [0.25]
     """
 
-    @explains_peer_names
     def __init__(
         self,
         *,

@@ -30,13 +30,13 @@ from kfc_dask.fitting.data import FitData, Part, Tables
 from kfc_dask.fitting.pools import computed_once
 from kfc_dask.fitting.split import split_rows
 from kfc_dask.fitting.targets import Targets
-from kfc_dask.local_models.fstep import fit_fstep, local_pool
-from kfc_dask.local_models.kstep import column_summary, fit_kstep
-from kfc_dask.model.embedding import LabelSpace, Space
+from kfc_dask.io.store.scratch import Scratch
+from kfc_dask.kfc.fstep import fit_fstep, local_pool
+from kfc_dask.kfc.kstep import column_summary, fit_kstep
 from kfc_dask.model.model import Model
 from kfc_dask.pool.members import Pool
+from kfc_dask.smoother.embedding import LabelSpace, Space
 from kfc_dask.state import stored
-from kfc_dask.store.scratch import Scratch
 
 logger = logging.getLogger("kfc_dask")
 

@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.model import reasons
+from kfc_dask.explain.rows import column_types, explain
 from kfc_dask.model.model import Model
 
 
@@ -82,12 +82,12 @@ class KernelMethods:
         """
         model, table = self.fitted_model(), as_table(X)
         members = model.member_names(getattr(self, "feature_names_in_", ()))
-        parts = reasons.explain(model, self.model_input(table), k, members, pred_X)
+        parts = explain(model, self.model_input(table), k, members, pred_X)
         if table.eager and (pred_X is None or as_table(pred_X, "pred_X").eager):
             return pd.concat(parts.blocks("explaining"))
         import dask.dataframe as dd  # slow to import, and workers need it only with such input
 
-        types = reasons.column_types(model.classes)
+        types = column_types(model.classes)
         with dask.config.set({"dataframe.convert-string": False}):  # row numbers stay numbers
             blocks = parts.array().to_delayed(optimize_graph=False).tolist()
             return dd.from_delayed(blocks, pd.DataFrame(columns=list(types)).astype(types))

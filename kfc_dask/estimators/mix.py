@@ -9,12 +9,11 @@ from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
-from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.recipe import Candidates, Material, Recipe, check_candidates, recipe_of
-from kfc_dask.model.embedding import Embedding, Space, scale_for
 from kfc_dask.model.model import Model
+from kfc_dask.smoother.embedding import Embedding, Space, scale_for
 from kfc_dask.state import stored
 
 DEFAULT_POOL = [
@@ -71,7 +70,6 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
 
     later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
-    @explains_peer_names
     def __init__(
         self,
         estimators: Any = None,
@@ -117,7 +115,6 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
     ) -> None:
         keep_arguments(self, locals())
 
-    @explains_peer_names
     def fit(
         self,
         X: Any,
@@ -219,7 +216,6 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         """The lazy distances among ``mix_features_``."""
         return self.calibration_distances()
 
-    @explains_peer_names
     def predict(  # type: ignore[override]
         self,
         X: Any,

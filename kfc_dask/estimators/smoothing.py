@@ -13,20 +13,18 @@ from sklearn.utils import check_scalar
 from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.cobra.fit import fit_smoothing
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.block_trees import BlockTreeEngine
-from kfc_dask.engines.tree import TreeEngine
+from kfc_dask.engines.tree.engine import TreeEngine
 from kfc_dask.estimators.base import Estimator, Fitter, copy_of, set_attributes
 from kfc_dask.estimators.methods import KernelMethods
-from kfc_dask.estimators.peer_names import explains_peer_names
-from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.grids import flattened
+from kfc_dask.fitting.data import FitData, flattened
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.fitting.smoothing import fit_smoothing
 from kfc_dask.fitting.targets import logged
 from kfc_dask.fitting.updating import update_model
-from kfc_dask.model.embedding import LearnedMetric
 from kfc_dask.model.model import Model, Tuning
+from kfc_dask.smoother.embedding import LearnedMetric
 from kfc_dask.tuning.folds import Fold, list_folds
 from kfc_dask.tuning.search import tied
 
@@ -72,7 +70,6 @@ class SmoothingEstimator(KernelMethods, Estimator):
     def fitter(self) -> Fitter:
         return partial(fit_smoothing, self.recipe())
 
-    @explains_peer_names
     def fit(
         self,
         X: Any,

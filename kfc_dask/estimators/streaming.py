@@ -7,19 +7,19 @@ from typing import Any
 import zarr
 
 from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import OPAQUE
-from kfc_dask.model.queries import Answers
-from kfc_dask.store.arrays import open_array
-from kfc_dask.store.fingerprints import (
+from kfc_dask.io.store.arrays import open_array
+from kfc_dask.io.store.fingerprints import (
     SAMPLED_ROWS,
     input_hash,
     rows_fingerprint,
     settings_fingerprint,
 )
-from kfc_dask.store.locations import Location
-from kfc_dask.store.outputs import check_same_origin, existing_output, write_output
-from kfc_dask.store.writers import sole_writer
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.outputs import check_same_origin, existing_output, write_output
+from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.smoother.queries import Answers
 
 
 def identity_of(estimator: Any) -> dict[str, Any]:

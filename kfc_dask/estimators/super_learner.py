@@ -14,19 +14,17 @@ from kfc_dask.arrays.numbers import column_labels, finite_rows
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
 from kfc_dask.estimators.gradient import DEFAULT_POOL
-from kfc_dask.estimators.peer_names import explains_peer_names
 from kfc_dask.fitting.data import FitData, Tables
-from kfc_dask.fitting.meta import best_meta_learner
-from kfc_dask.fitting.pools import computed_once, pool_and_predictions
+from kfc_dask.fitting.pools import best_meta_learner, computed_once, pool_and_predictions
 from kfc_dask.fitting.recipe import PoolRecipe
 from kfc_dask.fitting.split import split_rows
 from kfc_dask.fitting.targets import Targets
-from kfc_dask.model.embedding import Space
+from kfc_dask.io.store.fingerprints import table_checksums
+from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.model.model import Combiner, Model
 from kfc_dask.model.rules import MetaLearner, WeightedSum, convex_weights
+from kfc_dask.smoother.embedding import Space
 from kfc_dask.state import stored
-from kfc_dask.store.fingerprints import table_checksums
-from kfc_dask.store.scratch import Scratch
 
 
 @stored()
@@ -65,7 +63,6 @@ class SuperLearner(RegressorMixin, Estimator):
 
     passes_X_on = True
 
-    @explains_peer_names
     def __init__(
         self,
         base_learners: Any = None,
@@ -81,7 +78,6 @@ class SuperLearner(RegressorMixin, Estimator):
     ) -> None:
         keep_arguments(self, locals())
 
-    @explains_peer_names
     def fit(
         self,
         X: Any,

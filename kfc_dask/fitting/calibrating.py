@@ -1,6 +1,5 @@
 """Making the calibration set, and learning what the aggregator needs to know of it."""
 
-import uuid
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,12 +11,10 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.diagnosis import Tails, diagnose, trimmed_rows
-from kfc_dask.model.embedding import Embedding
-from kfc_dask.store.fingerprints import block_checksums
-from kfc_dask.store.locations import Location
-from kfc_dask.store.records import StoredRecords
-from kfc_dask.store.scratch import hold
-from kfc_dask.store.stages import Stage, staged
+from kfc_dask.io.store.checkpoints import staged
+from kfc_dask.io.store.fingerprints import block_checksums
+from kfc_dask.io.store.scratch import kept
+from kfc_dask.smoother.embedding import Embedding
 
 
 def _labelled(
@@ -55,31 +52,6 @@ def kept_ids(part: Part, store: Any) -> Rows | None:
 
 def kept_traits(traits: Rows | None, store: Any) -> Rows | None:
     return traits and kept(traits, store, "keeping the traits")
-
-
-def written(rows: Rows, store: Any, stage: str) -> StoredRecords:
-    where = Location.of(store) / f"calibration-{uuid.uuid4().hex}.zarr"
-    return StoredRecords.write(rows, where, stage)
-
-
-def kept(rows: Rows, store: Any, stage: str) -> Rows:
-    """The rows, computed once and for good: into a new child of ``store``, or else into memory."""
-    if store is None:
-        return hold(rows, stage, "calibration")
-    own = Stage.next(f"table of {stage}")
-
-    def write() -> tuple[StoredRecords, str | None]:
-        table = written(rows, store, stage)
-        if own.file is None:
-            return table, None
-        table.where.sync(below=True)
-        return table, table.where.version()
-
-    def is_whole(found: tuple[StoredRecords, str | None]) -> bool:
-        where = found[0].where
-        return where.parent == Location.of(store) and where.version() == found[1]
-
-    return own.result(write, is_whole)[0].rows()
 
 
 def _inspected(block: Records, embedding: Embedding, tail: int) -> tuple[str | None, Tails | None]:

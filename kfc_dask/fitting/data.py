@@ -1,17 +1,75 @@
-"""What ``fit`` was given."""
+"""What ``fit`` was given: X, y, and the weights, groups and ids of the rows."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import dask
+import numpy as np
+import pandas as pd
 
-from kfc_dask.arrays.inputs import aligned, as_labelled, as_table
+from kfc_dask.arrays.blocks import SparseRows, for_estimators
+from kfc_dask.arrays.grids import Grid, is_data_array
+from kfc_dask.arrays.inputs import aligned, as_column, as_labelled, as_table, from_memory
+from kfc_dask.arrays.numbers import as_numbers, first_fault, raise_first
+from kfc_dask.arrays.ranking import hashed_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
-from kfc_dask.arrays.sparse import SparseRows, for_estimators
-from kfc_dask.fitting.row_columns import group_column, id_column, weight_column
-from kfc_dask.model.intake import Intake
+from kfc_dask.schema.preprocessing import as_text
+from kfc_dask.smoother.calibration import Intake
+
+
+def _column(given: Any, name: str, tables: dict[str, Rows]) -> Rows:
+    rows, wanted = as_column(given, name), sum(map(len, tables.values()))
+    if len(rows) != wanted:
+        raise ValueError(
+            f"{name} has {len(rows):,} values, and needs {wanted:,}: one for each row of "
+            f"{' and then of '.join(tables)}."
+        )
+    return rows
+
+
+def _weight_fault(weights: np.ndarray, positions: np.ndarray) -> str | None:
+    if (negative := weights < 0).any():
+        return f"Found a negative sample_weight, first at row {positions[negative.argmax()]}."
+    return first_fault(weights, positions, ["sample_weight"])
+
+
+def _missing_fault(labels: np.ndarray, positions: np.ndarray, name: str) -> str | None:
+    if (missing := pd.isna(labels)).any():
+        return f"Found a missing label in {name}, first at row {positions[missing.argmax()]}."
+    return None
+
+
+def _id_labels(ids: np.ndarray) -> np.ndarray:
+    if ids.dtype.kind in "iu":
+        return np.array(ids)
+    return as_text(pd.Series(ids)).fillna("").to_numpy(object)
+
+
+def weight_column(given: Any, tables: dict[str, Rows]) -> Rows:
+    if isinstance(given, Real):  # as scikit-learn takes it
+        given = from_memory(np.full(sum(map(len, tables.values())), given))
+    rows = _column(given, "sample_weight", tables)
+    rows = rows.map(as_numbers, ["sample_weight"], like=np.empty(0))
+    raise_first(rows.survey(_weight_fault, rows.positions(), stage="checking weights"))
+    return rows
+
+
+def group_column(given: Any, tables: dict[str, Rows]) -> Rows:
+    """The labels' hashes."""
+    rows = _column(given, "groups", tables)
+    if rows.like.dtype.kind not in "iub":
+        faults = rows.survey(_missing_fault, rows.positions(), "groups", stage="checking groups")
+        raise_first(faults)
+    return rows.map(hashed_labels, like=np.empty(0, np.uint64))
+
+
+def id_column(given: Any, tables: dict[str, Rows]) -> Rows:
+    """Integers as they are, and anything else as text."""
+    rows = _column(given, "row_ids", tables)
+    return rows.map(_id_labels, like=_id_labels(rows.like))
 
 
 @dataclass(frozen=True)
@@ -139,3 +197,27 @@ class FitData:
 def one_way(**used: bool) -> None:
     if len(chosen := [name for name, is_used in used.items() if is_used]) > 1:
         raise ValueError(f"{' and '.join(chosen)} are different ways to fit: pass only one.")
+
+
+def _grid(X: Any, y: Any) -> Grid | None:
+    """The columns are along the one dimension that y lacks. A plain table stays as it is."""
+    if not is_data_array(X) or (X.ndim <= 2 and getattr(y, "dims", None) != X.dims[1:]):
+        return None
+    lacking = [dim for dim in X.dims if dim not in getattr(y, "dims", ())]
+    if len(lacking) != 1:
+        raise ValueError(
+            f"X has the dimensions {X.dims}, so y must be a DataArray with all of them but the one "
+            "that holds the columns."
+        )
+    return Grid.of(X, lacking[0])
+
+
+def flattened(data: FitData) -> FitData:
+    """With a row for each cell of the grid."""
+    if grid := _grid(data.X_l, data.y_l):
+        data = replace(data, X_l=grid.table(), y_l=grid.column(data.y_l, "y_l"))
+    if not (grid := _grid(data.X, data.y)):
+        return data
+    given = {name: getattr(data, name) for name in ("y", "sample_weight", "groups", "row_ids")}
+    columns = {name: grid.column(each, name) for name, each in given.items() if each is not None}
+    return replace(data, X=grid.table(), **columns)

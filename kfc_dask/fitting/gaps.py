@@ -10,8 +10,8 @@ from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.smoother_fit import Calibrating
+from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.model.imputers import Imputer, LinearImputer, VoteImputer, is_blank
-from kfc_dask.store.scratch import Scratch
 
 _SAMPLE_CELLS = 200_000
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.arrays.blocks import Records
-from kfc_dask.arrays.execute import active_client
+from kfc_dask.arrays.execute import active_client, one_blas_thread
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import sample_of, shuffled_ranks
-from kfc_dask.arrays.threads import one_blas_thread
 from kfc_dask.components.aggregators import (
     Aggregator,
     LocalCorrection,
@@ -19,14 +18,13 @@ from kfc_dask.components.aggregators import (
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.metric.learning import Freedom, MetricSearch
+from kfc_dask.io.store.checkpoints import staged
+from kfc_dask.io.store.scratch import Scratch
+from kfc_dask.metric.learning import Freedom, MetricSearch, fine_scales
 from kfc_dask.metric.neighbors import Sight
 from kfc_dask.metric.objective import Objective
-from kfc_dask.metric.starts import fine_scales
-from kfc_dask.model.embedding import Embedding, LearnedMetric
-from kfc_dask.model.traits import Traits
-from kfc_dask.store.scratch import Scratch
-from kfc_dask.store.stages import staged
+from kfc_dask.smoother.embedding import Embedding, LearnedMetric
+from kfc_dask.smoother.traits import Traits
 from kfc_dask.tuning.folds import Folds
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000

@@ -1,21 +1,55 @@
 """Fitting the pool, and getting its predictions for rows that it has not seen."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from kfc_dask.arrays.blocks import spans_of
 from kfc_dask.arrays.plan import ChunkSetting
-from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.recipe import PoolRecipe
-from kfc_dask.fitting.split import Split
-from kfc_dask.pool.cross_fitting import out_of_fold
+from kfc_dask.fitting.split import Split, split_rows
+from kfc_dask.io.store.scratch import Scratch
+from kfc_dask.model.rules import MetaLearner
 from kfc_dask.pool.members import Pool
-from kfc_dask.pool.training import fit_pool
-from kfc_dask.pool.weights import warn_of_unweighted
-from kfc_dask.store.scratch import Scratch
+from kfc_dask.pool.training import fit_pool, warn_of_unweighted
+from kfc_dask.tuning.search import winner
+
+
+def _in_input_order(by_fold: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    P = np.empty_like(by_fold)
+    P[np.argsort(folds, kind="stable")] = by_fold
+    return P
+
+
+def out_of_fold(
+    X: Rows,
+    numbers: Rows,
+    folds: Rows,
+    count: int,
+    fit_without: Callable[[int], Pool],
+    scratch: Scratch,
+) -> Rows:
+    """P for X, each fold's rows predicted by the pool that was fitted without it.
+
+    One fold's pool exists at a time: five forests would not fit a small worker.
+    """
+    folds = folds.with_sizes(X.sizes)
+    pieces: list[list[Rows]] = [[] for _ in X.sizes]
+    for fold in range(count):
+        inside = Subset.where(folds.map(np.equal, fold))
+        if not sum(inside.counts):
+            continue
+        P = fit_without(fold).predict(inside.of(X), numbers=inside.of(numbers))
+        P = scratch.keep_like(P, X, "predicting out of fold")
+        for block, (start, stop) in zip(pieces, spans_of(inside.counts), strict=True):
+            block += [P.window(start, stop)] if stop > start else []
+    by_fold = chain([piece for block in pieces for piece in block]).with_sizes(X.sizes)
+    return by_fold.map(_in_input_order, folds)
 
 
 def computed_once(tables: Tables, scratch: Scratch) -> Tables:
@@ -66,3 +100,20 @@ def pool_and_predictions(
     rows = calibration.X, calibration.numbers, calibration.folds
     P = out_of_fold(*rows, cross_fit + ordered, fitted_without, scratch)
     return fitted(training), P
+
+
+def _squared_errors(guesses: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    errors = (guesses - y[:, None]) ** 2
+    return errors.sum(axis=0) if weights is None else weights @ errors
+
+
+def best_meta_learner(
+    recipe: PoolRecipe, part: Part, folds: int, seed: int, scratch: Scratch
+) -> MetaLearner:
+    """The candidate of least out-of-fold squared error, fitted on all of ``part``."""
+    split = split_rows(Tables(part), seed, cross_fit=folds)
+    pool, guesses = pool_and_predictions(recipe, split, None, seed, scratch, folds)
+    assert pool is not None
+    errors = np.sum(guesses.survey(_squared_errors, part.y, part.weights, stage="scoring"), axis=0)
+    name = list(pool.members)[winner(errors)]
+    return MetaLearner(Pool({name: pool.members[name]}, {name: pool.train_rows[name]}))

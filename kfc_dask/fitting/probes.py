@@ -14,10 +14,10 @@ from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.member_folds import FOLDS
 from kfc_dask.fitting.smoother_fit import Calibrating
-from kfc_dask.model.embedding import Embedding
+from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
 from kfc_dask.pool.members import Pool
-from kfc_dask.store.stages import staged
+from kfc_dask.smoother.embedding import Embedding
 from kfc_dask.tuning.validation import Probes
 
 # With fewer rows the measurement is noisier than what it measures.

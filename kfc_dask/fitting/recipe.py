@@ -15,14 +15,13 @@ from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components import aggregators, losses
 from kfc_dask.components.distances import resolve_distance
 from kfc_dask.components.kernels import resolve_kernel
-from kfc_dask.components.optimizers import Optimizer, resolve_optimizer
 from kfc_dask.components.registry import look_up, positive
 from kfc_dask.components.weighting import Weighting, suits_float32
 from kfc_dask.fitting.data import Tables
 from kfc_dask.fitting.targets import Targets
-from kfc_dask.model.embedding import Embedding
-from kfc_dask.pool.budgets import row_budgets
-from kfc_dask.pool.specs import resolve_estimators
+from kfc_dask.pool.specs import resolve_estimators, row_budgets
+from kfc_dask.smoother.embedding import Embedding
+from kfc_dask.tuning.descent import Optimizer, resolve_optimizer
 
 # Each tuned parameter's candidates, or None to let the data place them.
 Candidates: TypeAlias = dict[str, np.ndarray | None]

@@ -10,9 +10,9 @@ from dask.base import tokenize
 
 from kfc_dask.arrays.inputs import column_names
 from kfc_dask.fitting.data import Tables
-from kfc_dask.store.checkpoints import check_checkpoint, checkpoint_of
-from kfc_dask.store.fingerprints import content_hash
-from kfc_dask.store.locations import Location
+from kfc_dask.io.store.checkpoints import check_checkpoint, checkpoint_of
+from kfc_dask.io.store.fingerprints import content_hash
+from kfc_dask.io.store.locations import Location
 
 _ARGUMENTS = {
     "X": "X",

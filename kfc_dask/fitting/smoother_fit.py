@@ -8,11 +8,10 @@ from kfc_dask.arrays.inputs import column_names
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.components.aggregators import ResidualMean
-from kfc_dask.engines.patterns import patterns_if_repeating
+from kfc_dask.engines.exact import patterns_if_repeating
 from kfc_dask.fitting.calibrating import (
     calibration_rows,
     check_rows,
-    kept,
     kept_ids,
     kept_traits,
     summarise,
@@ -21,14 +20,13 @@ from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.learned import Learned, learn_embedding
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.searching import tune
-from kfc_dask.model.calibration import CalibrationSet
-from kfc_dask.model.embedding import CodedSpace, Embedding
-from kfc_dask.model.intake import Intake
+from kfc_dask.io.store.records import StoredRecords
+from kfc_dask.io.store.scratch import Scratch, kept
 from kfc_dask.model.model import Model
-from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
-from kfc_dask.store.records import StoredRecords
-from kfc_dask.store.scratch import Scratch
+from kfc_dask.smoother.calibration import CalibrationSet, Intake
+from kfc_dask.smoother.embedding import CodedSpace, Embedding
+from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.tuning.folds import Folds
 from kfc_dask.tuning.validation import HoldOut
 

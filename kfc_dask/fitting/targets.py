@@ -1,13 +1,17 @@
-"""The targets of a fit, checked: numbers, or labels with their classes."""
+"""The targets and weights of a fit, checked and brought to the form that it works on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from sklearn.utils import compute_class_weight
 
 from kfc_dask.arrays.labels import encode, find_classes
 from kfc_dask.arrays.numbers import advising_on_raw_tables, as_numbers, largest_magnitude
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset
 from kfc_dask.fitting.data import Part, Tables
+from kfc_dask.smoother.calibration import Intake
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,3 +61,82 @@ def logged(part: Part, offset: float | None) -> Part:
     if offset is None:
         return part
     return replace(part, y=part.y.map(_logarithms, part.numbers, offset, like=np.empty(0)))
+
+
+def _class_totals(y: np.ndarray, weights: np.ndarray | None, classes: np.ndarray) -> np.ndarray:
+    return np.bincount(encode(y, classes).astype(np.intp), weights, len(classes))
+
+
+def _by_class(y: np.ndarray, weights: Any, classes: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """A class that the fit did not see has the factor 1."""
+    codes = np.nan_to_num(encode(y, classes), nan=-1).astype(np.intp)
+    return np.append(factors, 1.0)[codes] * (1.0 if weights is None else weights)
+
+
+def _class_weights(tables: Tables, class_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not (isinstance(class_weight, dict) or str(class_weight) == "balanced"):
+        raise ValueError(f"class_weight must be None, 'balanced' or a dict, got {class_weight!r}.")
+    parts = tables.parts.values()
+    classes = find_classes([part.y for part in parts])
+    totals = sum(
+        sum(part.y.survey(_class_totals, part.weights, classes, stage="checking y"))
+        for part in parts
+    )
+    factors = compute_class_weight(class_weight, classes=classes, y=classes, sample_weight=totals)
+    if not (np.isfinite(factors) & (factors >= 0)).all():
+        raise ValueError(f"class_weight must be finite and not negative, got {class_weight!r}.")
+    return classes, factors
+
+
+def _present(part: Part) -> Part:
+    if part.weights is None:
+        return part
+    present = Subset.where(part.weights.map(np.greater, 0))
+    if not sum(present.counts):
+        raise ValueError("Every weight is zero: at least one row must count.")
+    return part.subset(present)
+
+
+def _times_classes(part: Part, intake: Intake) -> Part:
+    if intake.class_weights is None:
+        return part
+    how = part.weights, intake.classes, intake.class_weights
+    return _present(replace(part, weights=part.y.map(_by_class, *how, like=np.empty(0))))
+
+
+def _in_units(part: Part, unit: float) -> Part:
+    if part.weights is None and unit != 1:
+        part = replace(part, weights=part.y.map(np.ones_like, float, like=np.empty(0)))
+    return replace(part, weights=part.weights and part.weights.map(np.divide, unit))
+
+
+def _range_and_share(weights: np.ndarray, rows: int) -> tuple[float, float, float]:
+    return weights.min(), weights.max(), (weights / rows).sum()
+
+
+def weighted(tables: Tables, class_weight: Any = None) -> Tables:
+    """The data of a fit. Weights that are all equal are none."""
+    tables, intake = tables.with_parts(_present), tables.intake
+    if class_weight is not None:
+        classes, factors = _class_weights(tables, class_weight)
+        intake = replace(intake, classes=classes, class_weights=factors)
+        tables = tables.with_parts(lambda part: _times_classes(part, intake))
+    columns = [part.weights for part in tables.parts.values() if part.weights is not None]
+    if not columns:
+        return tables
+    rows, stage = sum(map(len, columns)), "checking weights"
+    found = [
+        each for column in columns for each in column.survey(_range_and_share, rows, stage=stage)
+    ]
+    lows, highs, shares = np.array(found).T
+    equal = lows.min() == highs.max()
+    unit = float(lows[0] if equal else shares.sum())
+    tables = tables.with_parts(
+        lambda part: replace(part, weights=None) if equal else _in_units(part, unit)
+    )
+    return replace(tables, intake=replace(intake, weight_unit=unit))
+
+
+def weighted_like(part: Part, intake: Intake) -> Part:
+    """The rows of an update, on the scale of the fit's. Without weights each has weight one."""
+    return _in_units(_times_classes(_present(part), intake), intake.weight_unit)

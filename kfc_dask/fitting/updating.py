@@ -5,32 +5,71 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.arrays.groups import GroupRanks
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.labels import MOST_CLASSES, distinct_labels, encode, find_classes
 from kfc_dask.arrays.numbers import finite_rows
+from kfc_dask.arrays.ranking import GroupRanks
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.components.aggregators import ResidualMean
+from kfc_dask.engines.exact import PatternEngine
 from kfc_dask.fitting.calibrating import (
     calibration_rows,
     check_rows,
-    kept,
     kept_ids,
     kept_traits,
     summarise,
 )
 from kfc_dask.fitting.data import Part, Tables
-from kfc_dask.fitting.new_classes import with_classes_of, with_labels_of
-from kfc_dask.fitting.precision import with_safe_precision
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.fitting.searching import tune
-from kfc_dask.fitting.targets import Targets
-from kfc_dask.fitting.weights import weighted_like
-from kfc_dask.model.calibration import Segment
-from kfc_dask.model.deferred import Deferred
-from kfc_dask.model.embedding import LearnedMetric
-from kfc_dask.model.intake import Intake
+from kfc_dask.fitting.searching import tune, with_safe_precision
+from kfc_dask.fitting.targets import Targets, weighted_like
+from kfc_dask.io.store.scratch import kept
 from kfc_dask.model.model import Model
-from kfc_dask.model.smoother import Smoother
+from kfc_dask.smoother.calibration import Intake, Recoding, Segment
+from kfc_dask.smoother.embedding import LabelSpace, LearnedMetric
+from kfc_dask.smoother.smoother import Deferred, Smoother
+
+
+def with_classes_of(model: Model, y: Rows) -> Model:
+    """The model with every class of ``y``. Its stored rows keep their codes, and are read anew."""
+    if model.classes is None:
+        return model
+    labels = distinct_labels(y, "y")
+    if (encode(labels, model.classes) >= 0).all():
+        return model
+    classes = find_classes([from_memory(labels), from_memory(model.classes)])
+    recoding, smoother = (
+        Recoding(encode(model.classes, classes).astype(np.intp), len(classes)),
+        model.smoother,
+    )
+    engine, embedding = smoother.engine, smoother.embedding
+    smoother = replace(
+        smoother,
+        embedding=replace(embedding, recoding=recoding.after(embedding.recoding)),
+        calibration=smoother.calibration.recoded(recoding),
+        aggregator=smoother.aggregator.for_classes(len(classes)),
+        engine=PatternEngine(recoding.records(engine.patterns))
+        if isinstance(engine, PatternEngine)
+        else engine.exact(),  # a tree's rows have the old codes
+    )
+    return replace(model, classes=classes, combiner=smoother)
+
+
+def with_labels_of(model: Model, P: Rows) -> Model:
+    """New labels among given predictions get codes after the known ones, which so keep theirs."""
+    space = model.space
+    if model.pool or not isinstance(space, LabelSpace) or space.known is None:
+        return model
+    assert model.classes is not None
+    found = {*distinct_labels(P, "X").tolist(), *model.classes.tolist()}
+    known = [*space.known, *sorted(found - set(space.known), key=str)]
+    if len(known) > 2 * MOST_CLASSES:
+        raise ValueError(f"X and y have more than {2 * MOST_CLASSES:,} labels, which is the limit.")
+    space, smoother = replace(space, known=np.array(known, object)), model.smoother
+    embedding = replace(smoother.embedding, predictions=space)
+    return replace(model, space=space, combiner=replace(smoother, embedding=embedding))
+
 
 # In time order each update is a period of its own, unless the last one has fewer rows than this.
 _FEWEST_IN_A_PERIOD = 200

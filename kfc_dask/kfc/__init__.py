@@ -1,5 +1,18 @@
 """The KFC procedure: cluster (K), fit local models (F), combine (C)."""
 
-from kfc_dask.estimators.kfc import KFCClassifier, KFCProcedure, KFCRegressor
+from typing import Any
+
+import kfc_dask
 
 __all__ = ["KFCClassifier", "KFCProcedure", "KFCRegressor"]
+
+
+def __getattr__(name: str) -> Any:
+    # The classes import this package for their fit, so they can only be fetched on demand.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(kfc_dask, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -18,7 +18,7 @@ from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.compute.nearest import nearest_in_prefixes
-from kfc_dask.tuning.splits import Splits
+from kfc_dask.tuning.folds import Splits
 
 NEAREST, THINNING = 32, 6
 _STAGE = "learning the metric"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.model.distribution import check_quantiles
+from kfc_dask.uncertainty.distribution import check_quantiles
 
 
 @dataclass(frozen=True)

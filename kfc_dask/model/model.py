@@ -13,22 +13,22 @@ from kfc_dask.arrays.numbers import checked_finite
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.losses import Loss
+from kfc_dask.components.ranked import check_coverage
 from kfc_dask.components.registry import look_up
-from kfc_dask.model.distribution import Distribution, check_quantiles
-from kfc_dask.model.distribution_fit import distribution_of
-from kfc_dask.model.embedding import InputSpace, Space
 from kfc_dask.model.frames import Wanted, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
-from kfc_dask.model.intake import Intake
-from kfc_dask.model.queries import Answers, Queries, Result
-from kfc_dask.model.ranked import check_coverage
-from kfc_dask.model.sets import least_probabilities
-from kfc_dask.model.smoother import Smoother
 from kfc_dask.pool.members import Pool
+from kfc_dask.schema.coding import TableCoder
+from kfc_dask.smoother.calibration import Intake
+from kfc_dask.smoother.embedding import InputSpace, Space
+from kfc_dask.smoother.queries import Answers, Queries, Result
+from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.state import stored
-from kfc_dask.tables.coding import TableCoder
 from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import Probes
+from kfc_dask.uncertainty.distribution import Distribution, check_quantiles
+from kfc_dask.uncertainty.distribution_fit import distribution_of
+from kfc_dask.uncertainty.sets import least_probabilities
 
 
 def unlogged(values: np.ndarray, offset: float) -> np.ndarray:

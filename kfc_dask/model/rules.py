@@ -10,8 +10,8 @@ from kfc_dask.arrays.blocks import Block
 from kfc_dask.arrays.labels import encode
 from kfc_dask.arrays.numbers import finite_rows
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.model.queries import Answers, Queries
 from kfc_dask.pool.members import Pool
+from kfc_dask.smoother.queries import Answers, Queries
 from kfc_dask.state import stored
 
 

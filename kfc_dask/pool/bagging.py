@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from kfc_dask.arrays.execute import one_thread
 from kfc_dask.arrays.labels import most_likely
-from kfc_dask.arrays.threads import one_thread
 from kfc_dask.components.weighting import spans
 from kfc_dask.pool.members import member_columns
+from kfc_dask.schema.coding import TableCoder
 from kfc_dask.state import stored
-from kfc_dask.tables.coding import TableCoder
 
 # The fold of rows that no model trains on. They get the mean, as queries do.
 UNSEEN = -1

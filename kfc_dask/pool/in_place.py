@@ -1,19 +1,145 @@
 """Members that learn from the blocks where they lie, with no sample gathered for them."""
 
+import warnings
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+import pandas as pd
+from distributed import Client
+from distributed.comm import get_address_host
+from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
+from sklearn.utils.validation import has_fit_parameter
 
-from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.blocks import Block, SparseRows, for_estimators, take
+from kfc_dask.arrays.execute import Configured, active_client, one_thread
+from kfc_dask.arrays.progress import Steps
+from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import sample_of
-from kfc_dask.pool.budgets import settings_by_name
-from kfc_dask.pool.dask_boosters import is_dask_booster, trained_on_cluster
-from kfc_dask.pool.specs import classifies
-from kfc_dask.pool.streaming import can_stream, streamed
-from kfc_dask.store.stages import staged
+from kfc_dask.io.store.checkpoints import Stage, staged
+from kfc_dask.io.store.scratch import Scratch
+from kfc_dask.pool.specs import classifies, settings_by_name
+
+
+def _library(estimator: Any) -> str | None:
+    modules = (kind.__module__.split(".")[:2] for kind in type(estimator).__mro__)
+    return next((m[0] for m in modules if m in (["lightgbm", "dask"], ["xgboost", "dask"])), None)
+
+
+def is_dask_booster(estimator: Any) -> bool:
+    return _library(estimator) is not None
+
+
+def _collection(X: Rows) -> Any:
+    if isinstance(X.like, SparseRows):
+        raise TypeError("A Dask booster takes no sparse matrix here: use its plain estimator.")
+    if not isinstance(X.like, pd.DataFrame):
+        return X.to_dask()
+    import dask.dataframe as dd  # slow to import
+
+    return dd.from_delayed(list(X.array().to_delayed()), meta=X.like, verify_meta=False)
+
+
+def _fit_lightgbm(estimator: Any, client: Client, *rows: Any, **given: Any) -> Any:
+    # It warns of n_jobs even where that was left unset.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Parameter n_jobs will be ignored")
+        return estimator.fit(*rows, **given).to_local()
+
+
+def _fit_xgboost(estimator: Any, client: Client, *rows: Any, **given: Any) -> Any:
+    import xgboost
+
+    # Its tracker would listen on the machine's own address, even for a cluster on loopback.
+    host = get_address_host(client.scheduler.address)
+    if estimator.coll_cfg is None and host == "127.0.0.1":
+        estimator.coll_cfg = xgboost.collective.Config(tracker_host_ip=host)
+    estimator.fit(*rows, **given)
+    kind = xgboost.XGBClassifier if is_classifier(estimator) else xgboost.XGBRegressor
+    plain = kind(**{k: v for k, v in estimator.get_params().items() if k != "coll_cfg"})
+    plain.load_model(estimator.get_booster().save_raw())
+    return plain
+
+
+def trained_on_cluster(estimator: Any, X: Rows, y: Rows, weights: Rows | None) -> Any:
+    """The fitted booster as its library's plain estimator, which needs no cluster."""
+    if (client := active_client()) is None:
+        raise ValueError(
+            f"{type(estimator).__name__} trains on a cluster, and there is none: fit within "
+            "kfc_dask.connect() or a distributed.Client."
+        )
+    # A worker without a block would take no part.
+    X = X.limit(-(-len(X) // len(client.nthreads() or [0]))).scheduled()
+    y, given = y.with_sizes(X.sizes), {}
+    if weights is not None:
+        given["sample_weight"] = weights.with_sizes(X.sizes).to_dask()
+    fit = _fit_lightgbm if _library(estimator) == "lightgbm" else _fit_xgboost
+    return fit(estimator, client, _collection(X), y.to_dask(), **given)
+
+
+# A step takes pieces from all over the table, so that sorted rows teach as shuffled ones do.
+_STEP_CELLS, _PIECES_A_STEP = 2_000_000, 32
+# An iterative learner passes over a smaller table until it has seen this many rows.
+_ROWS_TO_SEE = 1_000_000
+
+
+def can_stream(estimator: Any) -> bool:
+    """scikit-learn's ``partial_fit`` refuses the settings that need all rows at once."""
+    balanced = getattr(estimator, "class_weight", None) == "balanced"
+    stops_early = getattr(estimator, "early_stopping", False)
+    return hasattr(estimator, "partial_fit") and not (balanced or stops_early)
+
+
+def _taught(
+    X: Block, y: np.ndarray, weights: Any, estimator: Any, classes: Any, seed: Any, passes: int
+) -> Any:
+    # A task that Dask runs again must start from the same state.
+    estimator, rng = deepcopy(estimator), np.random.default_rng(seed)
+    for _ in range(passes):
+        order = rng.permutation(len(y))
+        given = {} if classes is None else {"classes": classes}
+        if weights is not None:
+            given["sample_weight"] = weights[order]
+        with one_thread():
+            estimator.partial_fit(for_estimators(take(X, order)), y[order], **given)
+    return estimator
+
+
+def _step(columns: list[Any], starts: np.ndarray, piece: int, *how: Any) -> Any:
+    X, y, weights = (
+        rows and chain([rows.window(at, min(at + piece, len(rows))) for at in starts.tolist()])
+        for rows in columns
+    )
+    return X.recut(len(X)).survey(Configured(_taught), y, weights, *how, stage="fitting")[0]
+
+
+def streamed(
+    estimator: Any, X: Rows, y: Rows, weights: Rows | None, classes: np.ndarray | None, seed: int
+) -> Any:
+    """The estimator after it has seen every row. The steps depend on the seed, not the blocks."""
+    piece = max(_STEP_CELLS // (X.cells * _PIECES_A_STEP), 1)
+    starts, rng = np.arange(0, len(X), piece), np.random.default_rng(seed)
+    steps = -(-len(starts) // _PIECES_A_STEP)
+    passes = min(-(-_ROWS_TO_SEE // len(X)), getattr(estimator, "max_iter", None) or 1)
+    outer, inner = (1, passes) if steps == 1 else (passes, 1)
+    weights = weights if has_fit_parameter(estimator, "sample_weight") else None
+    with Scratch() as scratch:
+        columns = [
+            rows and scratch.keep(rows.recut(piece).scheduled(), "reading the training rows")
+            for rows in (X, y, weights)
+        ]
+        with Steps("fitting on all rows", outer * steps) as progress:
+            for _ in range(outer):
+                order = rng.permutation(starts)
+                for step in range(steps):
+                    how = estimator, classes, int(rng.integers(2**31)), inner
+                    work = partial(_step, columns, np.sort(order[step::steps]), piece, *how)
+                    estimator = Stage.next("step").result(work)
+                    progress.advance()
+    return estimator
 
 
 def learning_in_place(estimators: Mapping[str, Any], max_train_rows: Any, lazy: bool) -> set[str]:

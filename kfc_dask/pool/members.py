@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.arrays.blocks import Block, take
+from kfc_dask.arrays.blocks import Block, for_estimators, take
+from kfc_dask.arrays.execute import Configured, one_thread
 from kfc_dask.arrays.labels import encode
+from kfc_dask.arrays.layers import Shared
 from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sources import Shared
-from kfc_dask.arrays.sparse import for_estimators
-from kfc_dask.arrays.threads import one_thread
 from kfc_dask.components.weighting import spans
-from kfc_dask.pool.config import Configured
 from kfc_dask.state import stored
 
 # Estimators allocate unknown amounts a row, so they get few rows at a time.

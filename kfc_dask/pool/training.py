@@ -2,34 +2,117 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import dask
 import joblib
 import numpy as np
+from dask.sizeof import sizeof
+from sklearn import config_context
 from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.dummy import DummyClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
 
-from kfc_dask.arrays.blocks import Block, take
-from kfc_dask.arrays.execute import active_client, compute
+from kfc_dask.arrays.blocks import Block, concatenate, for_estimators, take
+from kfc_dask.arrays.execute import Configured, active_client, compute, one_thread
+from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.numbers import RAW_TABLE_ADVICE, has_text_or_gaps
 from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
-from kfc_dask.arrays.sources import OPAQUE
-from kfc_dask.arrays.sparse import for_estimators
-from kfc_dask.arrays.threads import one_thread
-from kfc_dask.pool.budgets import row_budgets
-from kfc_dask.pool.config import Configured
+from kfc_dask.io.store.checkpoints import Stage
 from kfc_dask.pool.in_place import fit_in_place, learning_in_place
 from kfc_dask.pool.members import Pool
-from kfc_dask.pool.samples import Sample, joined
-from kfc_dask.pool.specs import classifies, last_step
-from kfc_dask.pool.weights import fit_weighted
-from kfc_dask.store.stages import Stage
+from kfc_dask.pool.specs import classifies, last_step, row_budgets
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows with their ``ranks`` in a shuffle, and their weights and folds where they have any."""
+
+    X: Block
+    y: np.ndarray
+    ranks: np.ndarray
+    weights: Any = None
+    folds: Any = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: np.ndarray) -> "Sample":
+        return Sample(**{n: take(part, rows) for n, part in vars(self).items() if part is not None})
+
+    def __sizeof__(self) -> int:
+        return sum(map(sizeof, vars(self).values()))
+
+    def candidates(self, below: int, classes: bool) -> "Sample":
+        """The rows that a smaller sample may need: the lowest ranks, and each class's first."""
+        wanted = self.ranks < below
+        if classes:
+            wanted[lowest_ranks(self.y, self.ranks)] = True
+        return self[wanted]
+
+
+def _join(*samples: Sample) -> Sample:
+    names = [name for name, part in vars(samples[0]).items() if part is not None]
+    return Sample(**{name: concatenate(*(vars(each)[name] for each in samples)) for name in names})
+
+
+def joined(parts: Rows, keep: bool = False) -> Any:
+    """One sample from each block's part of it. It is delayed unless it can be had at once.
+
+    With ``keep`` the parts are computed once, however many fits follow.
+    """
+    if parts.eager and active_client() is None:
+        return _join(*parts.blocks("sampling"))
+    parts = parts.scheduled().persisted() if keep else parts
+    return dask.delayed(_join)(*parts.array().to_delayed(optimize_graph=False))
+
+
+def weight_keyword(estimator: Any) -> str | None:
+    """The argument of ``fit`` by which weights reach the model inside, if there is one."""
+    if isinstance(estimator, Pipeline):
+        name, step = estimator.steps[-1]
+        inner = weight_keyword(step)
+        return inner and f"{name}__{inner}"
+    if isinstance(estimator, TransformedTargetRegressor):
+        return weight_keyword(estimator.regressor) if estimator.regressor else "sample_weight"
+    if isinstance(estimator, GridSearchCV | RandomizedSearchCV):
+        return weight_keyword(estimator.estimator)
+    return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
+
+
+def fit_weighted(estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray | None) -> None:
+    if weights is None or (keyword := weight_keyword(estimator)) is None:
+        estimator.fit(X, y)
+        return
+    # With routing on, each step of a pipeline would have to ask for the weights first.
+    with config_context(enable_metadata_routing=False):
+        estimator.fit(X, y, **{keyword: np.array(weights)})
+
+
+def warn_of_unweighted(estimators: Mapping[str, Any]) -> None:
+    names = [
+        repr(name)
+        for name, estimator in estimators.items()
+        if not isinstance(estimator, FrozenEstimator) and weight_keyword(estimator) is None
+    ]
+    if names:
+        warnings.warn(
+            f"These base estimators take no sample_weight, and are fitted without the weights: "
+            f"{', '.join(names)}.",
+            stacklevel=2,
+        )
+
 
 Fit: TypeAlias = tuple[Callable[[Sample], Any], Any]
 

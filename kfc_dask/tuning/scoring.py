@@ -18,7 +18,7 @@ from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.log_bins import LogBins
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Terms
-from kfc_dask.store.stages import staged
+from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.tuning.validation import Validation
 
 _PILOT_ROWS = 512

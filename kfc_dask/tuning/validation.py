@@ -18,10 +18,10 @@ from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.engines.base import Summation, Terms
-from kfc_dask.engines.patterns import count_patterns
+from kfc_dask.engines.exact import count_patterns
+from kfc_dask.io.store.scratch import hold
 from kfc_dask.state import stored
-from kfc_dask.store.scratch import hold
-from kfc_dask.tuning.splits import Splits
+from kfc_dask.tuning.folds import Splits
 
 # A validation row has bins and a result for each candidate: some 12 kB for each value.
 _ROWS_X_VALUES = 2048

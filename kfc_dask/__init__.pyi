@@ -1,0 +1,37 @@
+from .cluster.connect import connect as connect
+from .cluster.tuner import ChunkTuning as ChunkTuning
+from .cluster.tuner import tune_chunks as tune_chunks
+from .displays import BaseModelsDisplay as BaseModelsDisplay
+from .displays import CoverageDisplay as CoverageDisplay
+from .displays import DistributionDisplay as DistributionDisplay
+from .displays import MetricDisplay as MetricDisplay
+from .displays import PredictionDisplay as PredictionDisplay
+from .displays import ReliabilityDisplay as ReliabilityDisplay
+from .displays import TuningDisplay as TuningDisplay
+from .estimators.auto import AutoCOBRAClassifier as AutoCOBRAClassifier
+from .estimators.auto import AutoCOBRARegressor as AutoCOBRARegressor
+from .estimators.classifier import CombinedClassifier as CombinedClassifier
+from .estimators.gradient import GradientCOBRA as GradientCOBRA
+from .estimators.kernel_smoother import KernelSmoother as KernelSmoother
+from .estimators.kfc import KFCClassifier as KFCClassifier
+from .estimators.kfc import KFCProcedure as KFCProcedure
+from .estimators.kfc import KFCRegressor as KFCRegressor
+from .estimators.mix import MixCOBRARegressor as MixCOBRARegressor
+from .estimators.super_learner import SuperLearner as SuperLearner
+from .evaluation import compare_with_base_models as compare_with_base_models
+from .evaluation import format_score as format_score
+from .evaluation import score_uncertainty as score_uncertainty
+from .helpers import TrainingContext as TrainingContext
+from .helpers import compute_normalization_constant as compute_normalization_constant
+from .helpers import fit_estimators as fit_estimators
+from .helpers import pairwise_distances as pairwise_distances
+from .helpers import predict_estimators as predict_estimators
+from .helpers import resolve_training_context as resolve_training_context
+from .io.store.arrays import DamagedError as DamagedError
+from .loading import load as load
+from .loading import open_predictions as open_predictions
+
+__version__: str
+from . import cobra as cobra
+from . import flights as flights
+from . import kfc as kfc

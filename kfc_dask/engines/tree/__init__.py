@@ -1,0 +1,1 @@
+"""Approximate kernel sums through one k-d tree over all calibration rows."""

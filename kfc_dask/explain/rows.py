@@ -1,0 +1,199 @@
+"""Why a prediction is what it is: parts that add up to it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import check_scalar
+
+from kfc_dask.arrays.blocks import Block, Records
+from kfc_dask.arrays.labels import decode
+from kfc_dask.arrays.layers import OPAQUE
+from kfc_dask.arrays.pairwise import pairwise_reduce
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.aggregators import Aggregator, LocalCorrection, ResidualMean
+from kfc_dask.components.stack import LinearStack
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.compute.sums import Sums
+from kfc_dask.engines.base import Summation
+from kfc_dask.engines.neighbors import Nearest, nearest_sums, shares_of
+from kfc_dask.model.model import Model, unlogged
+from kfc_dask.smoother.embedding import Embedding
+from kfc_dask.smoother.queries import Queries
+from kfc_dask.smoother.smoother import MOST_NEIGHBORS, Smoother
+
+# What is known of each neighbour. Its contributions follow, one for each class.
+NUMBER, SHARE, TARGET, CONTRIBUTIONS = range(4)
+
+
+def _as_columns(answers: np.ndarray) -> np.ndarray:
+    return answers.reshape(len(answers), -1)
+
+
+def _without_weight(points: Records, aggregator: Aggregator) -> np.ndarray:
+    nothing = Sums(np.zeros((len(points), aggregator.width)), np.zeros(len(points)))
+    return _as_columns(aggregator.unbounded(nothing, points.features))
+
+
+def _neighbors(
+    nearest: Nearest, points: Records, aggregator: Aggregator, weighting: Weighting
+) -> np.ndarray:
+    """A row contributes its share of what the answer would gain if all the weight were its own."""
+    shares, base, found = (
+        shares_of(nearest, aggregator, weighting),
+        _without_weight(points, aggregator),
+        [],
+    )
+    for share, row in zip(shares.T, nearest.rows.transpose(1, 0, 2), strict=True):
+        alone = Sums(row[:, 4:] * aggregator.mass(nearest)[:, None], nearest.shift)
+        gain = _as_columns(aggregator.unbounded(alone, points.features)) - base
+        found.append(np.column_stack([row[:, 1], share, row[:, 3], share[:, None] * gain]))
+    return np.stack(found, axis=1)
+
+
+def nearest_of(smoother: Smoother, queries: Queries, k: int) -> Rows:
+    """Blocks of shape (query, neighbour, what is known of it)."""
+    k = min(k, len(smoother.calibration))
+    summation = Summation(smoother.calibration.rows, partial(nearest_sums, k=k, details=True))
+    finish = partial(_neighbors, weighting=smoother.weighting)
+    return smoother.reduce(queries, summation, finish, OPAQUE, 1 + 4 * k).values
+
+
+def _by_turns(stack: Callable[..., Any], P: np.ndarray, usual: np.ndarray, members: int) -> Any:
+    """The stack's ``usual`` answer, and what each member changes as they are heard one by one.
+
+    That is the mean of the first to the last and back, since a logistic stack depends on the order.
+    """
+    owners, turns = np.arange(P.shape[1]) * members // P.shape[1], range(members + 1)
+    forth = [_as_columns(stack(np.where(owners < turn, P, usual))) for turn in turns]
+    back = [_as_columns(stack(np.where(owners >= turn, P, usual))) for turn in turns]
+    changes = (np.diff(forth, axis=0) - np.diff(back, axis=0)) / 2
+    return np.concatenate([forth[:1], changes]).swapaxes(0, 1)
+
+
+def _base_parts(
+    P: Block, points: Records, embedding: Embedding, aggregator: Aggregator
+) -> np.ndarray:
+    """The intercept, and any members' contributions: shape (query, part, class)."""
+    stack, recoding = embedding.stack, embedding.recoding
+    if isinstance(aggregator, ResidualMean):
+        usual = np.split(aggregator.learned[1:], 2)[0]
+        parts = _by_turns(aggregator.stack, points.points[:, -len(usual) :], usual, len(usual))
+    elif isinstance(stack, LinearStack):
+        parts = _by_turns(stack, embedding.predictions(P), stack.centre, len(stack.centre))
+    elif stack is not None:  # a member that knows nothing gives the classes' frequencies
+        usual = aggregator.learned[recoding.places] if recoding else aggregator.learned
+        members = len(stack.weights)
+        parts = _by_turns(stack, embedding.predictions(P), np.tile(usual, members), members)
+        parts = recoding.shares(parts) if recoding else parts
+    else:
+        parts = _without_weight(points, aggregator)[:, None]
+    if points.blank is not None:
+        parts[points.blank] = 0.0
+        parts[points.blank, 0] = aggregator.learned[: parts.shape[2]]
+    return parts
+
+
+def _ids_in(near: np.ndarray, rows: Records) -> np.ndarray:
+    places = pd.Index(rows.points[:, 0]).get_indexer(near[..., NUMBER].astype(np.int64).ravel())
+    ids = rows.label[places].astype(object)
+    ids[places < 0] = None
+    return ids.reshape(near.shape[:2])
+
+
+def _either(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(pd.isna(a), b, a)
+
+
+def _numbered(numbers: np.ndarray, ids: np.ndarray) -> Records:
+    return Records(numbers[:, None], label=ids)
+
+
+def ids_of(near: Rows, smoother: Smoother) -> Rows | None:
+    """The user's own labels for the neighbours, if there are any."""
+    calibration = smoother.calibration
+    if not any(segment.ids for segment in calibration.segments):
+        return None
+    table = calibration.rows.converted(getattr, "number").converted(_numbered, calibration.ids())
+    return pairwise_reduce(_ids_in, near, table, merge=_either)
+
+
+def _in_own_units(contributions: np.ndarray, offset: float) -> np.ndarray:
+    """The logarithm's parts share the way from the intercept to the prediction in proportion."""
+    start, end = contributions[:, :1], contributions.sum(axis=1, keepdims=True)
+    way, far = unlogged(end, offset) - unlogged(start, offset), np.abs(end - start) > 1e-12
+    rate = np.divide(way, end - start, np.exp(start), where=far)
+    return np.hstack([unlogged(start, offset), contributions[:, 1:] * rate])
+
+
+def _table(
+    answers: np.ndarray,
+    positions: np.ndarray,
+    base: np.ndarray,
+    near: np.ndarray | None,
+    ids: np.ndarray | None,
+    members: list[str],
+    classes: np.ndarray | None,
+    log_offset: float | None,
+) -> pd.DataFrame:
+    answers, count = _as_columns(answers), len(answers)
+    near = np.empty((count, 0, CONTRIBUTIONS + answers.shape[1])) if near is None else near
+    parts = np.concatenate([base, near[..., CONTRIBUTIONS:]], axis=1)
+    parts = np.concatenate([parts, (answers - parts.sum(axis=1))[:, None]], axis=1)
+    contributions = parts[np.arange(count), :, answers.argmax(axis=1)]
+    members, k = members[: base.shape[1] - 1], near.shape[1]
+    kinds = ["intercept", *["member"] * len(members), *["neighbor"] * k, "others"]
+    names = np.tile(np.array(["intercept", *members, *[""] * k, "others"], object), (count, 1))
+    shares = np.full(names.shape, np.nan)
+    targets, own = shares.astype(float if classes is None else object), slice(-k - 1, -1)
+    names[:, own] = near[..., NUMBER].astype(np.int64) if ids is None else ids
+    shares[:, own], targets[:, own] = near[..., SHARE], near[..., TARGET]
+    shares[:, -1] = np.maximum(near[..., SHARE].any(axis=1) - near[..., SHARE].sum(axis=1), 0)
+    if classes is not None:
+        targets[:, own] = decode(near[..., TARGET], classes)
+    if log_offset is not None:
+        contributions, targets = (
+            _in_own_units(contributions, log_offset),
+            unlogged(targets, log_offset),
+        )
+    index = pd.RangeIndex(positions[0] * len(kinds), (positions[-1] + 1) * len(kinds))
+    columns = (
+        np.repeat(positions, len(kinds)),
+        np.tile(kinds, count),
+        names,
+        contributions,
+        shares,
+        targets,
+    )
+    types = column_types(classes)
+    series = (
+        pd.Series(c.ravel(), index, kind) for c, kind in zip(columns, types.values(), strict=True)
+    )
+    return pd.DataFrame(dict(zip(types, series, strict=True)))
+
+
+def column_types(classes: np.ndarray | None) -> dict[str, Any]:
+    names = ("query", "part", "name", "contribution", "share", "target")
+    target = float if classes is None else object
+    return dict(zip(names, (np.int64, "str", object, float, float, target), strict=True))
+
+
+def explain(model: Model, X: Rows, k: int, members: list[str], pred_X: Any = None) -> Rows:
+    """Blocks that are DataFrames, each with all the parts of its queries."""
+    check_scalar(k, "k", Integral, min_val=1, max_val=MOST_NEIGHBORS)
+    smoother, queries = model.smoother, model.queries(X, pred_X)
+    aggregator, near, ids = smoother.aggregator, None, None
+    answers = replace(model, log_offset=None).combine(queries).values
+    # Without a local correction no row is nearer than another.
+    if not (isinstance(aggregator, LocalCorrection) and aggregator.gain == 0):
+        near = nearest_of(smoother, queries, k)
+        ids = ids_of(near, smoother)
+    sizes = (near or answers).sizes
+    P, how = queries.predictions.with_sizes(sizes), (smoother.embedding, aggregator)
+    base = P.map(_base_parts, smoother.points(queries), *how, like=OPAQUE)
+    parts = answers.positions(), base, near, ids, members, model.classes, model.log_offset
+    return answers.with_sizes(sizes).map(_table, *parts, like=OPAQUE, label="explain")

@@ -1,0 +1,1 @@
+"""Files: tables in, outputs and models out, and what older releases stored."""

@@ -1,0 +1,225 @@
+"""Models of format 1, converted as they are read.
+
+Format 1 stored each object's private attributes, and the calibration rows as one float64 matrix:
+the point, then the target, the fold, and the row's number or, in tree order, the splits.
+"""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records, uniform_sizes
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.distances import Distance
+from kfc_dask.components.kernels import Kernel
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.engines.base import Engine
+from kfc_dask.engines.block_trees import BlockTreeEngine, BlockTreeSums
+from kfc_dask.engines.exact import ExactEngine, PatternEngine
+from kfc_dask.estimators import kfc, super_learner  # noqa: F401 (they register stored classes)
+from kfc_dask.io.store.arrays import check_present, read_rows
+from kfc_dask.io.store.encoding import Decoder
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import SUMMARISED
+from kfc_dask.io.store.records import held_if_small
+from kfc_dask.model.model import Combiner, Model, Tuning
+from kfc_dask.model.rules import MetaLearner, WeightedSum
+from kfc_dask.old_modules import ESTIMATORS
+from kfc_dask.pool.members import Pool
+from kfc_dask.schema import preprocessing  # noqa: F401
+from kfc_dask.smoother.calibration import CalibrationSet
+from kfc_dask.smoother.embedding import Space
+from kfc_dask.smoother.smoother import Deferred, Smoother
+from kfc_dask.state import FORMAT_1_CLASSES, STORED_CLASSES
+from kfc_dask.tuning.folds import Splits
+from kfc_dask.tuning.search import Search
+from kfc_dask.tuning.validation import HoldOut
+
+State = dict[str, Any]
+
+
+def _records(matrix: np.ndarray, last: str) -> Records:
+    points, (target, fold, extra) = matrix[:, :-3], matrix[:, -3:].T
+    extra = extra.astype(np.int64 if last == "number" else np.float64)
+    return Records(
+        np.ascontiguousarray(points), target.copy(), fold.astype(np.int32), **{last: extra}
+    )
+
+
+@dataclass(frozen=True)
+class MatrixReader:
+    where: Location
+    last: str
+
+    def read(self, start: int, stop: int) -> Records:
+        return _records(read_rows(self.where, start, stop), self.last)
+
+    def __call__(self, start: int, stop: int) -> Any:
+        return partial(self.read, start, stop)
+
+
+def open_table(parts: Location, index: int, layout: State) -> State:
+    where = parts / f"table-{index}.zarr"
+    check_present(where, -(-layout["shape"][0] // layout["chunk"]), has_columns=True)
+    return layout | {"where": where}
+
+
+def _rows(table: Any, last: str) -> Rows:
+    if isinstance(table, np.ndarray):  # from a pickle
+        return from_memory(_records(table, last), "calibration")
+    layout = table if isinstance(table, dict) else vars(table)
+    (length, width), reader = layout["shape"], MatrixReader(layout["where"], last)
+    like = _records(np.empty((0, width)), last)
+    rows = Rows(reader, uniform_sizes(length, 8 * layout["chunk"]), like)
+    return held_if_small(rows) if layout is table else rows  # a pickle only names its store
+
+
+def _engine(old: State) -> Engine:
+    if old.get("_patterns") is not None:
+        return PatternEngine(_records(old["_patterns"], "weight"))
+    if not old.get("_forest"):
+        return ExactEngine()
+    forest = old["_forest"]
+    sums = BlockTreeSums(forest.centre, forest.axes, forest.unit, forest.share)
+    errors = old["approximation_error_"], old["approximation_max_error_"]
+    return BlockTreeEngine(
+        sums, _rows(old["_forest_table"], "splits"), forest.chunk, old["_tree_cost"], *errors
+    )
+
+
+def _smoothing_model(old: State) -> Model:
+    embedding, outputs, classes = (
+        old["_embedding"],
+        old["optimization_outputs_"],
+        old.get("classes_"),
+    )
+    weighting = Weighting(
+        old["distance_"], old["kernel_"], old["_scales"], embedding.split, old["dtype_"]
+    )
+    statistics = old["_statistics"]
+    splits = Splits(np.ones(len(statistics), np.int64))  # an update counts the folds' rows
+    smoother = Smoother(
+        embedding,
+        CalibrationSet.of(_rows(old["_table"], "number")),
+        weighting,
+        old["aggregator_"],
+        HoldOut(old["_seed"], statistics, old["max_validation_rows"], splits),
+        _engine(old),
+        Deferred(old.get("_conformal")),
+    )
+    pool = None
+    if old["_estimator_names"]:
+        members = dict(zip(old["_estimator_names"], old["estimators_"], strict=True))
+        pool = Pool(members, old["train_rows_"], classes if old.get("_soft") else None)
+    tried, scores = outputs["history"].drop(columns="score"), outputs["history"]["score"]
+    search = Search(outputs["method"], tried.to_numpy(), scores.to_numpy(), old["n_iter_"])
+    return Model(
+        pool,
+        embedding.predictions,
+        smoother,
+        old["_identity"]["numbers"],
+        classes,
+        Tuning(list(tried), search, old["loss_"], old.get("algorithm_reason_")),
+        numeric=embedding.inputs is not None,
+        needs_P=not (pool or old["as_predictions_"]),
+        P_names=old.get("_prediction_names"),
+        lazy_views=old["_lazy_input"],
+        store_path=old["store_path_"],
+    )
+
+
+def _rule_model(old: State) -> Model:
+    width, classes = old["n_features_in_"], old.get("classes_")
+    rule: Combiner = WeightedSum(old.get("coef_", np.full(width, 1 / width)), classes)
+    if "meta_model_" in old:
+        rule = MetaLearner(Pool({"meta_model": old["meta_model_"]}, classes=classes))
+    space = Space([f"column {i} of P" for i in range(width)])
+    return Model(None, space, rule, old["_identity"]["numbers"], classes)
+
+
+def _estimator(name: str, old: State) -> Any:
+    kind = STORED_CLASSES[name]
+    params = {key: old[key] for key in kind().get_params(deep=False) if key in old}
+    same = "n_features_in_", "feature_names_in_", "preprocessing_", "kstep_", "fstep_", "cstep_"
+    parts = {key: old[key] for key in same if key in old}
+    if "_identity" in old:
+        parts["fingerprint_"] = old["_identity"]["settings"]
+        if "cstep_" not in old:
+            parts["model_"] = _smoothing_model(old) if "_table" in old else _rule_model(old)
+    return kind.from_state({"params": params, "parts": parts})
+
+
+def _unchanged(name: str, old: State) -> Any:
+    return STORED_CLASSES[name](**old)
+
+
+def _coded(kind: type, old: State) -> Any:
+    component: Any = object.__new__(kind)
+    component.__setstate__(old)
+    return component
+
+
+def _kstep(old: State) -> Any:
+    return STORED_CLASSES["KStep"](**{name.lstrip("_"): value for name, value in old.items()})
+
+
+def _fstep(old: State) -> Any:
+    return STORED_CLASSES["FStep"](old["models_"], old["train_rows_"], old["_like"].dtype.str)
+
+
+class _Attributes:
+    """Stands in for a class that is gone, and only holds its attributes."""
+
+    def __init__(self, old: State) -> None:
+        vars(self).update(old)
+
+
+_UNCHANGED = [
+    *("Embedding", "Space", "LabelSpace", "Conformal", "Spread", "Preprocessing", "Divergence"),
+    *("Loss", "WeightedMean", "ResidualMean", "WeightedVote"),
+]
+FORMAT_1_CLASSES.update(
+    {name: partial(_estimator, name) for names in ESTIMATORS.values() for name in names}
+    | {name: partial(_unchanged, name) for name in _UNCHANGED},
+    Kernel=partial(_coded, Kernel),
+    Distance=partial(_coded, Distance),
+    KStep=_kstep,
+    FStep=_fstep,
+    Forest=_Attributes,
+    Optimizer=_Attributes,
+)
+
+
+def _become(stand_in: Any, old: State) -> None:
+    converted = FORMAT_1_CLASSES[type(stand_in).__name__](old)
+    vars(stand_in).update(vars(converted))
+    stand_in.__class__ = type(converted)
+
+
+@cache
+def class_for(name: str) -> type:
+    """For a pickle of that release. Each object converts itself as it is unpickled."""
+    if any(name in names for names in ESTIMATORS.values()):
+        return STORED_CLASSES[name]
+    return type(name, (), {"__setstate__": _become})
+
+
+def summary(contents: State) -> State:
+    """What format 2 keeps as ``summary``, from the JSON alone."""
+    state, decode = contents["model"]["object"]["state"], Decoder({}, {})
+    found: State = {}
+    if "preprocessing_" in state:
+        table = state["preprocessing_"]["object"]["state"]
+        found |= {"target": table["target"], "features": decode(table["columns"])}
+    if contents["tables"]:
+        found["calibration_rows"] = contents["tables"][0]["shape"][0]
+    for name in SUMMARISED:
+        value = state.get(name)
+        if value is not None and not (isinstance(value, dict) and {"zarr", "skops"} & set(value)):
+            found[name.rstrip("_")] = decode(value)
+    if "optimization_outputs_" in state:
+        found["cv_score"] = decode(state["optimization_outputs_"]["dict"]["score"])
+    return found

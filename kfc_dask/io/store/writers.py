@@ -1,0 +1,135 @@
+"""One writer at a time for a folder.
+
+A lock keeps a second writer out, and ends with its process. But object stores have no locks, and a
+killed client's tasks run on for a while. So a writer also leaves a claim, which the next one
+removes, and a file is put in place only while its writer's claim stands.
+"""
+
+import errno
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from kfc_dask.io.store.locations import Location
+
+if sys.platform != "win32":
+    import fcntl
+
+_LOCK = ".lock"
+WRITERS_FILE = re.compile(r"\.lock|\.(claim|staged)-[0-9a-f]{32}")
+_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The right to change a folder. Tasks take it with them to the workers."""
+
+    folder: Location
+    claim: Location
+
+    def put(self, name: str, data: bytes, durable: bool = True) -> None:
+        """Replace a file in one step, unless another writer has taken over."""
+        # The next writer removes the claim and then the staged files, so either the check or
+        # the move fails.
+        staged = self.folder / f".staged-{uuid.uuid4().hex}"
+        try:
+            with staged.open("wb") as stream:
+                stream.write(data)
+            if durable:
+                staged.sync()
+            self.check()
+            staged.move_to(self.folder / name)
+        except BaseException as error:
+            staged.remove_file()
+            if isinstance(error, FileNotFoundError):
+                self.check()
+            raise
+
+    def check(self) -> None:
+        if not self.claim.is_file():
+            raise BlockingIOError(f"Another writer has taken over {self.folder}.")
+
+
+_held: ContextVar[tuple[Writer, ...]] = ContextVar("writers", default=())
+
+
+def _is_still_there(descriptor: int, file: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), file.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _take_lock(descriptor: int, folder: Path, wait: bool) -> None:
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise BlockingIOError(
+            f"Another writer is at work on {folder}. Wait for it, or choose another path."
+        ) from None
+    except OSError as error:
+        if error.errno not in _WITHOUT_LOCKS:
+            raise
+
+
+@contextmanager
+def _locked(where: Location, wait: bool) -> Iterator[None]:
+    if not where.is_local:
+        yield
+        return
+    folder = Path(os.path.realpath(where.url))
+    file, is_new = folder / _LOCK, not folder.exists()
+    while True:  # the last holder removes the file, and a lock on a removed file is worthless
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            continue
+        try:
+            _take_lock(descriptor, folder, wait)
+            if not _is_still_there(descriptor, file):
+                continue
+            try:
+                yield
+                return
+            finally:
+                with suppress(OSError):
+                    if _is_still_there(descriptor, file):
+                        file.unlink()
+                    if is_new:
+                        folder.rmdir()  # only if nothing was written
+        finally:
+            os.close(descriptor)
+
+
+def _dismiss(folder: Location, but: Location) -> None:
+    for prefix in (".claim-", ".staged-"):
+        for name in filter(WRITERS_FILE.fullmatch, folder.names()):
+            if name.startswith(prefix) and folder / name != but:
+                (folder / name).remove_file()
+
+
+@contextmanager
+def sole_writer(folder: Location, wait: bool = False) -> Iterator[Writer]:
+    """Hold a folder. If another does, wait or raise ``BlockingIOError``. The holder may nest."""
+    if writer := next((held for held in _held.get() if held.folder == folder), None):
+        yield writer
+        return
+    with _locked(folder, wait):
+        writer = Writer(folder, folder / f".claim-{uuid.uuid4().hex}")
+        token = _held.set((*_held.get(), writer))
+        try:
+            with writer.claim.open("wb"):
+                pass
+            _dismiss(folder, but=writer.claim)
+            yield writer
+        finally:
+            _held.reset(token)
+            writer.claim.remove_file()

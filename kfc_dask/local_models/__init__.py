@@ -1,1 +1,0 @@
-"""The first two steps of KFC: Bregman k-means, and a model in each cluster."""

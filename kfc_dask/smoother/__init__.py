@@ -1,0 +1,1 @@
+"""The kernel smoother: calibration rows, their embedding, and the sum over them."""

@@ -1,0 +1,86 @@
+"""Conformal sets of classes: those whose probability is no lower than held-out true classes'."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.plan import ChunkSetting
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import Subset, shuffled_ranks
+from kfc_dask.components.aggregators import Aggregator
+from kfc_dask.components.ranked import Ranked, check_coverage
+from kfc_dask.components.weighting import Weighting
+from kfc_dask.compute.sums import Sums
+from kfc_dask.engines.base import BlockSums, Terms, answers_of
+from kfc_dask.io.store.scratch import hold
+from kfc_dask.smoother.smoother import HELD_OUT_ROWS, Smoother
+from kfc_dask.tuning.validation import Validation
+
+_FEWEST_A_CLASS = 200
+
+
+def _class_counts(block: Records, classes: int) -> np.ndarray:
+    return np.bincount(block.target.astype(np.intp), minlength=classes)
+
+
+def _is_drawn(block: Records, ranks: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return ranks < limits[block.target.astype(np.intp)]
+
+
+def _sample_of_each_class(smoother: Smoother, classes: int) -> Rows:
+    """About as many rows of each, since a uniform sample has too few of a rare one."""
+    rows, holdout = smoother.calibration.rows, smoother.holdout
+    rows = rows.window(holdout.splits.first_scored_row, len(rows))
+    counts = np.sum(rows.survey(_class_counts, classes, stage="sampling"), axis=0)
+    wanted = max((holdout.most or HELD_OUT_ROWS) / classes, _FEWEST_A_CLASS)
+    ranks, limits = (
+        shuffled_ranks(rows, holdout.seed, "folds"),
+        len(rows) * wanted / np.maximum(counts, 1),
+    )
+    return hold(Subset.where(rows.map(_is_drawn, ranks, limits)).of(rows), "sampling")
+
+
+def _sums(held: Records, block: Records, terms: Terms, engine: BlockSums, w: Weighting) -> Sums:
+    return engine(held, block, w, terms)
+
+
+def _doubts(sums: Sums, held: Records, aggregator: Aggregator) -> np.ndarray:
+    own = answers_of(sums, held, aggregator)[np.arange(len(held)), held.target.astype(np.intp)]
+    return np.column_stack([-own, held.weight, held.target])
+
+
+def _ranked(smoother: Smoother, classes: int, per_class: bool, chunk: ChunkSetting) -> list[Ranked]:
+    rows = smoother.calibration.rows
+    summation = smoother.engine.summation(rows, len(rows))
+    if per_class:
+        smoother.check_held_out()
+        sample, terms = (
+            _sample_of_each_class(smoother, classes),
+            smoother.holdout.terms(smoother.aggregator),
+        )
+        validation = Validation(sample, summation, terms, chunk, whole_folds=True)
+    else:
+        validation = smoother.held_out(summation, chunk, whole_folds=True)
+    sums = validation.reduce(_sums, summation.block_sums, smoother.weighting)
+    doubts, weights, codes = np.concatenate(
+        validation.results(sums, _doubts, stage="calibrating sets")
+    ).T
+    parts: list[Any] = [codes == code for code in range(classes)] if per_class else [slice(None)]
+    return [Ranked.of(doubts[part], weights[part]) for part in parts]
+
+
+def least_probabilities(
+    smoother: Smoother, classes: np.ndarray, coverage: float, per_class: bool, chunk: ChunkSetting
+) -> np.ndarray:
+    """The probability from which a class is in the set: one for all classes, or one for each."""
+    check_coverage(coverage)
+    kept = smoother.sets_by_class if per_class else smoother.sets
+    ranked = kept.get(partial(_ranked, smoother, len(classes), per_class, chunk))
+    names = [f"held-out rows of the class {label!r}" for label in classes.tolist()]
+    names = names if per_class else ["held-out rows"]
+    # Probabilities that differ by rounding alone are a tie.
+    return -1e-12 - np.array(
+        [r.bound(coverage, rows=n) for r, n in zip(ranked, names, strict=True)]
+    )
