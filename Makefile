@@ -16,7 +16,7 @@ test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 -m slow
 
 test-slurm: $(VENV)/.test
-	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/test_batch_queues.py::test_slurm
+	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/cluster/test_batch_queues.py::test_slurm
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

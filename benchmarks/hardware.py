@@ -13,7 +13,8 @@ from benchmarks.measure import report, run_chosen, timed
 from kfc_dask import GradientCOBRA
 from kfc_dask.components.distances import DISTANCES
 from kfc_dask.components.kernels import KERNELS
-from kfc_dask.compute.lanes import load, multiply_add, sqrt, store, weight_exp2
+from kfc_dask.compute.lane_math import weight_exp2
+from kfc_dask.compute.lanes import load, multiply_add, sqrt, store
 from kfc_dask.compute.tiles import RUN, run_buffers, to_tiles
 
 N, Q = 50_000, 2048

@@ -86,10 +86,10 @@ def compare_with_base_models(
     if fitted.classes is None:
         work: tuple[Any, ...] = _errors, P, y, y.positions()
     else:
-        known = fitted.intake.classes if fitted.intake else fitted.classes
+        known = fitted.bookkeeping.classes if fitted.bookkeeping else fitted.classes
         work = _hits, P, y, fitted.classes, None if isinstance(fitted.space, LabelSpace) else known
     weights = None if sample_weight is None else weight_column(data.sample_weight, {"X": P})
-    found = answers.values.survey(
+    found = answers.values.per_block(
         _totals, answers.fallbacks() or 0, weights, *work, stage="scoring"
     )
     totals, weight, fell_back = map(sum, zip(*found, strict=True))

@@ -31,7 +31,7 @@ def for_estimators(block: Any) -> Any:
 Block: TypeAlias = Any
 
 
-@stored("points", "target", "fold", "number", "weight", "splits", "base", "traits")
+@stored("points", "target", "fold", "number", "weight", "splits", "base", "spread_features")
 @dataclass(frozen=True, eq=False)
 class Records:
     """Named arrays with a row each: calibration rows, or queries, which have points alone.
@@ -40,7 +40,7 @@ class Records:
     stands for. Rows in tree order list their block's ``splits``. ``base`` is a stack's prediction,
     where the points no longer show the predictions. While a metric is learned, rows of one
     ``group`` do not see each other. A ``blank`` query has no prediction at all, and a ``label`` is
-    the user's own name for a row. ``traits`` are the columns for its distribution's metric.
+    the user's own name for a row. ``spread_features`` serve its distribution.
     """
 
     points: np.ndarray
@@ -53,7 +53,7 @@ class Records:
     group: Any = None
     blank: Any = None
     label: Any = None
-    traits: Any = None
+    spread_features: Any = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

@@ -95,7 +95,7 @@ def from_dask(collection: Any, name: str = "X") -> Rows:
         array = _partitions(frame, like)
     sizes = array.chunks[0]
     if np.isnan(sizes).any():
-        sizes = tuple(_sized(array, (1,) * len(sizes), like).survey(len, stage="counting rows"))
+        sizes = tuple(_sized(array, (1,) * len(sizes), like).per_block(len, stage="counting rows"))
     return _sized(array, sizes, like)
 
 

@@ -112,7 +112,7 @@ def advising_on_raw_tables() -> Iterator[None]:
 def largest_magnitude(rows: Rows, name: str) -> float:
     """max |value|, from a pass that also checks that every value is a finite number."""
     labels = column_labels(rows, name)
-    found = rows.survey(_largest, rows.positions(), labels, stage=f"checking {name}")
+    found = rows.per_block(_largest, rows.positions(), labels, stage=f"checking {name}")
     raise_first([fault for _, fault in found])
     return max(largest for largest, _ in found)
 
@@ -129,7 +129,7 @@ def means_and_spreads(
     rows: Rows, name: str, weights: Rows | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean and standard deviation, which is 1 for a constant column."""
-    found = finite_rows(rows, name).survey(_moments, weights, stage="scaling")
+    found = finite_rows(rows, name).per_block(_moments, weights, stage="scaling")
     counts, means, variances = map(np.array, zip(*found, strict=True))
     mean = means[0] + np.average(means - means[0], axis=0, weights=counts)
     spread = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))

@@ -58,7 +58,7 @@ class GroupRanks:
     @classmethod
     def shuffled(cls, groups: Rows, seed: int, purpose: str) -> "GroupRanks":
         key = int(np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1)[0])
-        found = np.unique(np.concatenate(groups.survey(_some_distinct, stage="listing groups")))
+        found = np.unique(np.concatenate(groups.per_block(_some_distinct, stage="listing groups")))
         listed = found[:0] if len(found) > _MOST_LISTED else found
         return cls(key, listed, np.argsort(np.argsort(_keyed(listed, key), kind="stable")))
 
@@ -91,7 +91,13 @@ def _run_numbers(hashes: np.ndarray, positions: np.ndarray, firsts: dict[int, in
 
 def numbered_runs(groups: Rows) -> tuple[Rows, int]:
     """Each row's group, counted from zero in the rows' order, and the number of groups."""
-    found, firsts, seen, count, last = groups.survey(_runs, stage="listing groups"), {}, [], 0, None
+    found, firsts, seen, count, last = (
+        groups.per_block(_runs, stage="listing groups"),
+        {},
+        [],
+        0,
+        None,
+    )
     for start, (runs, labels, end) in zip(np.cumsum([0, *groups.sizes]), found, strict=False):
         goes_on = int(labels[0] == last)
         firsts[int(start)], count, last = count - goes_on, count + runs - goes_on, end
@@ -117,7 +123,7 @@ class Ranking:
     size: int
     ordered: bool = False
     grouped: bool = False
-    dealer: GroupRanks | None = None
+    group_ranks: GroupRanks | None = None
 
     @classmethod
     def of(
@@ -129,9 +135,9 @@ class Ranking:
         groups = groups.with_sizes(rows.sizes)
         if ordered:
             return cls(*numbered_runs(groups), ordered, grouped=True)
-        dealer = GroupRanks.shuffled(groups, seed, purpose)
-        ranks = groups.map(dealer.__call__, like=np.empty(0, np.int64), label="groups")
-        return cls(ranks, dealer.size, ordered, True, dealer)
+        group_ranks = GroupRanks.shuffled(groups, seed, purpose)
+        ranks = groups.map(group_ranks.__call__, like=np.empty(0, np.int64), label="groups")
+        return cls(ranks, group_ranks.size, ordered, True, group_ranks)
 
     def require(self, folds: int, setting: str) -> None:
         """In time order there is one more period than folds: the first is only learned from."""

@@ -169,7 +169,7 @@ class Rows:
             return [blocks_at(span, [self])[0] for span in spans_of(self.sizes)]
         return compute([self.array()], stage) if self.sizes else []
 
-    def survey(self, function: Callable[..., Any], *others: Any, stage: str) -> list[Any]:
+    def per_block(self, function: Callable[..., Any], *others: Any, stage: str) -> list[Any]:
         """Compute a small result for each block."""
         return self.map(function, *others, like=OPAQUE).blocks(stage)
 

@@ -45,7 +45,7 @@ class Subset:
 
     @classmethod
     def where(cls, mask: Rows) -> "Subset":
-        return cls(mask, mask.survey(np.count_nonzero, stage="sampling"))
+        return cls(mask, mask.per_block(np.count_nonzero, stage="sampling"))
 
     @classmethod
     def ranked(cls, ranks: Rows, low: int, high: int) -> "Subset":

@@ -13,12 +13,12 @@ from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.auto.bagged_pool import bagged_predictions, boosting_rounds, fit_bagged_pool
 from kfc_dask.components.losses import Loss
 from kfc_dask.fitting.data import Tables
-from kfc_dask.fitting.diagnosis import warn_of_twins
+from kfc_dask.fitting.diagnosis import warn_of_duplicates
 from kfc_dask.fitting.gaps import members_gaps_filled
 from kfc_dask.fitting.learned import Learned
 from kfc_dask.fitting.pools import computed_once
-from kfc_dask.fitting.probes import bagging_probes
 from kfc_dask.fitting.recipe import Recipe
+from kfc_dask.fitting.refit_gain import bagging_comparison
 from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
@@ -54,7 +54,7 @@ def _summary(learned: Learned, model: Model, name: str) -> pd.DataFrame:
     return pd.DataFrame(losses, index).rename(columns={"zero_one": "error_rate"})
 
 
-def _clocks(coder: TableCoder, X: Rows, seed: int) -> list[int]:
+def _time_columns(coder: TableCoder, X: Rows, seed: int) -> list[int]:
     """The dense columns that rise with rows in time order."""
     sample = pd.DataFrame(sample_of(X, _CLOCK_ROWS, seed, "preprocessing").gather("sampling"))
     with np.errstate(all="ignore"):
@@ -95,17 +95,23 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
         if recipe.imputes:
             data, _, imputer = members_gaps_filled(data, recipe, scratch)
         labels = [f"the column {name!r}" for name in coder.dense_names]
-        clocks = _clocks(coder, training.X, seed) if recipe.ordered else []
-        plain = Embedding(Space(pool.labels), CodedSpace(labels, coder=coder, clocks=clocks))
+        time_columns = _time_columns(coder, training.X, seed) if recipe.ordered else []
+        plain = Embedding(
+            Space(pool.labels), CodedSpace(labels, coder=coder, time_columns=time_columns)
+        )
         effort = _effort(boosting_rounds(pool.members))
         model, learned = fit_smoother(recipe, data, plain, scratch, effort)
         assert learned is not None
         if part.groups is None and not recipe.ordered:
-            warn_of_twins(part.X, y)
+            warn_of_duplicates(part.X, y)
         if not (given or recipe.ordered or imputer):
-            model = model.with_probes(bagging_probes(data, member_folds, model.smoother.embedding))
-    intake = data.intake(tables.intake)
-    model = replace(model, coder=coder, imputer=imputer, intake=intake, lazy_views=tables.is_lazy)
+            model = model.with_refit_comparison(
+                bagging_comparison(data, member_folds, model.smoother.embedding)
+            )
+    bookkeeping = data.bookkeeping(tables.bookkeeping)
+    model = replace(
+        model, coder=coder, imputer=imputer, bookkeeping=bookkeeping, lazy_views=tables.is_lazy
+    )
     return {
         "model_": replace(model, interval_method="quantile"),
         "stack_": learned.stack,

@@ -105,7 +105,7 @@ def _for_the_target(regressor: Any, table: Table, target: str, kind: str) -> Any
     """The classifier for text, or for just two whole numbers. Counts and grades are regressed."""
     reason, classes = f"holds {kind} values", kind == "text"
     if kind == "number":
-        values = set().union(*table.typed({target: kind}).survey(_distinct, stage="checking y"))
+        values = set().union(*table.typed({target: kind}).per_block(_distinct, stage="checking y"))
         if classes := len(values) == 2 and all(value % 1 == 0 for value in values):
             reason = "has just two values"
     task, other = ("classification", "regressor") if classes else ("regression", "classifier")

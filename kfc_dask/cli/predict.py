@@ -144,7 +144,7 @@ def _check_beside(kept: Rows, out: Location, inputs: list[Any]) -> None:
 
 def _check_no_gaps(kept: Rows) -> None:
     if any(dtype.kind in "iu" for dtype in kept.like.dtypes):
-        for names in filter(None, kept.survey(_gaps, stage="checking --keep")):
+        for names in filter(None, kept.per_block(_gaps, stage="checking --keep")):
             raise ValueError(f"Zarr cannot hold the gaps in {names[0]!r}: write .parquet or .csv.")
 
 

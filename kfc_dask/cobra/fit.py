@@ -14,11 +14,11 @@ from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.fitting.data import Part, Tables
-from kfc_dask.fitting.diagnosis import warn_of_twins
+from kfc_dask.fitting.diagnosis import warn_of_duplicates
 from kfc_dask.fitting.gaps import given_gaps_filled, members_gaps_filled
 from kfc_dask.fitting.pools import computed_once, fitted_pool, pool_and_predictions
-from kfc_dask.fitting.probes import refit_probes
-from kfc_dask.fitting.recipe import Material, Recipe
+from kfc_dask.fitting.recipe import EmbeddingData, Recipe
+from kfc_dask.fitting.refit_gain import refit_comparison
 from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.split import Split, split_rows
 from kfc_dask.fitting.targets import Targets
@@ -70,14 +70,14 @@ def _folds(part: Part, y: Rows, recipe: Recipe) -> Folds:
     return dealt_folds(ranking, recipe.n_cv)
 
 
-def _look_for_twins(model: Model, data: Calibrating, X_is_at_hand: bool) -> None:
+def _look_for_duplicates(model: Model, data: Calibrating, X_is_at_hand: bool) -> None:
     """In X, unless that would compute the user's graph again: then in the stored points."""
     X, calibration = data.part.X, model.smoother.calibration
     is_table = isinstance(X.like, np.ndarray | pd.DataFrame) and X.like.ndim == 2
     if data.pool and X_is_at_hand and is_table:
-        warn_of_twins(X, data.y)
+        warn_of_duplicates(X, data.y)
     elif not isinstance(model.space, LabelSpace):
-        warn_of_twins(calibration.points(), calibration.column("target"))
+        warn_of_duplicates(calibration.points(), calibration.column("target"))
 
 
 def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
@@ -103,17 +103,21 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
             data, present, imputer = members_gaps_filled(data, recipe, scratch)
         given = "X" if tables.as_predictions else "pred_features"
         labels = pool.labels if pool else column_labels(P, given)
-        embedding = recipe.fit_embedding(Material(used, targets, data.P, labels, data.part.weights))
+        embedding = recipe.fit_embedding(
+            EmbeddingData(used, targets, data.P, labels, data.part.weights)
+        )
         for space in filter(None, (embedding.inputs, embedding.predictions)):
             recipe.weighting.distance.check_width(len(space.labels))
         model, learned = fit_smoother(recipe, data, embedding, scratch)
         if part.groups is None and not recipe.ordered:
-            _look_for_twins(model, data, used is not tables or not tables.costly)
+            _look_for_duplicates(model, data, used is not tables or not tables.costly)
         allows_for_refit = not (recipe.classifier or recipe.ordered or imputer)
         if recipe.cross_fit and split.training and allows_for_refit:
             fit, embedding = partial(fitted_pool, recipe.pool, None, seed), model.smoother.embedding
-            probes = refit_probes(data, split.training, fit, recipe.cross_fit, embedding, seed)
-            model = model.with_probes(probes)
+            comparison = refit_comparison(
+                data, split.training, fit, recipe.cross_fit, embedding, seed
+            )
+            model = model.with_refit_comparison(comparison)
 
     # Without a tuning pass over the pairs, intervals wait for their first use.
     smoother, scores = model.smoother, model.tuning.search.scores if model.tuning else [np.nan]
@@ -127,7 +131,7 @@ def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
         P_names=column_names(P) if embedding.inputs else None,
         lazy_views=tables.is_lazy,
         imputer=imputer,
-        intake=data.intake(tables.intake),
+        bookkeeping=data.bookkeeping(tables.bookkeeping),
     )
     # The views are of the user's own data, not of the copy that was kept for the fit.
     training, part = split if used is tables else _split(tables, recipe)

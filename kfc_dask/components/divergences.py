@@ -56,14 +56,14 @@ class Divergence:
         """Summed over the last axis; the others broadcast."""
         x, c = self._mapped(X), self._inside(centroids)
         if self.name == "euclidean":
-            terms = (x - c) ** 2
+            summands = (x - c) ** 2
         elif self.name == "gkl":
-            terms = kl_div(x, c)
+            summands = kl_div(x, c)
         elif self.name == "is":
-            terms = x / c - np.log(x / c) - 1
+            summands = x / c - np.log(x / c) - 1
         else:
-            terms = rel_entr(x, c) + rel_entr(1 - x, 1 - c)
-        return terms.sum(axis=-1)
+            summands = rel_entr(x, c) + rel_entr(1 - x, 1 - c)
+        return summands.sum(axis=-1)
 
     def planes(self, centroids: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """d(x, c) - d(x, centre), which is linear in x - centre: its slopes, then its offset."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.lane_math import power
 from kfc_dask.compute.lanes import (
     Lanes,
     absolute,
@@ -13,7 +14,6 @@ from kfc_dask.compute.lanes import (
     maximum,
     minimum,
     multiply_add,
-    power,
     sqrt,
     store,
     where_equal,

@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kfc_dask.compute.lanes import LOG2_E, Lanes, log2, maximum, power, weight_exp2, where_less
+from kfc_dask.compute.lane_math import LOG2_E, log2, power, weight_exp2
+from kfc_dask.compute.lanes import Lanes, maximum, where_less
 
 Formula: TypeAlias = Callable[[Lanes, float], Lanes]
 

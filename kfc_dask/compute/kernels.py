@@ -14,8 +14,8 @@ from kfc_dask.compute.families import (
     Tail,
 )
 from kfc_dask.compute.jit import inlined
+from kfc_dask.compute.lane_math import LOG2_E, weight_exp2
 from kfc_dask.compute.lanes import (
-    LOG2_E,
     Lanes,
     any_less,
     filled,
@@ -24,7 +24,6 @@ from kfc_dask.compute.lanes import (
     minimum,
     multiply_add,
     store,
-    weight_exp2,
     where_less,
 )
 

@@ -18,18 +18,8 @@ from kfc_dask.compute.distances import Metric, scaled_distance
 from kfc_dask.compute.families import EXPONENTIAL, Profile
 from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.kernels import weigh_run
-from kfc_dask.compute.lanes import (
-    LOG2_E,
-    broadcast,
-    call_llvm,
-    load,
-    maximum,
-    minimum,
-    multiply_add,
-    power,
-    round_down,
-    store,
-)
+from kfc_dask.compute.lane_math import LOG2_E, power, round_down
+from kfc_dask.compute.lanes import broadcast, call_llvm, load, maximum, minimum, multiply_add, store
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 

@@ -10,15 +10,7 @@ from kfc_dask.compute.distances import EUCLIDEAN, Metric, distance_run, scaled_d
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.kernels import add_run, first_shift, weigh_run
-from kfc_dask.compute.lanes import (
-    any_less,
-    filled,
-    load,
-    minimum,
-    multiply_add,
-    quick_sqrt,
-    store,
-)
+from kfc_dask.compute.lanes import any_less, filled, load, minimum, multiply_add, quick_sqrt, store
 from kfc_dask.compute.tiles import (
     RUN,
     aligned_zeros,

@@ -44,7 +44,7 @@ class ReliabilityDisplay(Display):
         X, y = as_labelled(X, y)
         shares = estimator.fitted_model().predict_proba(estimator.model_input(X)).values
         arguments = aligned(y, "y", shares, "X"), estimator.classes_, n_bins
-        totals = np.sum(shares.survey(_binned, *arguments, stage="scoring"), axis=0)
+        totals = np.sum(shares.per_block(_binned, *arguments, stage="scoring"), axis=0)
         counts, stated, happened = totals[:, totals[0] > 0]
         return cls(stated / counts, happened / counts, counts).plot(ax)
 

@@ -18,7 +18,7 @@ WORTH_COLLAPSING = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class Summands:
     """Makes a calibration block into the points and values of a sum.
 
     Tuning sums only the folds that are ``seen``. With ``squares`` the squared target is one too.
@@ -46,18 +46,18 @@ class Terms:
         return collapse(points, values) if worth else (points, values)
 
 
-BlockSums: TypeAlias = Callable[[Records, Any, Weighting, Terms], Sums]
+BlockSums: TypeAlias = Callable[[Records, Any, Weighting, Summands], Sums]
 
 
 class Walks(Protocol):
     """What a tree finds beside the aggregator's sums. Each is a ``BlockSums``."""
 
     def plain_and_squared(
-        self, queries: Records, block: Any, weighting: Weighting, terms: Terms
+        self, queries: Records, block: Any, weighting: Weighting, summands: Summands
     ) -> Sums: ...
 
     def nearest_sums(
-        self, queries: Records, block: Any, weighting: Weighting, terms: Terms, k: int
+        self, queries: Records, block: Any, weighting: Weighting, summands: Summands, k: int
     ) -> Sums: ...
 
     def binned_sums(
@@ -65,7 +65,7 @@ class Walks(Protocol):
         queries: Records,
         block: Any,
         weighting: Weighting,
-        terms: Terms,
+        summands: Summands,
         places: Callable[[Records], np.ndarray],
         count: int,
     ) -> Sums: ...

@@ -16,7 +16,7 @@ from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.block_tree_sums import tree_sums
 from kfc_dask.compute.block_trees import summarised, tree_order
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Engine, Summation, Terms
+from kfc_dask.engines.base import Engine, Summands, Summation
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.engines.tree.sums import Accuracy
 from kfc_dask.state import stored
@@ -46,11 +46,11 @@ class BlockTreeSums:
         return replace(replace(block, number=None)[order], splits=splits)
 
     def __call__(
-        self, queries: Records, block: Records, weighting: Weighting, terms: Terms
+        self, queries: Records, block: Records, weighting: Weighting, summands: Summands
     ) -> Sums:
         block = self.in_tree_order(block) if block.splits is None else block
-        rows, values = terms.of(block, queries=0)
-        tree = summarised(block.splits, terms.kept(block), self.turned(rows), values)
+        rows, values = summands.of(block, queries=0)
+        tree = summarised(block.splits, summands.kept(block), self.turned(rows), values)
         points, accuracy = self.turned(queries.points), Accuracy(self.share, self.unit)
         metric = weighting.metric(points.shape[1])
         return tree_sums(metric, weighting.kernel.profile, accuracy, points, tree)

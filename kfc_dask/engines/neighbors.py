@@ -10,16 +10,18 @@ from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.distances import Metric
 from kfc_dask.compute.nearest import merge_nearest, nearest_rows
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Terms
+from kfc_dask.engines.base import Summands
 from kfc_dask.engines.exact import exact_sums
 
 
-def plain_and_squared(queries: Records, block: Records, weighting: Weighting, terms: Terms) -> Sums:
+def plain_and_squared(
+    queries: Records, block: Records, weighting: Weighting, summands: Summands
+) -> Sums:
     # A numbered row is one row whatever its weight; a pattern's weight counts its copies.
     weighted = block.weight is not None and block.number is not None
     squares = replace(block, weight=block.weight**2) if weighted else block
     both = (block, weighting), (squares, replace(weighting, squared=True))
-    return side_by_side([exact_sums(queries, *each, terms) for each in both])
+    return side_by_side([exact_sums(queries, *each, summands) for each in both])
 
 
 def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
@@ -44,7 +46,7 @@ def nearest_sums(
     queries: Records,
     block: Records,
     weighting: Weighting,
-    terms: Terms,
+    summands: Summands,
     k: int,
     details: bool = False,
 ) -> Nearest:
@@ -60,8 +62,8 @@ def nearest_sums(
     near = block[found[..., 1].astype(np.intp).ravel()]
     columns = [found[..., 0].ravel(), near.number, near.weights]
     if details:
-        columns += [near.target, terms.aggregator.values(near.features, near.target)]
-    sums = exact_sums(queries, block, weighting, terms)
+        columns += [near.target, summands.aggregator.values(near.features, near.target)]
+    sums = exact_sums(queries, block, weighting, summands)
     return Nearest(sums.totals, sums.shift, np.column_stack(columns).reshape(len(queries), k, -1))
 
 

@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
-from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
+from kfc_dask.fitting.recipe import EmbeddingData, Recipe, recipe_of
 from kfc_dask.model.model import Model
 from kfc_dask.smoother.embedding import Embedding, Space, label_space
 from kfc_dask.state import stored
@@ -22,14 +22,14 @@ DEFAULT_POOL = [
 ]
 
 
-def _probabilities(material: Material) -> Embedding:
-    return Embedding(Space(material.labels))
+def _probabilities(data: EmbeddingData) -> Embedding:
+    return Embedding(Space(data.labels))
 
 
-def _labels(material: Material) -> Embedding:
-    given = material.P if material.tables.as_predictions else None
-    assert material.targets.classes is not None
-    return Embedding(label_space(material.labels, material.targets.classes, given))
+def _labels(data: EmbeddingData) -> Embedding:
+    given = data.P if data.tables.as_predictions else None
+    assert data.targets.classes is not None
+    return Embedding(label_space(data.labels, data.targets.classes, given))
 
 
 @stored()

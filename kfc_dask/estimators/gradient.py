@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 
 from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
-from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
+from kfc_dask.fitting.recipe import EmbeddingData, Recipe, recipe_of
 from kfc_dask.smoother.embedding import Embedding, Space, scale_for
 from kfc_dask.state import stored
 
@@ -188,9 +188,9 @@ class GradientCOBRA(RegressorMixin, SmoothingEstimator):
     def recipe(self) -> Recipe:
         return recipe_of(self, self._embedding, DEFAULT_POOL)
 
-    def _embedding(self, material: Material) -> Embedding:
-        scale = scale_for(material.targets.largest, self.norm_constant, 30.0, len(material.labels))
-        return Embedding(Space(material.labels, scale))
+    def _embedding(self, data: EmbeddingData) -> Embedding:
+        scale = scale_for(data.targets.largest, self.norm_constant, 30.0, len(data.labels))
+        return Embedding(Space(data.labels, scale))
 
     def shown_attributes(self) -> dict[str, Any]:
         return super().shown_attributes() | {"normalize_constant_": self.model_.space.scale}

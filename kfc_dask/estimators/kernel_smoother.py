@@ -8,15 +8,15 @@ from kfc_dask.arrays.numbers import advising_on_raw_tables, means_and_spreads
 from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.recipe import Material, Recipe, recipe_of
+from kfc_dask.fitting.recipe import EmbeddingData, Recipe, recipe_of
 from kfc_dask.smoother.embedding import Embedding, InputSpace, Projection
 from kfc_dask.state import stored
 
 
-def _standardised(material: Material) -> Embedding:
+def _standardised(data: EmbeddingData) -> Embedding:
     with advising_on_raw_tables():
-        means, spreads = means_and_spreads(material.P, "X", material.weights)
-    return Embedding(InputSpace(material.labels), projection=Projection(means, 1 / spreads))
+        means, spreads = means_and_spreads(data.P, "X", data.weights)
+    return Embedding(InputSpace(data.labels), projection=Projection(means, 1 / spreads))
 
 
 @stored()

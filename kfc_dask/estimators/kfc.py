@@ -31,8 +31,8 @@ from kfc_dask.fitting.pools import computed_once
 from kfc_dask.fitting.split import split_rows
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
-from kfc_dask.kfc.fstep import fit_fstep, local_pool
-from kfc_dask.kfc.kstep import column_summary, fit_kstep
+from kfc_dask.kfc.clustering import column_summary, fit_kstep
+from kfc_dask.kfc.local_models import fit_fstep, local_pool
 from kfc_dask.model.model import Model
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.embedding import LabelSpace, Space

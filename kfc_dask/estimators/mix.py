@@ -11,7 +11,7 @@ from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.recipe import Candidates, Material, Recipe, check_candidates, recipe_of
+from kfc_dask.fitting.recipe import Candidates, EmbeddingData, Recipe, check_candidates, recipe_of
 from kfc_dask.model.model import Model
 from kfc_dask.smoother.embedding import Embedding, Space, scale_for
 from kfc_dask.state import stored
@@ -162,12 +162,12 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
             raise ValueError("With one_parameter=True there is no beta: give alpha_list alone.")
         return {"bandwidth": check_candidates("alpha_list", self.alpha_list)}
 
-    def _embedding(self, material: Material) -> Embedding:
-        targets, members = material.targets, len(material.labels)
+    def _embedding(self, data: EmbeddingData) -> Embedding:
+        targets, members = data.targets, len(data.labels)
         cx = scale_for(targets.largest_input, self.norm_constant_x, 5.0, members)
         cy = scale_for(targets.largest, self.norm_constant_y, 50.0, members)
-        inputs = column_labels(material.tables.whole.X, "X")
-        return Embedding(Space(material.labels, cy), Space(inputs, cx))
+        inputs = column_labels(data.tables.whole.X, "X")
+        return Embedding(Space(data.labels, cy), Space(inputs, cx))
 
     def shown_attributes(self) -> dict[str, Any]:
         shown, smoother = super().shown_attributes(), self.model_.smoother

@@ -15,8 +15,6 @@ from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cobra.fit import fit_smoothing
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.engines.block_trees import BlockTreeEngine
-from kfc_dask.engines.tree.engine import TreeEngine
 from kfc_dask.estimators.base import Estimator, Fitter, copy_of, set_attributes
 from kfc_dask.estimators.methods import KernelMethods
 from kfc_dask.fitting.data import FitData, flattened
@@ -253,7 +251,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
     def shown_attributes(self) -> dict[str, Any]:
         model, smoother = self.model_, self.model_.smoother
         engine = smoother.engine
-        tree = engine if isinstance(engine, TreeEngine | BlockTreeEngine) else None
+        tree: Any = engine if hasattr(engine, "rms_error") else None
         learned = smoother.aggregator.learned
         assert model.tuning is not None
         shown = _tuning_attributes(model.tuning) | {

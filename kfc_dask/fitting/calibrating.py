@@ -50,8 +50,8 @@ def kept_ids(part: Part, store: Any) -> Rows | None:
     return kept(part.ids.map(_numbered, part.numbers, like=like), store, "keeping the ids")
 
 
-def kept_traits(traits: Rows | None, store: Any) -> Rows | None:
-    return traits and kept(traits, store, "keeping the traits")
+def kept_spread_features(spread_features: Rows | None, store: Any) -> Rows | None:
+    return spread_features and kept(spread_features, store, "keeping the traits")
 
 
 def _inspected(block: Records, embedding: Embedding, tail: int) -> tuple[str | None, Tails | None]:
@@ -66,7 +66,7 @@ def check_rows(
     """Refuse values that are not finite, and report a regressor's wild rows and wrong units."""
     tail = trimmed_rows(len(rows)) if regression else 0
     faults, tails = zip(
-        *rows.survey(_inspected, embedding, tail, stage="checking predictions"), strict=True
+        *rows.per_block(_inspected, embedding, tail, stage="checking predictions"), strict=True
     )
     raise_first(faults)
     if regression:
@@ -102,7 +102,7 @@ def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> t
 
 @staged("summarising")
 def summarise(rows: Rows, aggregator: Aggregator, folds: int) -> Summary:
-    found = rows.survey(_summary, rows.positions(), aggregator, stage="summarising")
+    found = rows.per_block(_summary, rows.positions(), aggregator, stage="summarising")
     statistics, counts = np.zeros((folds, *found[0][1].shape[1:])), np.zeros(folds, np.int64)
     for present, totals, _ in found:
         statistics[present[:, 0]] += totals

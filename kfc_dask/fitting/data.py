@@ -17,7 +17,7 @@ from kfc_dask.arrays.ranking import hashed_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.schema.preprocessing import as_text
-from kfc_dask.smoother.calibration import Intake
+from kfc_dask.smoother.calibration import RowBookkeeping
 
 
 def _column(given: Any, name: str, tables: dict[str, Rows]) -> Rows:
@@ -53,7 +53,7 @@ def weight_column(given: Any, tables: dict[str, Rows]) -> Rows:
         given = from_memory(np.full(sum(map(len, tables.values())), given))
     rows = _column(given, "sample_weight", tables)
     rows = rows.map(as_numbers, ["sample_weight"], like=np.empty(0))
-    raise_first(rows.survey(_weight_fault, rows.positions(), stage="checking weights"))
+    raise_first(rows.per_block(_weight_fault, rows.positions(), stage="checking weights"))
     return rows
 
 
@@ -61,7 +61,7 @@ def group_column(given: Any, tables: dict[str, Rows]) -> Rows:
     """The labels' hashes."""
     rows = _column(given, "groups", tables)
     if rows.like.dtype.kind not in "iub":
-        faults = rows.survey(_missing_fault, rows.positions(), "groups", stage="checking groups")
+        faults = rows.per_block(_missing_fault, rows.positions(), "groups", stage="checking groups")
         raise_first(faults)
     return rows.map(hashed_labels, like=np.empty(0, np.uint64))
 
@@ -103,7 +103,7 @@ class Tables:
     split_ratio: float = 0.5
     overlap: float = 0.0
     costly: bool = False
-    intake: Intake = field(default_factory=lambda: Intake(0))
+    bookkeeping: RowBookkeeping = field(default_factory=lambda: RowBookkeeping(0))
 
     def with_parts(self, change: Callable[[Part], Part]) -> "Tables":
         calibration = self.calibration and change(self.calibration)
@@ -167,11 +167,11 @@ class FitData:
             calibration = Part(X_l, y_l, X_l.positions())
         shares = self.split_ratio, self.overlap
         costly = dask.is_dask_collection(self.X)
-        intake = Intake(
+        bookkeeping = RowBookkeeping(
             self.total or len((calibration or whole).X), grouped=self.groups is not None
         )
         parts = self._with_columns(whole, calibration)
-        return Tables(*parts, bool(self.as_predictions), *shares, costly, intake)
+        return Tables(*parts, bool(self.as_predictions), *shares, costly, bookkeeping)
 
     def _with_columns(self, whole: Part, calibration: Part | None) -> tuple[Part, Part | None]:
         """With X_l, weights and groups go on from X's rows to its rows. Ids are its alone."""

@@ -121,7 +121,7 @@ _NEAR, _FAR = 32, 64
 _BY_CHANCE, _MANY = 1e-3, 0.2
 
 
-def twin_share(X: np.ndarray, y: np.ndarray) -> float:
+def duplicate_share(X: np.ndarray, y: np.ndarray) -> float:
     """The share of rows with a twin, or 0 if the twins' targets agree no better than others'."""
     X = (X - X.mean(axis=0)) / np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
     probes = np.linspace(0, len(X) - 1, _PROBES).astype(np.intp)
@@ -146,14 +146,14 @@ def _numbers(block: Block) -> np.ndarray:
     return np.nan_to_num(frame.to_numpy(np.float64, na_value=0.0), posinf=0.0, neginf=0.0)
 
 
-def warn_of_twins(X: Rows, y: Rows) -> None:
+def warn_of_duplicates(X: Rows, y: Rows) -> None:
     """From the numeric columns of the first rows, so that the cost does not grow with the table."""
     count = min(len(X), _MOST_ROWS, max(_MOST_CELLS // X.width, _FEWEST_COMPARED_ROWS))
     if count < _FEWEST_COMPARED_ROWS:
         return
     block, targets = (rows.window(0, count).gather("looking for twins") for rows in (X, y))
     with np.errstate(all="ignore"):
-        share = twin_share(numbers, targets) if (numbers := _numbers(block)).size else 0.0
+        share = duplicate_share(numbers, targets) if (numbers := _numbers(block)).size else 0.0
     if share >= _MANY:
         warnings.warn(
             f"About {share:.0%} of the calibration rows have a twin or near-twin with a similar "

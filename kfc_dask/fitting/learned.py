@@ -20,11 +20,11 @@ from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.io.store.scratch import Scratch
-from kfc_dask.metric.learning import Freedom, MetricSearch, fine_scales
-from kfc_dask.metric.neighbors import Sight
+from kfc_dask.metric.learning import Learnable, MetricSearch, fine_scales
+from kfc_dask.metric.neighbors import Visibility
 from kfc_dask.metric.objective import Objective
 from kfc_dask.smoother.embedding import Embedding, LearnedMetric
-from kfc_dask.smoother.traits import Traits
+from kfc_dask.smoother.spread_features import SpreadFeatures
 from kfc_dask.tuning.folds import Folds
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 8_000_000, 200_000
@@ -99,7 +99,7 @@ def learn_embedding(
     if residual and not classes and P.shape[1] <= 16:
         slopes[split:] = _SLOPE_STEP * (truth - base).std()
     learns = residual and not recipe.metric_keeps_prior
-    freedom = Freedom(getattr(recipe.aggregator, "prior", 0.0), learns, residual, slopes)
+    learnable = Learnable(getattr(recipe.aggregator, "prior", 0.0), learns, residual, slopes)
 
     z, ranks = (sample.points - centre) / spreads, shuffled_ranks(rows, recipe.seed, "metric")
     # In the shuffle's order, so that equal values do not stand in the file's.
@@ -114,13 +114,13 @@ def learn_embedding(
         shuffled.scheduled() if active_client() else shuffled, "learning the metric"
     )
     with one_blas_thread:  # so that the sums, and with them every step, are the same anywhere
-        sight = Sight(recipe.ordered, folds.splits if folds.own else None)
-        search = MetricSearch(shuffled, objective, freedom, recipe.seed, sight)
+        visibility = Visibility(recipe.ordered, folds.splits if folds.own else None)
+        search = MetricSearch(shuffled, objective, learnable, recipe.seed, visibility)
         held = search.held
         best = search.run(recipe.metric, effort, fine)
 
     matrix = best.whole_matrix(z)
-    metric, found = LearnedMetric(centre, spreads, matrix, best.kind, names), best.smoothing
+    metric, found = LearnedMetric(centre, spreads, matrix, best.kind, names), best.local_fit
     aggregator, guesses, alone = recipe.aggregator, best.guesses, stack
     if residual:
         aggregator = LocalCorrection(aggregator.min_weight, prior=found.prior, gain=found.gain)
@@ -129,8 +129,12 @@ def learn_embedding(
     elif residual:  # the slopes join the stack, which has the same centre
         slopes[:], slopes[best.columns] = 0.0, found.slopes[:, 0]
         stack = replace(stack, coefficients=stack.coefficients + (slopes / spreads)[split:])
-    traits = None if classes else Traits.fitted(sample, split, centre, spreads, matrix)
-    embedding = replace(plain, projection=metric, stack=stack if residual else None, traits=traits)
+    spread_features = (
+        None if classes else SpreadFeatures.fitted(sample, split, centre, spreads, matrix)
+    )
+    embedding = replace(
+        plain, projection=metric, stack=stack if residual else None, spread_features=spread_features
+    )
     held = replace(held, points=held.points * spreads + centre)
     score = float(search.losses(guesses).mean())
     return Learned(embedding, aggregator, score, alone, held, (held.base, guesses))

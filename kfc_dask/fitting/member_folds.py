@@ -47,7 +47,7 @@ class MemberFolds:
         ranking.require(FOLDS, f"a pool of {FOLDS} folds")
         firsts, unseen = np.empty(0, np.int64), min(int(_UNSEEN_SHARE * len(y)), _MOST_UNSEEN)
         if classifier:
-            found = pd.concat(y.survey(_first_of_each_class, ranks, stage="sampling"))
+            found = pd.concat(y.per_block(_first_of_each_class, ranks, stage="sampling"))
             found = _first_of_each_class(found["code"].to_numpy(), found["rank"].to_numpy())
             firsts = found.sort_values(["code", "rank"])["rank"].to_numpy()
         if ranking.ordered:

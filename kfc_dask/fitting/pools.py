@@ -114,6 +114,8 @@ def best_meta_learner(
     split = split_rows(Tables(part), seed, cross_fit=folds)
     pool, guesses = pool_and_predictions(recipe, split, None, seed, scratch, folds)
     assert pool is not None
-    errors = np.sum(guesses.survey(_squared_errors, part.y, part.weights, stage="scoring"), axis=0)
+    errors = np.sum(
+        guesses.per_block(_squared_errors, part.y, part.weights, stage="scoring"), axis=0
+    )
     name = list(pool.members)[winner(errors)]
     return MetaLearner(Pool({name: pool.members[name]}, {name: pool.train_rows[name]}))

@@ -45,7 +45,7 @@ _USUAL = {
 
 
 @dataclass(frozen=True)
-class Material:
+class EmbeddingData:
     """What an embedding is fitted from. P is the calibration rows' predictions, still lazy."""
 
     tables: Tables
@@ -169,7 +169,7 @@ def _check_learnable(
 
 def recipe_of(
     estimator: Any,
-    fit_embedding: Callable[[Material], Embedding] | None,
+    fit_embedding: Callable[[EmbeddingData], Embedding] | None,
     default_pool: Sequence[Any] = (),
     candidates: Candidates | None = None,
     soft: bool = False,

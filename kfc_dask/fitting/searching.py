@@ -43,7 +43,7 @@ def with_safe_precision(smoother: Smoother) -> Smoother:
     if weighting.dtype == "float64":
         return smoother
     lows, highs, values = zip(
-        *rows.survey(_extremes, smoother.aggregator, stage="checking precision"), strict=True
+        *rows.per_block(_extremes, smoother.aggregator, stage="checking precision"), strict=True
     )
     rounding = _COORDINATE_ERROR * (np.max(highs, axis=0) - np.min(lows, axis=0))
     blur = weighting.matrix(rounding[None], np.zeros((1, len(rounding))))[0, 0]
@@ -137,13 +137,13 @@ def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
 
 
 def _measured(smoother: Smoother, tree: TreeEngine, sample: Records, squared_error: float) -> Any:
-    rows, terms = smoother.calibration.rows, smoother.holdout.terms(smoother.aggregator)
-    terms = replace(terms, splits=terms.splits.merged(_PROBED_SPLITS))
+    rows, summands = smoother.calibration.rows, smoother.holdout.summands(smoother.aggregator)
+    summands = replace(summands, splits=summands.splits.merged(_PROBED_SPLITS))
     probes = from_memory(probe_rows(rows, sample, tree.walks.frame))
 
     def paired(exactly: bool) -> Validation:
         summation = (tree.exact() if exactly else tree).summation(rows, 0)
-        return Validation(probes, summation, terms, "auto", whole_folds=True)
+        return Validation(probes, summation, summands, "auto", whole_folds=True)
 
     return tighten(paired, tree, smoother.weighting, np.sqrt(squared_error))
 

@@ -13,7 +13,7 @@ from kfc_dask.fitting.calibrating import (
     calibration_rows,
     check_rows,
     kept_ids,
-    kept_traits,
+    kept_spread_features,
     summarise,
 )
 from kfc_dask.fitting.data import Part
@@ -24,7 +24,7 @@ from kfc_dask.io.store.records import StoredRecords
 from kfc_dask.io.store.scratch import Scratch, kept
 from kfc_dask.model.model import Model
 from kfc_dask.pool.members import Pool
-from kfc_dask.smoother.calibration import CalibrationSet, Intake
+from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping
 from kfc_dask.smoother.embedding import CodedSpace, Embedding
 from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.tuning.folds import Folds
@@ -53,9 +53,9 @@ class Calibrating:
         part, folds = self.part.subset(chosen), self.folds.subset(chosen)
         return replace(self, part=part, P=chosen.of(self.P), y=chosen.of(self.y), folds=folds)
 
-    def intake(self, given: Intake) -> Intake:
+    def bookkeeping(self, given: RowBookkeeping) -> RowBookkeeping:
         classes = self.classes if given.classes is None else given.classes
-        return replace(given, classes=classes, dealer=self.folds.dealer)
+        return replace(given, classes=classes, group_ranks=self.folds.group_ranks)
 
     def column_names(self, embedding: Embedding) -> list[str]:
         """Of the inputs and the predictions side by side, as users know them."""
@@ -92,9 +92,11 @@ def fit_smoother(
         learned = _learn(recipe, data, embedding, effort, scratch)
         embedding, aggregator = learned.embedding, learned.aggregator
     rows = kept(data.rows(embedding), recipe.store, "calibrating")
-    traits = kept_traits(embedding.traits_of(data.part.X, data.P), recipe.store)
+    spread_features = kept_spread_features(
+        embedding.spread_features_of(data.part.X, data.P), recipe.store
+    )
     scratch.last_as_long_as(rows)
-    scratch.last_as_long_as(traits or rows)
+    scratch.last_as_long_as(spread_features or rows)
     if not learned:
         stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
         check_rows(rows, embedding, classes is None, stacked, rescaled)
@@ -107,7 +109,7 @@ def fit_smoother(
     splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
-        CalibrationSet.of(rows, kept_ids(data.part, recipe.store), traits),
+        CalibrationSet.of(rows, kept_ids(data.part, recipe.store), spread_features),
         replace(recipe.weighting, split=embedding.split),
         aggregator.learn(statistics.sum(axis=0)),
         HoldOut(recipe.seed, statistics, recipe.max_validation_rows, splits),

@@ -48,7 +48,7 @@ def _ends(labels: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def _class_ends(y: Rows, ranks: Rows) -> list[np.ndarray]:
     """The rank of each class's first row in the shuffle, and of its last."""
-    found = y.survey(_ends, ranks, stage="sampling")
+    found = y.per_block(_ends, ranks, stage="sampling")
     labels, places = (np.concatenate(part) for part in zip(*found, strict=True))
     return [places[lowest_ranks(labels, sign * places)] for sign in (1, -1)]
 

@@ -11,7 +11,7 @@ from kfc_dask.arrays.numbers import advising_on_raw_tables, as_numbers, largest_
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.fitting.data import Part, Tables
-from kfc_dask.smoother.calibration import Intake
+from kfc_dask.smoother.calibration import RowBookkeeping
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def _logarithms(y: np.ndarray, numbers: np.ndarray, offset: float) -> np.ndarray
 
 def log_offset(y: Rows) -> float:
     """0 for a positive target, and 1 for one that has zeros."""
-    return float(min(y.survey(np.min, stage="checking y")) <= 0)
+    return float(min(y.per_block(np.min, stage="checking y")) <= 0)
 
 
 def logged(part: Part, offset: float | None) -> Part:
@@ -79,7 +79,7 @@ def _class_weights(tables: Tables, class_weight: Any) -> tuple[np.ndarray, np.nd
     parts = tables.parts.values()
     classes = find_classes([part.y for part in parts])
     totals = sum(
-        sum(part.y.survey(_class_totals, part.weights, classes, stage="checking y"))
+        sum(part.y.per_block(_class_totals, part.weights, classes, stage="checking y"))
         for part in parts
     )
     factors = compute_class_weight(class_weight, classes=classes, y=classes, sample_weight=totals)
@@ -97,10 +97,10 @@ def _present(part: Part) -> Part:
     return part.subset(present)
 
 
-def _times_classes(part: Part, intake: Intake) -> Part:
-    if intake.class_weights is None:
+def _times_classes(part: Part, bookkeeping: RowBookkeeping) -> Part:
+    if bookkeeping.class_weights is None:
         return part
-    how = part.weights, intake.classes, intake.class_weights
+    how = part.weights, bookkeeping.classes, bookkeeping.class_weights
     return _present(replace(part, weights=part.y.map(_by_class, *how, like=np.empty(0))))
 
 
@@ -116,17 +116,17 @@ def _range_and_share(weights: np.ndarray, rows: int) -> tuple[float, float, floa
 
 def weighted(tables: Tables, class_weight: Any = None) -> Tables:
     """The data of a fit. Weights that are all equal are none."""
-    tables, intake = tables.with_parts(_present), tables.intake
+    tables, bookkeeping = tables.with_parts(_present), tables.bookkeeping
     if class_weight is not None:
         classes, factors = _class_weights(tables, class_weight)
-        intake = replace(intake, classes=classes, class_weights=factors)
-        tables = tables.with_parts(lambda part: _times_classes(part, intake))
+        bookkeeping = replace(bookkeeping, classes=classes, class_weights=factors)
+        tables = tables.with_parts(lambda part: _times_classes(part, bookkeeping))
     columns = [part.weights for part in tables.parts.values() if part.weights is not None]
     if not columns:
         return tables
     rows, stage = sum(map(len, columns)), "checking weights"
     found = [
-        each for column in columns for each in column.survey(_range_and_share, rows, stage=stage)
+        each for column in columns for each in column.per_block(_range_and_share, rows, stage=stage)
     ]
     lows, highs, shares = np.array(found).T
     equal = lows.min() == highs.max()
@@ -134,9 +134,9 @@ def weighted(tables: Tables, class_weight: Any = None) -> Tables:
     tables = tables.with_parts(
         lambda part: replace(part, weights=None) if equal else _in_units(part, unit)
     )
-    return replace(tables, intake=replace(intake, weight_unit=unit))
+    return replace(tables, bookkeeping=replace(bookkeeping, weight_unit=unit))
 
 
-def weighted_like(part: Part, intake: Intake) -> Part:
+def weighted_like(part: Part, bookkeeping: RowBookkeeping) -> Part:
     """The rows of an update, on the scale of the fit's. Without weights each has weight one."""
-    return _in_units(_times_classes(_present(part), intake), intake.weight_unit)
+    return _in_units(_times_classes(_present(part), bookkeeping), bookkeeping.weight_unit)

@@ -17,7 +17,7 @@ from kfc_dask.fitting.calibrating import (
     calibration_rows,
     check_rows,
     kept_ids,
-    kept_traits,
+    kept_spread_features,
     summarise,
 )
 from kfc_dask.fitting.data import Part, Tables
@@ -26,7 +26,7 @@ from kfc_dask.fitting.searching import tune, with_safe_precision
 from kfc_dask.fitting.targets import Targets, weighted_like
 from kfc_dask.io.store.scratch import kept
 from kfc_dask.model.model import Model
-from kfc_dask.smoother.calibration import Intake, Recoding, Segment
+from kfc_dask.smoother.calibration import Recoding, RowBookkeeping, Segment
 from kfc_dask.smoother.embedding import LabelSpace, LearnedMetric
 from kfc_dask.smoother.smoother import Deferred, Smoother
 
@@ -90,24 +90,28 @@ def _recounted(smoother: Smoother) -> Smoother:
     return replace(smoother, holdout=replace(holdout, statistics=found.statistics, splits=splits))
 
 
-def _new_folds(smoother: Smoother, part: Part, intake: Intake) -> tuple[Rows, int]:
+def _new_folds(smoother: Smoother, part: Part, bookkeeping: RowBookkeeping) -> tuple[Rows, int]:
     """The new rows' folds, and how many folds there are then."""
     splits, seed = smoother.holdout.splits, smoother.holdout.seed
     count, numbers = len(splits.counts), part.numbers
     if part.groups is not None and not splits.ordered:
-        dealer = intake.dealer or GroupRanks(seed, np.empty(0, np.uint64), np.empty(0, np.int64))
-        return part.groups.map(dealer.__call__, like=numbers.like).map(np.remainder, count), count
+        group_ranks = bookkeeping.group_ranks or GroupRanks(
+            seed, np.empty(0, np.uint64), np.empty(0, np.int64)
+        )
+        return part.groups.map(group_ranks.__call__, like=numbers.like).map(
+            np.remainder, count
+        ), count
     if splits.roles is not None:  # the splitter is not asked again, so they join its latest rows
         return numbers.map(np.full_like, int(_last_row(smoother).fold[0])), count
     if splits.ordered:
         count += bool(splits.counts[-1] >= _FEWEST_IN_A_PERIOD)
         return numbers.map(np.full_like, count - 1), count
-    ranks = shuffled_ranks(numbers, seed, f"folds from {intake.rows}")
-    return ranks.map(np.add, intake.rows).map(np.remainder, count), count
+    ranks = shuffled_ranks(numbers, seed, f"folds from {bookkeeping.rows}")
+    return ranks.map(np.add, bookkeeping.rows).map(np.remainder, count), count
 
 
 def _embedded(
-    model: Model, part: Part, given_P: bool, intake: Intake
+    model: Model, part: Part, given_P: bool, bookkeeping: RowBookkeeping
 ) -> tuple[Model, Part, Segment, int]:
     """The model with any new labels, and the part's rows that calibrate, as ``Records``."""
     queries = model.queries(part.X, part.P if given_P else None)
@@ -119,20 +123,22 @@ def _embedded(
         else finite_rows(part.y, "y")
     )
     points = smoother.embedding.transform(queries.inputs, P, P.positions())
-    traits = smoother.embedding.traits_of(queries.inputs, P)
+    spread_features = smoother.embedding.spread_features_of(queries.inputs, P)
     if queries.blank is not None:
         present = Subset.where(queries.blank.map(np.logical_not))
         if not sum(present.counts):
             raise ValueError("No row has any prediction: there is nothing to add.")
         part, y, points = part.subset(present), present.of(y), present.of(points)
-        traits = traits and present.of(traits)
-    folds, count = _new_folds(smoother, part, intake)
-    rows = calibration_rows(points, y, folds.with_sizes(points.sizes), _renumbered(part, intake))
-    return model, part, Segment(rows, traits=traits), count
+        spread_features = spread_features and present.of(spread_features)
+    folds, count = _new_folds(smoother, part, bookkeeping)
+    rows = calibration_rows(
+        points, y, folds.with_sizes(points.sizes), _renumbered(part, bookkeeping)
+    )
+    return model, part, Segment(rows, spread_features=spread_features), count
 
 
-def _renumbered(part: Part, intake: Intake) -> Part:
-    return replace(part, numbers=part.numbers.map(np.add, intake.rows))
+def _renumbered(part: Part, bookkeeping: RowBookkeeping) -> Part:
+    return replace(part, numbers=part.numbers.map(np.add, bookkeeping.rows))
 
 
 def _with_rows(
@@ -161,7 +167,7 @@ def _with_rows(
 
 
 def _retuned(model: Model, recipe: Recipe) -> Model:
-    model = replace(model, combiner=replace(model.smoother, trait_metric=Deferred()))
+    model = replace(model, combiner=replace(model.smoother, spread_metric=Deferred()))
     smoother, metric = model.smoother, model.smoother.embedding.projection
     if isinstance(metric, LearnedMetric) and metric.kind == "none":
         return model
@@ -183,27 +189,29 @@ def update_model(
     model: Model, tables: Tables, keep_last: int | None, store: Any, retuning: Recipe | None
 ) -> Model:
     """Members, scaling and metric stay. Intervals are calibrated again at their first use."""
-    part, intake, before = tables.whole, model.intake, model.classes
-    if intake is None:  # format 1 knows neither the next row's number nor its folds' sizes
-        intake = Intake(int(_last_row(model.smoother).number[0]) + 1, classes=model.classes)
+    part, bookkeeping, before = tables.whole, model.bookkeeping, model.classes
+    if bookkeeping is None:  # format 1 knows neither the next row's number nor its folds' sizes
+        bookkeeping = RowBookkeeping(
+            int(_last_row(model.smoother).number[0]) + 1, classes=model.classes
+        )
         model = replace(model, combiner=_recounted(model.smoother))
-    if intake.grouped and part.groups is None and not model.smoother.holdout.splits.ordered:
+    if bookkeeping.grouped and part.groups is None and not model.smoother.holdout.splits.ordered:
         raise ValueError("This model was fitted with groups: pass the new rows' groups too.")
     if model.needs_P and part.P is None:
         raise ValueError("This model was fitted with pred_features: pass the new rows' too.")
     model, part, new, folds = _embedded(
-        model, weighted_like(part, intake), part.P is not None, intake
+        model, weighted_like(part, bookkeeping), part.P is not None, bookkeeping
     )
     smoother = model.smoother if model.classes is before else _recounted(model.smoother)
     rows, embedding = kept(new.rows, store, "calibrating"), smoother.embedding
     if model.classes is None and not isinstance(embedding.projection, LearnedMetric):
         stacked = isinstance(smoother.aggregator, ResidualMean)
         check_rows(rows, embedding, True, stacked, rescaled=True)
-    ids = kept_ids(_renumbered(part, intake), store)
-    segment = Segment(rows, ids, traits=kept_traits(new.traits, store))
+    ids = kept_ids(_renumbered(part, bookkeeping), store)
+    segment = Segment(rows, ids, spread_features=kept_spread_features(new.spread_features, store))
     smoother, checksums = _with_rows(smoother, segment, folds, keep_last)
-    intake = replace(intake, rows=intake.rows + tables.intake.rows)
-    model = replace(model, combiner=smoother, intake=intake)
+    bookkeeping = replace(bookkeeping, rows=bookkeeping.rows + tables.bookkeeping.rows)
+    model = replace(model, combiner=smoother, bookkeeping=bookkeeping)
     model = (
         _retuned(model, retuning)
         if retuning

@@ -13,8 +13,8 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.checkpoints import staged
-from kfc_dask.metric.neighbors import Batch, Sight, fetch, find_batch
-from kfc_dask.metric.objective import Adam, Objective, Parameters, Smoothing
+from kfc_dask.metric.neighbors import Batch, Visibility, fetch, find_batch
+from kfc_dask.metric.objective import Adam, LocalFit, Objective, Parameters
 
 _LAGS = 2 ** np.arange(12)
 # A covariance counts as found beyond this many standard errors.
@@ -80,7 +80,7 @@ _NO_MIX = np.empty((0, 0))
 
 
 @dataclass(frozen=True)
-class Freedom:
+class Learnable:
     """What is learned beside the matrix, and from where.
 
     ``slopes`` marks the columns whose linear effect is learned, in steps of that size.
@@ -93,18 +93,18 @@ class Freedom:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Candidate:
     """A smoothing on some ``columns`` of z, and the held-out rows' estimates and losses by it."""
 
     kind: str
-    smoothing: Smoothing
+    local_fit: LocalFit
     columns: np.ndarray
     guesses: np.ndarray
     losses: np.ndarray
 
     def whole_matrix(self, z: np.ndarray) -> np.ndarray:
         """A over all columns of z, without the directions that do not matter."""
-        matrix, used = self.smoothing.matrix, z[:, self.columns]
+        matrix, used = self.local_fit.matrix, z[:, self.columns]
         if matrix.ndim == 1:
             matrix = np.diag(matrix)
         elif self.kind == "full":
@@ -143,12 +143,17 @@ class MetricSearch:
         self,
         rows: Rows,
         objective: Objective,
-        freedom: Freedom,
+        learnable: Learnable,
         seed: int,
-        sight: Sight,
+        visibility: Visibility,
         reserved: int = 0,
     ) -> None:
-        self.rows, self.objective, self.freedom, self.sight = rows, objective, freedom, sight
+        self.rows, self.objective, self.learnable, self.visibility = (
+            rows,
+            objective,
+            learnable,
+            visibility,
+        )
         count = max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)
         if rows.like.group is None:
             self.held, self.first_trained = fetch(rows, np.arange(count)), max(count, reserved)
@@ -158,12 +163,12 @@ class MetricSearch:
         self.outputs = objective.truth(self.held).shape[1]
         self.columns, self.rounds, self.rng = np.arange(rows.width), 0, np.random.default_rng(seed)
 
-    def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Checkpoint:
+    def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Candidate:
         """The best smoothing of this kind. A start gets ``effort`` rounds, the best one more."""
         starts = self._starts(fine)
         with Steps("learning the metric", (len(starts) + 4) * effort) as self.progress:
             ends = [self._descend(start, effort, 0.2)[-1] for start in starts]
-            found = [self._checkpoint(end) for end in ends]
+            found = [self._candidate(end) for end in ends]
             scores = [each.losses.mean() for each in found]
             # At the least effort, a search whose every start does harm is given up.
             if kind == "auto" and effort == 1 and min(scores) >= self.none().losses.mean():
@@ -173,16 +178,16 @@ class MetricSearch:
             if kind != "diagonal":
                 at = replace(at, mix=np.eye(len(self.columns)))
             later = list(
-                map(self._checkpoint, self._descend(at, 4 * effort, 0.06)[effort - 1 :: effort])
+                map(self._candidate, self._descend(at, 4 * effort, 0.06)[effort - 1 :: effort])
             )
         best = min(later if kind == "full" else found + later, key=lambda each: each.losses.mean())
         return best if kind != "auto" or self._beats_none(best) else self.none()
 
-    def none(self) -> Checkpoint:
+    def none(self) -> Candidate:
         """No local correction: the base alone."""
         width, held = len(self.columns), self.held
-        smoothing = Smoothing(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, self.outputs)))
-        return Checkpoint("none", smoothing, self.columns, held.base, self.losses(held.base))
+        local_fit = LocalFit(np.zeros((1, width)), 1.0, 0.0, np.zeros((width, self.outputs)))
+        return Candidate("none", local_fit, self.columns, held.base, self.losses(held.base))
 
     def losses(self, guesses: np.ndarray) -> np.ndarray:
         """The held-out rows' losses, scaled so that their mean is the weighted one."""
@@ -190,9 +195,9 @@ class MetricSearch:
         return self.objective.losses(self.objective.truth(self.held), guesses) * weights
 
     def _batch(self, queries: Records, matrix: np.ndarray, offset: int) -> Batch:
-        return find_batch(self.rows, queries, matrix, offset, self.sight)
+        return find_batch(self.rows, queries, matrix, offset, self.visibility)
 
-    def _beats_none(self, best: Checkpoint) -> bool:
+    def _beats_none(self, best: Candidate) -> bool:
         """By over half a standard error, since the best of several checkpoints is partly luck."""
         gains = self.none().losses - best.losses
         if self.held.group is not None:  # a group's rows are lucky together
@@ -202,7 +207,7 @@ class MetricSearch:
     @staged("starts")
     def _starts(self, fine: np.ndarray | None) -> list[Parameters]:
         """A broad kernel, a narrow one, and any that is ``fine`` in single columns."""
-        broad, free = broad_scales(self.held.points), self.freedom
+        broad, free = broad_scales(self.held.points), self.learnable
         batch = self._batch(self.held[:_STEP_ROWS], broad, 0)
         u = self.objective.distances(broad, batch)
         nearest = np.where((batch.counts > 0) & (u > 0), u, np.inf).min(axis=1)
@@ -220,7 +225,9 @@ class MetricSearch:
         if len(self.columns) <= MOST_COLUMNS:
             return at
         spreads = typical_gaps(self.held.points)
-        merit = np.where(self.freedom.slopes > 0, np.inf, np.exp(at.log_scales) * np.sqrt(spreads))
+        merit = np.where(
+            self.learnable.slopes > 0, np.inf, np.exp(at.log_scales) * np.sqrt(spreads)
+        )
         self.columns = np.sort(np.argsort(-merit, kind="stable")[:MOST_COLUMNS])
         self.held, like = (_of_columns(each, self.columns) for each in (self.held, self.rows.like))
         self.rows = self.rows.map(_of_columns, self.columns, like=like)
@@ -228,7 +235,7 @@ class MetricSearch:
 
     def _descend(self, start: Parameters, rounds: int, rate: float) -> list[Parameters]:
         """The parameters after each round."""
-        free, first, total = self.freedom, self.first_trained, len(self.rows)
+        free, first, total = self.learnable, self.first_trained, len(self.rows)
         rates = Parameters(
             np.array(rate),
             np.array(rate * free.learns_prior),
@@ -253,17 +260,17 @@ class MetricSearch:
     @staged("round")
     def _round(self, adam: Adam, ranks: np.ndarray, offset: int) -> Adam:
         queries = _of_groups(fetch(self.rows, ranks), held_out=False)
-        batch = self._batch(queries, adam.at.smoothing().matrix, offset)
+        batch = self._batch(queries, adam.at.local_fit().matrix, offset)
         count = -(-len(queries) // _STEP_ROWS)
         parts = [batch.part(slice(i, None, count)) for i in range(count)]
         for step in range(_STEPS_A_ROUND):
-            adam.step(self.objective.with_gradient(adam.at.smoothing(), parts[step % count])[1])
+            adam.step(self.objective.with_gradient(adam.at.local_fit(), parts[step % count])[1])
         return adam
 
     @staged("held out")
-    def _checkpoint(self, at: Parameters) -> Checkpoint:
-        smoothing = at.smoothing()
-        batch = self._batch(self.held, smoothing.matrix, len(self.held))
-        guesses = self.objective.guesses(smoothing, batch)
+    def _candidate(self, at: Parameters) -> Candidate:
+        local_fit = at.local_fit()
+        batch = self._batch(self.held, local_fit.matrix, len(self.held))
+        guesses = self.objective.guesses(local_fit, batch)
         kind = "full" if at.mix.size else "diagonal"
-        return Checkpoint(kind, smoothing, self.columns, guesses, self.losses(guesses))
+        return Candidate(kind, local_fit, self.columns, guesses, self.losses(guesses))

@@ -44,7 +44,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sight:
+class Visibility:
     """Which rows may not be a row's neighbours, beside itself and its own group.
 
     ``ordered`` groups are periods, and hide the later ones too. The user's ``splits`` hide folds.
@@ -69,7 +69,7 @@ def _with_ranks(block: Records, ranks: np.ndarray) -> Records:
 
 def fetch(rows: Rows, ranks: np.ndarray) -> Records:
     """The rows of these distinct ranks, in rising order."""
-    found = concatenate(*rows.survey(_with_ranks, np.sort(ranks), stage=_STAGE))
+    found = concatenate(*rows.per_block(_with_ranks, np.sort(ranks), stage=_STAGE))
     return found[np.argsort(found.number)]
 
 
@@ -105,7 +105,11 @@ def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def find_batch(
-    rows: Rows, queries: Records, matrix: np.ndarray, offset: int, sight: Sight | None = None
+    rows: Rows,
+    queries: Records,
+    matrix: np.ndarray,
+    offset: int,
+    visibility: Visibility | None = None,
 ) -> Batch:
     """The queries, which are among the rows, with the neighbours that they may see."""
     total, sizes = len(rows), [len(rows)]
@@ -126,7 +130,7 @@ def find_batch(
     others, needed = pd.factorize(np.column_stack([queries.number, ranks]).ravel(), sort=True)
     found, others = fetch(rows, needed), others.reshape(len(queries), -1)
     own, others = others[:, 0].copy(), others[:, 1:].copy()
-    counts[(sight or Sight()).hides(found, own, others)] = 0.0
+    counts[(visibility or Visibility()).hides(found, own, others)] = 0.0
     return Batch(
         found, own, others, counts if found.weight is None else counts * found.weight[others]
     )

@@ -12,7 +12,7 @@ from kfc_dask.metric.neighbors import Batch, project
 
 
 @dataclass(frozen=True)
-class Smoothing:
+class LocalFit:
     """The estimate base + z . slopes + gain x sum(w x residual) / (sum(w) + prior).
 
     The weight is w = K(|matrix (z - z')|), and a residual is what the first two terms leave.
@@ -68,7 +68,7 @@ class Objective:
         return pair_distances(_projected(batch, matrix), batch.own, batch.others)
 
     def _shares(
-        self, at: Smoothing, u: np.ndarray, counts: np.ndarray
+        self, at: LocalFit, u: np.ndarray, counts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each neighbour's share of the weight, and the prior's."""
         # Relative to the largest weight, so that none underflows.
@@ -79,7 +79,7 @@ class Objective:
         divisor = np.maximum(weights.sum(axis=1, keepdims=True) + prior, 1e-300)
         return weights / divisor, prior / divisor
 
-    def guesses(self, at: Smoothing, batch: Batch) -> np.ndarray:
+    def guesses(self, at: LocalFit, batch: Batch) -> np.ndarray:
         base, (shares, _) = (
             at.base(batch.rows),
             self._shares(at, self.distances(at.matrix, batch), batch.counts),
@@ -87,7 +87,7 @@ class Objective:
         local = pair_sums(shares, batch.others, self.truth(batch.rows) - base)
         return base[batch.own] + at.gain * local
 
-    def with_gradient(self, at: Smoothing, batch: Batch) -> tuple[float, Smoothing]:
+    def with_gradient(self, at: LocalFit, batch: Batch) -> tuple[float, LocalFit]:
         """The mean loss, and its derivatives; that for the prior is by its logarithm."""
         rows, own, others = batch.rows, batch.own, batch.others
         points, truth, base = _projected(batch, at.matrix), self.truth(rows), at.base(rows)
@@ -112,9 +112,7 @@ class Objective:
         )
         by_slopes = (rows.points[own] - at.gain * pair_sums(shares, others, rows.points)).T @ pull
         by_prior = -at.gain * float((by_mean * prior_share).sum())
-        gradient = Smoothing(
-            by_matrix.astype(np.float64), by_prior, float(by_mean.sum()), by_slopes
-        )
+        gradient = LocalFit(by_matrix.astype(np.float64), by_prior, float(by_mean.sum()), by_slopes)
         return float((self.losses(truth[own], guess) * counts).mean()) / self.unit, gradient
 
 
@@ -136,12 +134,12 @@ class Parameters:
     slopes: np.ndarray
     mix: np.ndarray
 
-    def smoothing(self) -> Smoothing:
+    def local_fit(self) -> LocalFit:
         scales = np.exp(self.log_scales)
         matrix = self.mix * scales if self.mix.size else scales
-        return Smoothing(matrix, float(np.exp(self.log_prior)), float(self.gain), self.slopes)
+        return LocalFit(matrix, float(np.exp(self.log_prior)), float(self.gain), self.slopes)
 
-    def chained(self, by: Smoothing) -> "Parameters":
+    def chained(self, by: LocalFit) -> "Parameters":
         """The gradient by these parameters, from that by the smoothing's."""
         scales, mixed = np.exp(self.log_scales), self.mix.size > 0
         by_scales = (by.matrix * self.mix).sum(axis=0) if mixed else by.matrix
@@ -163,10 +161,10 @@ class Adam:
             name: np.zeros((2, *np.shape(value))) for name, value in vars(start).items()
         }
 
-    def step(self, by_smoothing: Smoothing) -> None:
+    def step(self, by_local_fit: LocalFit) -> None:
         self.taken += 1
         length, moved = 1 - (1 - _LAST_STEP) * self.taken / self.steps, {}
-        for name, gradient in vars(self.at.chained(by_smoothing)).items():
+        for name, gradient in vars(self.at.chained(by_local_fit)).items():
             moments = self.moments[name]
             moments[0] += (1 - _MEMORY) * (gradient - moments[0])
             moments[1] += (1 - _SQUARED_MEMORY) * (gradient**2 - moments[1])

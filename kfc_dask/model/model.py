@@ -19,13 +19,13 @@ from kfc_dask.model.frames import Wanted, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
 from kfc_dask.pool.members import Pool
 from kfc_dask.schema.coding import TableCoder
-from kfc_dask.smoother.calibration import Intake
+from kfc_dask.smoother.calibration import RowBookkeeping
 from kfc_dask.smoother.embedding import InputSpace, Space
 from kfc_dask.smoother.queries import Answers, Queries, Result
 from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.state import stored
 from kfc_dask.tuning.search import Search
-from kfc_dask.tuning.validation import Probes
+from kfc_dask.tuning.validation import RefitComparison
 from kfc_dask.uncertainty.distribution import Distribution, check_quantiles
 from kfc_dask.uncertainty.distribution_fit import distribution_of
 from kfc_dask.uncertainty.sets import least_probabilities
@@ -63,7 +63,7 @@ class Tuning:
     "P_names",
     "coder",
     "imputer",
-    "intake",
+    "bookkeeping",
     "interval_method",
 )
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class Model:
 
     Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
     finite numbers alone, and one with a ``coder`` a raw table.
-    An ``imputer`` fills gaps in P, and ``intake`` serves updates.
+    An ``imputer`` fills gaps in P, and ``bookkeeping`` serves updates.
     ``checksums`` tell this fit from others, but not from a repeat of it.
     """
 
@@ -87,7 +87,7 @@ class Model:
     P_names: list[str] | None = None
     coder: TableCoder | None = None
     imputer: Imputer | None = None
-    intake: Intake | None = None
+    bookkeeping: RowBookkeeping | None = None
     interval_method: str = "spread"
     # These belong to this process, and are not saved.
     chunks: ChunkSettings = field(default_factory=ChunkSettings)
@@ -102,8 +102,8 @@ class Model:
             raise ValueError("This model combines its predictions without calibration rows.")
         return self.combiner
 
-    def with_probes(self, probes: Probes | None) -> "Model":
-        holdout = replace(self.smoother.holdout, probes=probes)
+    def with_refit_comparison(self, comparison: RefitComparison | None) -> "Model":
+        holdout = replace(self.smoother.holdout, comparison=comparison)
         return replace(self, combiner=replace(self.smoother, holdout=holdout))
 
     def with_chunks(self, **sizes: Any) -> "Model":

@@ -33,7 +33,7 @@ def _block_triangle(P: np.ndarray, y: np.ndarray, weights: np.ndarray | None) ->
 
 def triangle(features: Rows, y: Rows, weights: Rows | None) -> np.ndarray:
     """A few rows of [P, y] with the same least squares. By QR, as the columns are nearly equal."""
-    found = features.survey(_block_triangle, y, weights, stage="fitting the combiner")
+    found = features.per_block(_block_triangle, y, weights, stage="fitting the combiner")
     return np.concatenate(found)
 
 

@@ -113,7 +113,7 @@ def _step(columns: list[Any], starts: np.ndarray, piece: int, *how: Any) -> Any:
         rows and chain([rows.window(at, min(at + piece, len(rows))) for at in starts.tolist()])
         for rows in columns
     )
-    return X.recut(len(X)).survey(Configured(_taught), y, weights, *how, stage="fitting")[0]
+    return X.recut(len(X)).per_block(Configured(_taught), y, weights, *how, stage="fitting")[0]
 
 
 def streamed(
@@ -161,7 +161,7 @@ def fit_in_place(
     weights = weights and sample_of(weights, budget, seed, "training")
     estimator, classes = clone(estimator, safe=False), None
     if classifies(estimator):
-        classes = np.unique(np.concatenate(y.survey(np.unique, stage="checking y")))
+        classes = np.unique(np.concatenate(y.per_block(np.unique, stage="checking y")))
         if len(classes) == 1:
             return DummyClassifier().fit([[0]], classes), len(X)
     try:

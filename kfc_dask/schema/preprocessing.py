@@ -130,7 +130,7 @@ class Preprocessing:
     def unseen(self, text: Rows) -> list[int]:
         """For each text column, given in order, its values that the fit's sample did not hold."""
         known = self.transformer.named_transformers_["onehotencoder"].categories_
-        return np.sum(text.survey(_count_unseen, known, stage="checking categories"), 0).tolist()
+        return np.sum(text.per_block(_count_unseen, known, stage="checking categories"), 0).tolist()
 
     def _as_declared(self, block: pd.DataFrame) -> pd.DataFrame:
         text = [name for name, kind in self.columns.items() if kind == "text"]

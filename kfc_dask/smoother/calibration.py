@@ -15,12 +15,13 @@ from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.state import stored
 
 
-@stored("rows", "weight_unit", "classes", "class_weights", "grouped", "dealer")
+@stored("rows", "weight_unit", "classes", "class_weights", "grouped", "group_ranks")
 @dataclass(frozen=True, eq=False)
-class Intake:
+class RowBookkeeping:
     """``rows`` have been numbered so far. Stored weights are the user's over ``weight_unit``.
 
-    ``classes`` are those of the fit, with their ``class_weights``. ``dealer`` gives groups folds.
+    ``classes`` are those of the fit, with their ``class_weights``.
+    ``group_ranks`` gives groups folds.
     """
 
     rows: int
@@ -28,7 +29,7 @@ class Intake:
     classes: np.ndarray | None = None
     class_weights: np.ndarray | None = None
     grouped: bool = False
-    dealer: GroupRanks | None = None
+    group_ranks: GroupRanks | None = None
 
 
 @stored("places", "count")
@@ -59,8 +60,10 @@ def _with_weights(block: Records) -> Records:
     return replace(block, weight=block.weights)
 
 
-def _with_points(block: Records, traits: Records, project: Callable[..., np.ndarray]) -> Records:
-    return replace(block, points=project(traits.points))
+def _with_points(
+    block: Records, spread_features: Records, project: Callable[..., np.ndarray]
+) -> Records:
+    return replace(block, points=project(spread_features.points))
 
 
 def _ids(block: Records, as_text: bool) -> np.ndarray:
@@ -68,20 +71,20 @@ def _ids(block: Records, as_text: bool) -> np.ndarray:
     return ids.astype(str if ids.dtype.kind in "iu" else object).astype(object) if as_text else ids
 
 
-@stored("rows", "ids", "dropped", "recoding", "traits")
+@stored("rows", "ids", "dropped", "recoding", "spread_features")
 @dataclass(frozen=True, eq=False)
 class Segment:
     """The rows of one fit or update, which never change, and how they are seen today.
 
     The first ``dropped`` no longer count. ``ids`` has the user's labels for them. Those and
-    the ``traits`` are tables of their own, so that no prediction has to read them.
+    the ``spread_features`` are tables of their own, so that no prediction has to read them.
     """
 
     rows: Rows
     ids: Rows | None = None
     dropped: int = 0
     recoding: Recoding | None = None
-    traits: Rows | None = None
+    spread_features: Rows | None = None
 
     def __len__(self) -> int:
         return len(self.rows) - self.dropped
@@ -104,9 +107,9 @@ class CalibrationSet:
 
     @classmethod
     def of(
-        cls, rows: Rows, ids: Rows | None = None, traits: Rows | None = None
+        cls, rows: Rows, ids: Rows | None = None, spread_features: Rows | None = None
     ) -> "CalibrationSet":
-        return cls((Segment(rows, ids, traits=traits),))
+        return cls((Segment(rows, ids, spread_features=spread_features),))
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))
@@ -128,7 +131,10 @@ class CalibrationSet:
     @property
     def is_on_workers(self) -> bool:
         tables = (
-            rows for each in self.segments for rows in (each.rows, each.ids, each.traits) if rows
+            rows
+            for each in self.segments
+            for rows in (each.rows, each.ids, each.spread_features)
+            if rows
         )
         return any(isinstance(rows.source, da.Array) for rows in tables)
 
@@ -146,10 +152,12 @@ class CalibrationSet:
         as_text = any(_ids(rows.like, False).dtype.kind not in "iu" for rows in tables)
         return chain([rows.converted(_ids, as_text) for rows in tables])
 
-    def on_traits(self, project: Callable[[np.ndarray], np.ndarray]) -> Rows:
+    def on_spread_features(self, project: Callable[[np.ndarray], np.ndarray]) -> Rows:
         """The rows with points that are made from their traits."""
-        traits = chain([each.left_of(each.traits) for each in self.segments if each.traits])
-        return self.rows.converted(_with_points, traits, project)
+        spread_features = chain(
+            [each.left_of(each.spread_features) for each in self.segments if each.spread_features]
+        )
+        return self.rows.converted(_with_points, spread_features, project)
 
     def appended(self, segment: Segment) -> "CalibrationSet":
         return CalibrationSet((*self.segments, segment))
@@ -163,13 +171,15 @@ class CalibrationSet:
         segments: list[Segment] = []
         for each in self.segments:
             if (wanted := min(count - sum(map(len, segments)), len(each))) > 0:
-                kept = each.traits and each.left_of(each.traits).window(0, wanted)
+                kept = each.spread_features and each.left_of(each.spread_features).window(0, wanted)
                 segments.append(
-                    Segment(each.current(self._weighted).window(0, wanted), traits=kept)
+                    Segment(each.current(self._weighted).window(0, wanted), spread_features=kept)
                 )
-        traits = [each.traits for each in segments if each.traits]
+        spread_features = [each.spread_features for each in segments if each.spread_features]
         rows = chain([each.rows for each in segments])
-        return CalibrationSet.of(rows, traits=chain(traits) if traits else None)
+        return CalibrationSet.of(
+            rows, spread_features=chain(spread_features) if spread_features else None
+        )
 
     def without_first(self, count: int) -> "CalibrationSet":
         segments = []

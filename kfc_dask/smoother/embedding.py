@@ -12,7 +12,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.registry import positive
 from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.smoother.calibration import Recoding
-from kfc_dask.smoother.traits import TraitProjection, Traits
+from kfc_dask.smoother.spread_features import SpreadFeatures, SpreadProjection
 from kfc_dask.state import stored
 
 
@@ -50,17 +50,17 @@ class InputSpace(Space):
     """The columns of X, where they stand in for predictions."""
 
 
-@stored("labels", "coder", "clocks")
+@stored("labels", "coder", "time_columns")
 @dataclass(frozen=True, eq=False)
 class CodedSpace(Space):
-    """A coded table as dense columns. Its ``clocks`` go on evenly beyond the rows of the fit."""
+    """A coded table as dense columns. ``time_columns`` go on evenly beyond the rows of the fit."""
 
     coder: Any = None
-    clocks: list[int] = field(default_factory=list)
+    time_columns: list[int] = field(default_factory=list)
 
     def __call__(self, block: Block) -> np.ndarray:
         dense = self.coder.dense(block)
-        for column in self.clocks:
+        for column in self.time_columns:
             at, median, centre, spread, *_ = self.coder.numbers[column]
             dense[:, column] = (np.nan_to_num(block[:, int(at)], nan=median) - centre) / spread
         return dense
@@ -133,22 +133,22 @@ class LearnedMetric:
         return (z - self.centre) @ (self.matrix / self.spreads).T
 
 
-@stored("predictions", "inputs", "projection", "stack", "recoding", "traits")
+@stored("predictions", "inputs", "projection", "stack", "recoding", "spread_features")
 @dataclass(frozen=True)
 class Embedding:
     """A row's point: its scaled inputs, if they count, and predictions, maybe projected.
 
     With a ``stack``, the row also gets that stack's answer as its ``base``. A ``recoding`` makes
     room there for the classes that came after the fit. A regressor that learned a metric keeps
-    each calibration row's ``traits``.
+    each calibration row's ``spread_features``.
     """
 
     predictions: Space
     inputs: Space | None = None
-    projection: Projection | LearnedMetric | TraitProjection | None = None
+    projection: Projection | LearnedMetric | SpreadProjection | None = None
     stack: LinearStack | LogisticStack | None = None
     recoding: Recoding | None = None
-    traits: Traits | None = None
+    spread_features: SpreadFeatures | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -166,11 +166,11 @@ class Embedding:
             self._records, X if self.inputs else None, positions, like=like, label="points"
         )
 
-    def traits_of(self, X: Rows, P: Rows) -> Rows | None:
+    def spread_features_of(self, X: Rows, P: Rows) -> Rows | None:
         """The rows' traits, as the points of ``Records``."""
-        if self.traits is None:
+        if self.spread_features is None:
             return None
-        return replace(self, projection=self.traits, stack=None).transform(X, P)  # type: ignore[arg-type]
+        return replace(self, projection=self.spread_features, stack=None).transform(X, P)  # type: ignore[arg-type]
 
     def _records(self, P: Block, X: Block | None, positions: np.ndarray | None) -> Records:
         z = self.predictions(P)

@@ -16,7 +16,7 @@ from kfc_dask.arrays.shuffling import routed
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Summation, Terms
+from kfc_dask.engines.base import Summands, Summation
 from kfc_dask.smoother.queries import Answers, Queries
 
 # Two shuffles of a query cost about as much as reading this many of a tree's rows.
@@ -67,7 +67,7 @@ class Reduction:
         )
 
     def _results(self, rows: Rows, points: Rows) -> tuple[Rows, Callable[[], Rows]]:
-        how = self.weighting, Terms(self.aggregator)
+        how = self.weighting, Summands(self.aggregator)
         sums = pairwise_reduce(self.summation.block_sums, points, rows, *how)
         sums = sums if points.like.blank is None else sums.map(_without_blanks, points)
         values = sums.map(self.finish, points, self.aggregator, like=self.like, label="aggregate")

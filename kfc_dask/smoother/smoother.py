@@ -79,7 +79,7 @@ def _matrix(weighting: Weighting, weights: bool, queries: Records, rows: Records
     "engine",
     "conformal",
     "distribution",
-    "trait_metric",
+    "spread_metric",
     "sets",
     "sets_by_class",
 )
@@ -95,7 +95,7 @@ class Smoother:
     engine: Engine = field(default_factory=ExactEngine)
     conformal: Deferred = field(default_factory=Deferred)
     distribution: Deferred = field(default_factory=Deferred)
-    trait_metric: Deferred = field(default_factory=Deferred)
+    spread_metric: Deferred = field(default_factory=Deferred)
     sets: Deferred = field(default_factory=Deferred)
     sets_by_class: Deferred = field(default_factory=Deferred)
 
@@ -103,7 +103,7 @@ class Smoother:
         """Without what was measured on held-out rows, for when the rows have changed."""
         names = ("conformal", "distribution", "sets", "sets_by_class")
         fresh: dict[str, Any] = {name: Deferred() for name in names}
-        return replace(self, trait_metric=Deferred(self.trait_metric.value), **fresh)
+        return replace(self, spread_metric=Deferred(self.spread_metric.value), **fresh)
 
     def rescaled(
         self, bandwidth: float | None = None, alpha: float | None = None, beta: float | None = None
@@ -214,7 +214,7 @@ class Smoother:
 
     def validation(self, summation: Summation, chunk: ChunkSetting, **how: Any) -> Validation:
         sample = self.holdout.sample(self.calibration.rows)
-        return Validation(sample, summation, self.holdout.terms(self.aggregator), chunk, **how)
+        return Validation(sample, summation, self.holdout.summands(self.aggregator), chunk, **how)
 
     def held_out(
         self, summation: Summation, chunk: ChunkSetting, most: int | None = None, **how: Any
@@ -246,15 +246,15 @@ class Smoother:
                 self.held_out(summation, chunk, _CHOOSING_ROWS), spread, self.weighting
             )
         found = conformalise(self.held_out(summation, chunk), spread, self.weighting)
-        if (probes := self.holdout.probes) is None:
+        if (comparison := self.holdout.comparison) is None:
             return found
-        terms = self.holdout.terms(self.aggregator)
+        summands = self.holdout.summands(self.aggregator)
         better, worse = (
             mean_score(
-                found, Validation(from_memory(rows), summation, terms, chunk), self.weighting
+                found, Validation(from_memory(rows), summation, summands, chunk), self.weighting
             )
-            for rows in (probes.better, probes.worse)
+            for rows in (comparison.better, comparison.worse)
         )
         return replace(
-            found, scores=found.scores * (better / worse if worse else 1) ** probes.power
+            found, scores=found.scores * (better / worse if worse else 1) ** comparison.power
         )

@@ -10,7 +10,7 @@ from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.ranked import Ranked
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import BlockSums, Terms, answers_of
+from kfc_dask.engines.base import BlockSums, Summands, answers_of
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import Validation
 
@@ -35,12 +35,12 @@ class Spread:
         queries: Records,
         block: Records,
         weighting: Weighting,
-        terms: Terms,
+        summands: Summands,
     ) -> Sums:
-        terms, found = replace(terms, squares=True), {}
+        summands, found = replace(summands, squares=True), {}
         for factor in dict.fromkeys((1.0, *self.factors)):
             scaled = weighting.scaled(*np.multiply(weighting.scales, factor))
-            found[factor] = engine(queries, block, scaled, terms)
+            found[factor] = engine(queries, block, scaled, summands)
         return side_by_side([found[factor] for factor in (1.0, *self.factors)])
 
     def parts(self, sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
@@ -86,9 +86,14 @@ class Conformal:
 
 
 def _held_sums(
-    held: Records, block: Records, terms: Terms, spread: Spread, engine: BlockSums, w: Weighting
+    held: Records,
+    block: Records,
+    summands: Summands,
+    spread: Spread,
+    engine: BlockSums,
+    w: Weighting,
 ) -> Sums:
-    return spread.sums(engine, held, block, w, terms)
+    return spread.sums(engine, held, block, w, summands)
 
 
 def _held_parts(sums: Sums, held: Records, aggregator: Aggregator, spread: Spread) -> np.ndarray:

@@ -93,14 +93,16 @@ class Fold(NamedTuple):
 class Folds:
     """Each calibration row's fold, numbered from zero, and how the folds make ``splits``.
 
-    ``units`` numbers the groups or periods whose rows must not learn from each other. ``dealer``
+    ``units`` numbers the groups or periods whose rows must not learn from each other.
+
+    ``group_ranks``
     gives a group that comes back in an update its fold. ``own`` says that the user chose the folds.
     """
 
     rows: Rows
     splits: Splits
     units: Rows | None = None
-    dealer: GroupRanks | None = None
+    group_ranks: GroupRanks | None = None
     own: bool = False
 
     def subset(self, chosen: Subset) -> "Folds":
@@ -117,7 +119,7 @@ def dealt_folds(ranking: Ranking, count: int) -> Folds:
     """``count`` folds, or as many as there are rows or groups."""
     count = min(count, ranking.size - ranking.ordered)
     splits = Splits(np.zeros(count + ranking.ordered, np.int64), ranking.ordered)
-    return Folds(ranking.folds(count), splits, _units(ranking), ranking.dealer)
+    return Folds(ranking.folds(count), splits, _units(ranking), ranking.group_ranks)
 
 
 def _as_partition(pairs: Iterable[Any], size: int) -> np.ndarray | None:
@@ -181,10 +183,10 @@ def splitter_folds(
     splits = Splits(np.bincount(folds), ranking.ordered and roles is not None, roles)
     if not splits.usable:
         raise ValueError("cv must have at least two folds: a split with training and test rows.")
-    dealer = None
+    group_ranks = None
     if hashes is not None:
         listed, firsts, codes = np.unique(hashes, return_index=True, return_inverse=True)
-        dealer = GroupRanks(0, listed, folds[firsts].astype(np.int64))
+        group_ranks = GroupRanks(0, listed, folds[firsts].astype(np.int64))
         if not splits.hides(folds, folds[firsts][codes]).all() or (
             not splits.hides(folds[firsts][codes], folds).all()
         ):
@@ -197,7 +199,7 @@ def splitter_folds(
             "With split='ordered', cv must score rows against earlier ones alone, as "
             "TimeSeriesSplit does."
         )
-    return Folds(from_memory(folds), splits, _units(ranking), dealer, own=True)
+    return Folds(from_memory(folds), splits, _units(ranking), group_ranks, own=True)
 
 
 def _takes_groups(splitter: Any) -> bool:

@@ -17,7 +17,7 @@ from kfc_dask.compute.distances import Metric
 from kfc_dask.compute.duplicates import group_rows
 from kfc_dask.compute.log_bins import LogBins
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Terms
+from kfc_dask.engines.base import Summands
 from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.tuning.validation import Validation
 
@@ -29,8 +29,8 @@ _FEW_WEIGHTS = 2e9
 _CANDIDATES_A_PASS = 1024
 
 
-def _extent(held: Records, block: Records, terms: Terms, ray: Weighting) -> np.ndarray:
-    return ray.extent(held.points, terms.of(block, len(held))[0])
+def _extent(held: Records, block: Records, summands: Summands, ray: Weighting) -> np.ndarray:
+    return ray.extent(held.points, summands.of(block, len(held))[0])
 
 
 def total_losses(sums: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
@@ -52,13 +52,13 @@ class _Binning:
         # A logarithm looks at the relative error of tiny shares, which needs finer bins.
         return LogBins(profile, self.bandwidths, extent, 5 if self.loss.name == "log_loss" else 3)
 
-    def moments(self, held: Records, block: Records, terms: Terms, extent: Any) -> np.ndarray:
+    def moments(self, held: Records, block: Records, summands: Summands, extent: Any) -> np.ndarray:
         bins = self.bins(extent)
 
         def routine(some: slice, metric: Metric, *arrays: np.ndarray) -> np.ndarray:
             return bins[some].fill(metric, *arrays)
 
-        parts = self.ray.run(routine, held.points, *terms.of(block, len(held)))
+        parts = self.ray.run(routine, held.points, *summands.of(block, len(held)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def losses(
@@ -74,15 +74,15 @@ class _Binning:
 
 
 def _candidate_sums(
-    held: Records, block: Records, terms: Terms, weighting: Weighting, scales: np.ndarray
+    held: Records, block: Records, summands: Summands, weighting: Weighting, scales: np.ndarray
 ) -> Sums:
     firsts, groups = group_rows(held.points)
-    sums = weighting.candidate_sums(scales, held.points[firsts], *terms.of(block, len(held)))
+    sums = weighting.candidate_sums(scales, held.points[firsts], *summands.of(block, len(held)))
     return sums if len(firsts) == len(held) else sums[groups]
 
 
-def _slope_sums(held: Records, block: Records, terms: Terms, weighting: Weighting) -> Sums:
-    return weighting.slope_sums(held.points, *terms.of(block, len(held)))
+def _slope_sums(held: Records, block: Records, summands: Summands, weighting: Weighting) -> Sums:
+    return weighting.slope_sums(held.points, *summands.of(block, len(held)))
 
 
 def _loss_and_gradient(both: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:

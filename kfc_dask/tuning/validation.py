@@ -17,7 +17,7 @@ from kfc_dask.arrays.plan import ChunkSetting, Workers, Workload, choose_chunks
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.components.aggregators import Aggregator
-from kfc_dask.engines.base import Summation, Terms
+from kfc_dask.engines.base import Summands, Summation
 from kfc_dask.engines.exact import count_patterns
 from kfc_dask.io.store.scratch import hold
 from kfc_dask.state import stored
@@ -29,23 +29,23 @@ _SMALL_PAIRS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class FoldTerms:
+class FoldSummands:
     """The terms for held-out rows: those of the folds that they see, by an aggregator of those."""
 
     aggregator: Aggregator
     statistics: np.ndarray  # a row for each fold
     splits: Splits
 
-    def __call__(self, held: Records) -> Terms:
+    def __call__(self, held: Records) -> Summands:
         """The ``fold`` of held-out rows is the number of the split that scores them."""
         seen = self.splits.seen(int(held.fold[0]))
         # Added up, not taken from the total, where one fold's huge value would leave only noise.
-        return Terms(self.aggregator.learn(self.statistics[seen].sum(axis=0)), seen)
+        return Summands(self.aggregator.learn(self.statistics[seen].sum(axis=0)), seen)
 
 
 @stored("better", "worse", "power")
 @dataclass(frozen=True, eq=False)
-class Probes:
+class RefitComparison:
     """The same held-out rows, predicted by a better and by a worse pool.
 
     A query errs less than a calibration row did: by the ratio of these rows' errors, to ``power``.
@@ -56,7 +56,7 @@ class Probes:
     power: float = 1.0
 
 
-@stored("seed", "statistics", "most", "splits", "probes")
+@stored("seed", "statistics", "most", "splits", "comparison")
 @dataclass(frozen=True, eq=False)
 class HoldOut:
     """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
@@ -65,7 +65,7 @@ class HoldOut:
     statistics: np.ndarray
     most: int | None
     splits: Splits
-    probes: Probes | None = None
+    comparison: RefitComparison | None = None
 
     def sample(self, rows: Rows) -> Rows:
         """The first rows of the shuffle that deals the folds, so that each fold has its share."""
@@ -75,16 +75,18 @@ class HoldOut:
             return rows
         return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
 
-    def terms(self, aggregator: Aggregator) -> FoldTerms:
-        return FoldTerms(aggregator, self.statistics, self.splits)
+    def summands(self, aggregator: Aggregator) -> FoldSummands:
+        return FoldSummands(aggregator, self.statistics, self.splits)
 
 
-def _pair(held: Records, block: Records, terms: FoldTerms, function: Any, *others: Any) -> Any:
-    return function(held, block, terms(held), *others)
+def _pair(
+    held: Records, block: Records, summands: FoldSummands, function: Any, *others: Any
+) -> Any:
+    return function(held, block, summands(held), *others)
 
 
-def _finish(sums: Any, held: Records, terms: FoldTerms, function: Any, *others: Any) -> Any:
-    return function(sums, held, terms(held).aggregator, *others)
+def _finish(sums: Any, held: Records, summands: FoldSummands, function: Any, *others: Any) -> Any:
+    return function(sums, held, summands(held).aggregator, *others)
 
 
 def _in_folds(block: Records, wanted: np.ndarray) -> np.ndarray:
@@ -110,7 +112,7 @@ class Validation:
         self,
         sample: Rows,
         summation: Summation,
-        terms: FoldTerms,
+        summands: FoldSummands,
         calibration_chunk: ChunkSetting,
         whole_folds: bool = False,
     ) -> None:
@@ -118,13 +120,13 @@ class Validation:
         sample = sample if patterns is None else from_memory(patterns)
         weighted = sample.like.weight is not None
         self.sample = sample = sample.map(_weighted, like=_weighted(sample.like))
-        self.summation, self.terms, rows = summation, terms, summation.rows
+        self.summation, self.summands, rows = summation, summands, summation.rows
         small = len(sample) * len(rows) <= _SMALL_PAIRS and calibration_chunk == "auto"
         eager = sample.eager and rows.eager and small
 
         workers = Workers(1) if eager else Workers.current()
-        most = max(_ROWS_X_VALUES // terms.aggregator.width, 32)
-        work = Workload(len(sample), len(rows), rows.width, terms.aggregator.width)
+        most = max(_ROWS_X_VALUES // summands.aggregator.width, 32)
+        work = Workload(len(sample), len(rows), rows.width, summands.aggregator.width)
         chunk = summation.chunk or choose_chunks(work, most, calibration_chunk, workers).calibration
         self.calibration = summation.blocks(chunk)
         # A user's loss may not be a mean, so its blocks must not vary with the workers. Trees make
@@ -135,7 +137,7 @@ class Validation:
             tasks = math.ceil(4 * workers.cores / len(self.calibration.sizes))
             most = min(most, max(math.ceil(len(sample) / tasks), 128))
 
-        folds, splits = [], terms.splits
+        folds, splits = [], summands.splits
         for split in splits.usable:
             if len(fold := Subset.where(sample.map(_in_folds, splits.scored(split))).of(sample)):
                 folds.append(fold if splits.roles is None else fold.map(_of_split, split))
@@ -144,7 +146,7 @@ class Validation:
         self.folds = len(splits.usable)
         self.shares: list[float] = []
         for i, fold in enumerate(folds):
-            count = sum(fold.survey(_total_weight, stage="tuning")) if weighted else len(fold)
+            count = sum(fold.per_block(_total_weight, stage="tuning")) if weighted else len(fold)
             folds[i] = fold.recut(len(fold)).limit(most)
             self.shares += [1 / (count * len(folds))] * len(folds[i].sizes)
         self.held = chain(folds) if eager else chain(folds).scheduled()
@@ -162,12 +164,12 @@ class Validation:
 
     def reduce(self, function: Callable[..., Any], *others: Any, merge: Any = operator.add) -> Rows:
         """``function(held rows, calibration block, terms, *others)``, merged over the blocks."""
-        arguments = self.terms, function, *others
+        arguments = self.summands, function, *others
         return pairwise_reduce(_pair, self.held, self.calibration, *arguments, merge=merge)
 
     def results(self, sums: Rows, function: Callable[..., Any], *others: Any, stage: str) -> Any:
         """``function(sums, held rows, aggregator, *others)`` for each block of held rows."""
-        return sums.survey(_finish, self.held, self.terms, function, *others, stage=stage)
+        return sums.per_block(_finish, self.held, self.summands, function, *others, stage=stage)
 
     def mean(self, sums: Rows, totals: Callable[..., Any], *others: Any) -> Any:
         """The mean over folds of the mean over rows, from each block's ``totals``."""

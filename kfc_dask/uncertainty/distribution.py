@@ -13,13 +13,13 @@ from kfc_dask.components.histogram import Bins, Domain
 from kfc_dask.components.ranked import Ranked
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Engine, Summation, Terms, Walks
+from kfc_dask.engines.base import Engine, Summands, Summation, Walks
 from kfc_dask.engines.exact import ExactEngine
 from kfc_dask.engines.tree.engine import FEWEST_QUERIES, TreeEngine
 from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.queries import Answers, Queries
 from kfc_dask.smoother.smoother import Smoother
-from kfc_dask.smoother.traits import TraitMetric, TraitProjection
+from kfc_dask.smoother.spread_features import SpreadMetric, SpreadProjection
 from kfc_dask.state import stored
 
 MOST_QUANTILES = 1000
@@ -55,7 +55,7 @@ class Distribution:
     scales: tuple[float, ...]
     margin: float = 0.0
     prior: float = 1.0
-    metric: TraitMetric | None = None
+    metric: SpreadMetric | None = None
     sharpness: float = 1.0
     tails: list[Ranked] = field(default_factory=list)
 
@@ -78,9 +78,9 @@ class Distribution:
         """The smoother with the neighbourhoods that suit this distribution."""
         weighting = replace(smoother.weighting.scaled(*self.scales), dtype="float64")
         smoother = replace(smoother, weighting=weighting)
-        if self.metric is None or smoother.embedding.traits is None:
+        if self.metric is None or smoother.embedding.spread_features is None:
             return smoother
-        projection = TraitProjection(smoother.embedding.traits, self.metric)
+        projection = SpreadProjection(smoother.embedding.spread_features, self.metric)
         engine: Engine = ExactEngine()
         if isinstance(smoother.engine, TreeEngine):
             engine = smoother.engine.for_other_points(len(self.metric.matrix))
@@ -88,20 +88,25 @@ class Distribution:
             smoother,
             engine=engine,
             embedding=replace(smoother.embedding, projection=projection),
-            calibration=CalibrationSet.of(smoother.calibration.on_traits(self.metric)),
+            calibration=CalibrationSet.of(smoother.calibration.on_spread_features(self.metric)),
         )
 
     def places(self, aggregator: Aggregator, rows: Records) -> np.ndarray:
         return self.bins.place(self.values(rows, aggregator))
 
     def sums(
-        self, walks: Walks | None, queries: Records, block: Any, weighting: Weighting, terms: Terms
+        self,
+        walks: Walks | None,
+        queries: Records,
+        block: Any,
+        weighting: Weighting,
+        summands: Summands,
     ) -> Sums:
         if walks and not (isinstance(block, Records) and len(queries) < FEWEST_QUERIES):
-            places = partial(self.places, terms.aggregator)
-            return walks.binned_sums(queries, block, weighting, terms, places, len(self.bins))
-        block = block if terms.seen is None else block[terms.kept(block)]
-        bins = self.places(terms.aggregator, block)
+            places = partial(self.places, summands.aggregator)
+            return walks.binned_sums(queries, block, weighting, summands, places, len(self.bins))
+        block = block if summands.seen is None else block[summands.kept(block)]
+        bins = self.places(summands.aggregator, block)
         return weighting.binned_sums(
             queries.points, block.points, bins, block.weights, len(self.bins)
         )

@@ -18,13 +18,13 @@ from kfc_dask.components.losses import Loss
 from kfc_dask.components.ranked import Ranked
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import BlockSums, Terms
+from kfc_dask.engines.base import BlockSums, Summands
 from kfc_dask.io.store.scratch import hold
-from kfc_dask.metric.learning import Freedom, MetricSearch, broad_scales
-from kfc_dask.metric.neighbors import Sight
+from kfc_dask.metric.learning import Learnable, MetricSearch, broad_scales
+from kfc_dask.metric.neighbors import Visibility
 from kfc_dask.metric.objective import Objective, Thresholds
 from kfc_dask.smoother.smoother import HELD_OUT_ROWS, Smoother
-from kfc_dask.smoother.traits import DERIVED, TraitMetric
+from kfc_dask.smoother.spread_features import DERIVED, SpreadMetric
 from kfc_dask.tuning.validation import Validation
 from kfc_dask.uncertainty.distribution import Distribution
 
@@ -62,36 +62,38 @@ def _for_learning(
 
 def _shuffled(smoother: Smoother, distribution: Distribution) -> Rows:
     """In the order of the shuffle whose first rows are the held-out ones."""
-    rows, seed = smoother.calibration.on_traits(np.asarray), smoother.holdout.seed
+    rows, seed = smoother.calibration.on_spread_features(np.asarray), smoother.holdout.seed
     ranks, how = shuffled_ranks(rows, seed, "folds"), (distribution, smoother.aggregator)
     rows, ranks = (sample_of(each, _MOST_ROWS, seed, "folds") for each in (rows, ranks))
     rows, ranks = (hold(each, "learning the metric").recut(_BLOCK_ROWS) for each in (rows, ranks))
     return rows.map(_for_learning, ranks, *how, like=_for_learning(rows.like, ranks.like, *how))
 
 
-def learn_trait_metric(smoother: Smoother, distribution: Distribution) -> TraitMetric:
-    traits = smoother.embedding.traits
-    assert traits is not None
-    by_stack = TraitMetric(np.eye(len(traits.columns) + DERIVED)[-DERIVED:][:1], 1.0)
+def learn_spread_metric(smoother: Smoother, distribution: Distribution) -> SpreadMetric:
+    spread_features = smoother.embedding.spread_features
+    assert spread_features is not None
+    by_stack = SpreadMetric(np.eye(len(spread_features.columns) + DERIVED)[-DERIVED:][:1], 1.0)
     if len(smoother.calibration) < _FEWEST_ROWS or len(distribution.bins) < 2:
         return by_stack
     rows = _shuffled(smoother, distribution)
     objective = Objective(
         smoother.weighting.kernel, Loss("mse"), thresholds=_thresholds(distribution.bins)
     )
-    cuts, freedom = objective.thresholds, Freedom(1.0, True, False, np.zeros(rows.width))
+    cuts, learnable = objective.thresholds, Learnable(1.0, True, False, np.zeros(rows.width))
     assert cuts is not None
     objective = replace(objective, unit=float(cuts.widths @ (cuts.overall * (1 - cuts.overall))))
-    sight, seed = Sight(splits=smoother.holdout.splits), smoother.holdout.seed
+    visibility, seed = Visibility(splits=smoother.holdout.splits), smoother.holdout.seed
     with one_blas_thread:
-        search = MetricSearch(rows, objective, freedom, seed, sight, untrained_rows(smoother))
+        search = MetricSearch(
+            rows, objective, learnable, seed, visibility, untrained_rows(smoother)
+        )
         z = search.held.points
         # The mean's metric is one start, since a descent cannot find its finest scales from afar.
-        start = np.maximum(np.append(traits.lengths, [1.0] * DERIVED), broad_scales(z) / 3)
+        start = np.maximum(np.append(spread_features.lengths, [1.0] * DERIVED), broad_scales(z) / 3)
         best = search.run("auto", _EFFORT, start)
         if best.kind == "none":
             return by_stack
-        return TraitMetric(best.whole_matrix(z.astype(np.float64)), best.smoothing.prior)
+        return SpreadMetric(best.whole_matrix(z.astype(np.float64)), best.local_fit.prior)
 
 
 _BINNED_ROWS, _BINNED_CELLS = 200_000, 8_000_000
@@ -119,13 +121,13 @@ def _binned(smoother: Smoother) -> Distribution:
 def _sums_by_factor(
     held: Records,
     block: Records,
-    terms: Terms,
+    summands: Summands,
     histograms: BlockSums,
     weighting: Weighting,
     factors: np.ndarray,
 ) -> Sums:
     each = (weighting.scaled(*np.multiply(weighting.scales, factor)) for factor in factors)
-    return side_by_side([histograms(held, block, scaled, terms) for scaled in each])
+    return side_by_side([histograms(held, block, scaled, summands) for scaled in each])
 
 
 def _pinball_totals(
@@ -185,28 +187,30 @@ def _tails(distribution: Distribution, levels: np.ndarray) -> list[Ranked]:
 
 
 def _sharpness(distribution: Distribution, view: Smoother, chunk: ChunkSetting) -> float:
-    if (probes := view.holdout.probes) is None:
+    if (comparison := view.holdout.comparison) is None:
         return 1.0
     summation, sizes = distribution.summation(view), []
-    for rows in (probes.better, probes.worse):
+    for rows in (comparison.better, comparison.worse):
         rows = (
-            replace(rows, points=distribution.metric(rows.traits)) if distribution.metric else rows
+            replace(rows, points=distribution.metric(rows.spread_features))
+            if distribution.metric
+            else rows
         )
         validation = Validation(
-            from_memory(rows), summation, view.holdout.terms(view.aggregator), chunk
+            from_memory(rows), summation, view.holdout.summands(view.aggregator), chunk
         )
         below, at_most, weights, _ = _levels(distribution, validation, view.weighting)
         scores = ndtri(np.clip((below + at_most) / 2, 0.005, 0.995))
         sizes.append(np.sqrt(np.average(scores**2, weights=weights)))
-    return float((sizes[0] / sizes[1]) ** probes.power) if all(sizes) else 1.0
+    return float((sizes[0] / sizes[1]) ** comparison.power) if all(sizes) else 1.0
 
 
 def _fitted(smoother: Smoother, chunk: ChunkSetting) -> Distribution:
     distribution, searches, most = _binned(smoother), [_COARSE, _FINE], None
     if not smoother.holdout.splits.usable:  # too few rows to tune on, or to calibrate by
         return replace(distribution, tails=[Ranked(np.empty(0))] * 2)
-    if smoother.embedding.traits:
-        metric = smoother.trait_metric.get(partial(learn_trait_metric, smoother, distribution))
+    if smoother.embedding.spread_features:
+        metric = smoother.spread_metric.get(partial(learn_spread_metric, smoother, distribution))
         distribution = replace(distribution, scales=(1.0,), prior=metric.prior, metric=metric)
         searches, most = searches[len(metric.matrix) > 1 :], untrained_rows(smoother)
     view = distribution.view_of(smoother)

@@ -13,7 +13,7 @@ from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.ranked import Ranked, check_coverage
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import BlockSums, Terms, answers_of
+from kfc_dask.engines.base import BlockSums, Summands, answers_of
 from kfc_dask.io.store.scratch import hold
 from kfc_dask.smoother.smoother import HELD_OUT_ROWS, Smoother
 from kfc_dask.tuning.validation import Validation
@@ -33,7 +33,7 @@ def _sample_of_each_class(smoother: Smoother, classes: int) -> Rows:
     """About as many rows of each, since a uniform sample has too few of a rare one."""
     rows, holdout = smoother.calibration.rows, smoother.holdout
     rows = rows.window(holdout.splits.first_scored_row, len(rows))
-    counts = np.sum(rows.survey(_class_counts, classes, stage="sampling"), axis=0)
+    counts = np.sum(rows.per_block(_class_counts, classes, stage="sampling"), axis=0)
     wanted = max((holdout.most or HELD_OUT_ROWS) / classes, _FEWEST_A_CLASS)
     ranks, limits = (
         shuffled_ranks(rows, holdout.seed, "folds"),
@@ -42,8 +42,10 @@ def _sample_of_each_class(smoother: Smoother, classes: int) -> Rows:
     return hold(Subset.where(rows.map(_is_drawn, ranks, limits)).of(rows), "sampling")
 
 
-def _sums(held: Records, block: Records, terms: Terms, engine: BlockSums, w: Weighting) -> Sums:
-    return engine(held, block, w, terms)
+def _sums(
+    held: Records, block: Records, summands: Summands, engine: BlockSums, w: Weighting
+) -> Sums:
+    return engine(held, block, w, summands)
 
 
 def _doubts(sums: Sums, held: Records, aggregator: Aggregator) -> np.ndarray:
@@ -56,11 +58,11 @@ def _ranked(smoother: Smoother, classes: int, per_class: bool, chunk: ChunkSetti
     summation = smoother.engine.summation(rows, len(rows))
     if per_class:
         smoother.check_held_out()
-        sample, terms = (
+        sample, summands = (
             _sample_of_each_class(smoother, classes),
-            smoother.holdout.terms(smoother.aggregator),
+            smoother.holdout.summands(smoother.aggregator),
         )
-        validation = Validation(sample, summation, terms, chunk, whole_folds=True)
+        validation = Validation(sample, summation, summands, chunk, whole_folds=True)
     else:
         validation = smoother.held_out(summation, chunk, whole_folds=True)
     sums = validation.reduce(_sums, summation.block_sums, smoother.weighting)

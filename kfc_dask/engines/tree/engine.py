@@ -17,7 +17,7 @@ from kfc_dask.arrays.layers import InMemory
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Engine, Summation, Terms
+from kfc_dask.engines.base import Engine, Summands, Summation
 from kfc_dask.engines.exact import ExactEngine, exact_sums
 from kfc_dask.engines.neighbors import Nearest
 from kfc_dask.engines.tree.cells import Cells, Frame, Placed, Top, cell_rows, homes_of
@@ -64,30 +64,34 @@ class TreeWalks:
         cells = block if isinstance(block, Cells) else Cells.of_loose(block, self.frame)
         return cells, cells.place(queries.points)
 
-    def _allowance(self, terms: Terms, share: float, weights_only: bool = False) -> Allowance:
+    def _allowance(self, summands: Summands, share: float, weights_only: bool = False) -> Allowance:
         # With no least weight, a query at any distance is answered, and needs all its digits.
-        digits = self.tolerance * _DIGITS_A_TOLERANCE * (terms.aggregator.min_weight > 0)
+        digits = self.tolerance * _DIGITS_A_TOLERANCE * (summands.aggregator.min_weight > 0)
         if weights_only:
             return Allowance(Accuracy(share, 1.0), 0.0, digits)
-        accuracy = Accuracy(float(share), self.unit, float(getattr(terms.aggregator, "prior", 0)))
+        accuracy = Accuracy(
+            float(share), self.unit, float(getattr(summands.aggregator, "prior", 0))
+        )
         return Allowance(accuracy, self.span, digits)
 
-    def __call__(self, queries: Records, block: Any, weighting: Weighting, terms: Terms) -> Sums:
+    def __call__(
+        self, queries: Records, block: Any, weighting: Weighting, summands: Summands
+    ) -> Sums:
         if isinstance(block, Records) and len(queries) < FEWEST_QUERIES:
-            return exact_sums(queries, block, weighting, terms)
-        (search,) = self._sums(queries, block, terms, [(weighting, self.share)])
+            return exact_sums(queries, block, weighting, summands)
+        (search,) = self._sums(queries, block, summands, [(weighting, self.share)])
         return search.result()
 
     def _sums(
         self,
         queries: Records,
         block: Any,
-        terms: Terms,
+        summands: Summands,
         settings: Sequence[tuple[Weighting, float]],
     ) -> list[SumSearch]:
         cells, placed = self._placed(queries, block)
         searches = [
-            SumSearch(cells, placed, weighting, terms, self._allowance(terms, share))
+            SumSearch(cells, placed, weighting, summands, self._allowance(summands, share))
             for weighting, share in settings
         ]
         cells.search(placed, searches)
@@ -97,37 +101,37 @@ class TreeWalks:
         self,
         queries: Records,
         block: Any,
-        terms: Terms,
+        summands: Summands,
         settings: Sequence[tuple[Weighting, float]],
     ) -> tuple[Sums, np.ndarray]:
         """Sums of shape (query, setting, value) for each (weighting, share), and their costs."""
-        searches = self._sums(queries, block, terms, settings)
+        searches = self._sums(queries, block, summands, settings)
         costs = np.array([search.cost for search in searches])
         return side_by_side([search.result() for search in searches]), costs
 
     def _weights(
-        self, cells: Cells, placed: Placed, weighting: Weighting, terms: Terms, power: int
+        self, cells: Cells, placed: Placed, weighting: Weighting, summands: Summands, power: int
     ) -> SumSearch:
         weighting = replace(weighting, squared=power == 2)
-        allowance = self._allowance(terms, _WEIGHT_SHARE * self.tolerance, weights_only=True)
+        allowance = self._allowance(summands, _WEIGHT_SHARE * self.tolerance, weights_only=True)
         return SumSearch(cells, placed, weighting, power, allowance)
 
     def plain_and_squared(
-        self, queries: Records, block: Any, weighting: Weighting, terms: Terms
+        self, queries: Records, block: Any, weighting: Weighting, summands: Summands
     ) -> Sums:
         cells, placed = self._placed(queries, block)
-        searches = [self._weights(cells, placed, weighting, terms, power) for power in (1, 2)]
+        searches = [self._weights(cells, placed, weighting, summands, power) for power in (1, 2)]
         cells.search(placed, searches)
-        return side_by_side([_as_values(search.result(), terms) for search in searches])
+        return side_by_side([_as_values(search.result(), summands) for search in searches])
 
     def nearest_sums(
-        self, queries: Records, block: Any, weighting: Weighting, terms: Terms, k: int
+        self, queries: Records, block: Any, weighting: Weighting, summands: Summands, k: int
     ) -> Nearest:
         cells, placed = self._placed(queries, block)
-        weights = self._weights(cells, placed, weighting, terms, 1)
+        weights = self._weights(cells, placed, weighting, summands, 1)
         nearest = NearestSearch(cells, placed, queries.points, weights.metric, k)
         cells.search(placed, [weights, nearest])
-        sums = _as_values(weights.result(), terms)
+        sums = _as_values(weights.result(), summands)
         return Nearest(sums.totals, sums.shift, nearest.result())
 
     def binned_sums(
@@ -135,21 +139,21 @@ class TreeWalks:
         queries: Records,
         block: Any,
         weighting: Weighting,
-        terms: Terms,
+        summands: Summands,
         places: Callable[[Records], np.ndarray],
         count: int,
     ) -> Sums:
         cells, placed = self._placed(queries, block)
         lost = _LOST * self.tolerance
-        search = HistogramSearch(cells, placed, weighting, terms, places, count, lost)
+        search = HistogramSearch(cells, placed, weighting, summands, places, count, lost)
         cells.search(placed, [search])
         return search.result()
 
 
-def _as_values(weights: Sums, terms: Terms) -> Sums:
+def _as_values(weights: Sums, summands: Summands) -> Sums:
     """The whole weight, where the aggregator looks for it."""
     return replace(
-        weights, totals=np.pad(weights.totals, ((0, 0), (0, terms.aggregator.width - 1)))
+        weights, totals=np.pad(weights.totals, ((0, 0), (0, summands.aggregator.width - 1)))
     )
 
 

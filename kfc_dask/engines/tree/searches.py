@@ -13,7 +13,7 @@ from kfc_dask.compute.distances import EUCLIDEAN, Metric
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import plain
-from kfc_dask.engines.base import Terms
+from kfc_dask.engines.base import Summands
 from kfc_dask.engines.tree.box_walks import SLACK, add_histograms, add_nearest, in_leaves
 from kfc_dask.engines.tree.cells import Cells, Placed
 from kfc_dask.engines.tree.nodes import Tree, summarised
@@ -43,12 +43,12 @@ def _tree(
     cell: int,
     block: Records,
     values: np.ndarray,
-    terms: Terms | None,
+    summands: Summands | None,
     split: int,
     steering: int = 0,
     dtype: type = np.float64,
 ) -> Tree:
-    kept = cells.kept(block) & (True if terms is None else terms.kept(block))
+    kept = cells.kept(block) & (True if summands is None else summands.kept(block))
     # Double precision needs no origin of its own, and a wild row would drag it far from the others.
     origin = cells.top.boxes[cell].mean(axis=0) * (dtype is np.float32)
     return summarised(
@@ -56,8 +56,8 @@ def _tree(
     )
 
 
-def _read(cells: Cells, cell: int, terms: Terms) -> Records:
-    return cells.read(cell, [] if terms.seen is None else ["fold"])
+def _read(cells: Cells, cell: int, summands: Summands) -> Records:
+    return cells.read(cell, [] if summands.seen is None else ["fold"])
 
 
 def weight_leads(aggregator: Aggregator) -> bool:
@@ -67,20 +67,23 @@ def weight_leads(aggregator: Aggregator) -> bool:
 
 
 def _tree_of_sums(
-    terms: Terms | int, split: int, unit: float, largest: float, cells: Cells, cell: int
+    summands: Summands | int, split: int, unit: float, largest: float, cells: Cells, cell: int
 ) -> Tree:
     """Of the terms, or else of that power of the weights; single if no value passes ``largest``."""
-    if isinstance(terms, int):
+    if isinstance(summands, int):
         block, steering = cells.read(cell, []), 0
-        values = block.weights[:, None] ** terms
+        values = block.weights[:, None] ** summands
     else:
-        block, leads = _read(cells, cell, terms), weight_leads(terms.aggregator)
-        values, steering = replace(terms, seen=None).of(block, 0)[1], terms.aggregator.width - leads
+        block, leads = _read(cells, cell, summands), weight_leads(summands.aggregator)
+        values, steering = (
+            replace(summands, seen=None).of(block, 0)[1],
+            summands.aggregator.width - leads,
+        )
         values = values if leads else np.column_stack([block.weights, values])
     weights, sizes = values[:, 0], np.abs(values[:, 1 : 1 + steering])
     moderate = max(weights.max(), 1 / weights.min(), unit, 1 / unit) < _MODERATE
     single = moderate and largest > 0 and (sizes <= largest * weights[:, None]).all()
-    how = None if isinstance(terms, int) else terms, split, steering
+    how = None if isinstance(summands, int) else summands, split, steering
     return _tree(cells, cell, block, values, *how, np.float32 if single else np.float64)
 
 
@@ -94,27 +97,27 @@ class Allowance:
 
 
 class SumSearch:
-    """The sums of ``terms``, or of that power of the rows' weights alone."""
+    """The sums of ``summands``, or of that power of the rows' weights alone."""
 
     def __init__(
         self,
         cells: Cells,
         queries: Placed,
         weighting: Weighting,
-        terms: Terms | int,
+        summands: Summands | int,
         allowance: Allowance,
     ) -> None:
         self.cells, self.queries, self.allowance, self.cost = cells, queries, allowance, 0
         self.metric = weighting.metric(queries.turned.shape[1])
         self.profile = weighting.kernel.profile._replace(squared=weighting.squared)
         self.extra, width, self.heaviest = 0, 1, float(cells.top.weights.max())
-        if isinstance(terms, int):
-            self.heaviest **= terms
+        if isinstance(summands, int):
+            self.heaviest **= summands
         else:
-            self.extra = int(not weight_leads(terms.aggregator))
-            width = self.extra + terms.aggregator.width + terms.squares
+            self.extra = int(not weight_leads(summands.aggregator))
+            width = self.extra + summands.aggregator.width + summands.squares
         self.sums, unit = no_sums(self.profile, len(queries.order), width), allowance.accuracy.unit
-        self.make = partial(_tree_of_sums, terms, self.metric.split, unit)
+        self.make = partial(_tree_of_sums, summands, self.metric.split, unit)
         self.trees: dict[bool, Callable[[int], Tree]] = {}
 
     def _suits_single(self, cell: int) -> bool:
@@ -147,10 +150,10 @@ class SumSearch:
 
 
 def _tree_of_bins(
-    places: Callable[[Records], np.ndarray], terms: Terms, split: int, cells: Cells, cell: int
+    places: Callable[[Records], np.ndarray], summands: Summands, split: int, cells: Cells, cell: int
 ) -> tuple[Tree, np.ndarray]:
-    block = _read(cells, cell, terms)
-    return _tree(cells, cell, block, block.weights[:, None], terms, split), places(block)
+    block = _read(cells, cell, summands)
+    return _tree(cells, cell, block, block.weights[:, None], summands, split), places(block)
 
 
 class HistogramSearch:
@@ -161,7 +164,7 @@ class HistogramSearch:
         cells: Cells,
         queries: Placed,
         weighting: Weighting,
-        terms: Terms,
+        summands: Summands,
         places: Callable[[Records], np.ndarray],
         count: int,
         lost: float,
@@ -171,7 +174,7 @@ class HistogramSearch:
             weighting.metric(queries.turned.shape[1]),
             weighting.kernel.profile,
         )
-        self.trees = cells.trees(partial(_tree_of_bins, places, terms, self.metric.split))
+        self.trees = cells.trees(partial(_tree_of_bins, places, summands, self.metric.split))
         self.sums = no_sums(self.profile, len(queries.order), count + 2)
 
     def visit(self, cell: int, chosen: np.ndarray) -> None:

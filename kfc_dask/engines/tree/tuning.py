@@ -12,7 +12,7 @@ from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import Terms
+from kfc_dask.engines.base import Summands
 from kfc_dask.engines.exact import exact_sums
 from kfc_dask.engines.tree.cells import Frame
 from kfc_dask.engines.tree.engine import TreeEngine, TreeWalks
@@ -87,7 +87,7 @@ def probe_rows(rows: Rows, sample: Records, frame: Frame) -> Records:
     """Ordinary rows, numbered 0; and the most outlying, as they are and moved further out."""
     spreads = np.maximum(frame.turned(sample.points).std(axis=0), 1e-300)
     spreads = np.maximum(spreads, 1e-9 * spreads.max())
-    found = rows.survey(_farthest, frame, spreads, stage="sampling")
+    found = rows.per_block(_farthest, frame, spreads, stage="sampling")
     tails = _farthest(concatenate(*found), frame, spreads)
     ordinary = sample[:: -(-len(sample) // _ORDINARY_PROBES)]
     inside = concatenate(tails[::2], ordinary[:: -(-len(ordinary) * 2 // _TAIL_PROBES)])
@@ -96,8 +96,8 @@ def probe_rows(rows: Rows, sample: Records, frame: Frame) -> Records:
     return replace(probes, number=1 * (np.arange(len(probes)) >= len(ordinary)))
 
 
-def _exact(held: Records, block: Records, terms: Terms, weighting: Weighting) -> Sums:
-    return exact_sums(held, block, weighting, terms)
+def _exact(held: Records, block: Records, summands: Summands, weighting: Weighting) -> Sums:
+    return exact_sums(held, block, weighting, summands)
 
 
 def _answers(sums: Sums, held: Records, aggregator: Aggregator) -> tuple[np.ndarray, np.ndarray]:

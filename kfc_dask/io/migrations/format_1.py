@@ -17,9 +17,9 @@ from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.base import Engine
-from kfc_dask.engines.block_trees import BlockTreeEngine, BlockTreeSums
 from kfc_dask.engines.exact import ExactEngine, PatternEngine
 from kfc_dask.estimators import kfc, super_learner  # noqa: F401 (they register stored classes)
+from kfc_dask.io.migrations import format_2, schemas, trees  # noqa: F401 (they register conversions)
 from kfc_dask.io.store.arrays import check_present, read_rows
 from kfc_dask.io.store.encoding import Decoder
 from kfc_dask.io.store.locations import Location
@@ -29,7 +29,6 @@ from kfc_dask.model.model import Combiner, Model, Tuning
 from kfc_dask.model.rules import MetaLearner, WeightedSum
 from kfc_dask.old_modules import ESTIMATORS
 from kfc_dask.pool.members import Pool
-from kfc_dask.schema import preprocessing  # noqa: F401
 from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.embedding import Space
 from kfc_dask.smoother.smoother import Deferred, Smoother
@@ -82,12 +81,7 @@ def _engine(old: State) -> Engine:
         return PatternEngine(_records(old["_patterns"], "weight"))
     if not old.get("_forest"):
         return ExactEngine()
-    forest = old["_forest"]
-    sums = BlockTreeSums(forest.centre, forest.axes, forest.unit, forest.share)
-    errors = old["approximation_error_"], old["approximation_max_error_"]
-    return BlockTreeEngine(
-        sums, _rows(old["_forest_table"], "splits"), forest.chunk, old["_tree_cost"], *errors
-    )
+    return trees.of_format_1(old, _rows(old["_forest_table"], "splits"))
 
 
 def _smoothing_model(old: State) -> Model:
@@ -153,7 +147,7 @@ def _estimator(name: str, old: State) -> Any:
 
 
 def _unchanged(name: str, old: State) -> Any:
-    return STORED_CLASSES[name](**old)
+    return format_2.converted(name, old)
 
 
 def _coded(kind: type, old: State) -> Any:

@@ -29,7 +29,9 @@ def rows_fingerprint(rows: Rows) -> str:
     starts = np.unique(np.linspace(0, max(size - _WINDOW_ROWS, 0), _WINDOWS).astype(int)).tolist()
     length = min(_WINDOW_ROWS, size)
     windows = chain([rows.window(at, at + length) for at in starts]).recut(length)
-    return _short_digest(str([size, rows.width, windows.survey(_hash_block, stage="checking X")]))
+    return _short_digest(
+        str([size, rows.width, windows.per_block(_hash_block, stage="checking X")])
+    )
 
 
 def _exact_parts(block: Block) -> list[np.ndarray]:
@@ -82,7 +84,7 @@ def _summed_hashes(block: Block, positions: np.ndarray) -> int:
 
 def content_hash(rows: Rows) -> str:
     """Of every value and its place, whatever the blocks."""
-    total = sum(rows.survey(_summed_hashes, rows.positions(), stage="checking the data"))
+    total = sum(rows.per_block(_summed_hashes, rows.positions(), stage="checking the data"))
     return f"{len(rows)}x{rows.width} {total % 2**64:016x}"
 
 
@@ -115,7 +117,7 @@ def block_checksums(block: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def table_checksums(rows: Rows) -> list[float]:
     """Sums that differ between tables, but only by rounding between chunkings of one table."""
     return np.sum(
-        rows.survey(block_checksums, rows.positions(), stage="fingerprinting"), axis=0
+        rows.per_block(block_checksums, rows.positions(), stage="fingerprinting"), axis=0
     ).tolist()
 
 

@@ -23,7 +23,7 @@ from kfc_dask.io.store.records import SavedTable, are_held, checked_bytes, diges
 from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer
 from kfc_dask.state import STORED_CLASSES, is_stored
 
-FORMAT = 2
+FORMAT = 3
 
 # The attributes that `kfc-dask inspect` shows without loading the model.
 SUMMARISED = (

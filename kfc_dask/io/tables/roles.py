@@ -68,7 +68,7 @@ def _disorder(times: np.ndarray, numbers: np.ndarray) -> tuple[Any, ...]:
 
 def _first_out_of_order(times: Rows, numbers: Rows) -> int | None:
     latest = None
-    for first, last, number, within in times.survey(_disorder, numbers, stage="checking --time"):
+    for first, last, number, within in times.per_block(_disorder, numbers, stage="checking --time"):
         if latest is not None and first < latest:
             return int(number)
         if within is not None:
@@ -97,7 +97,7 @@ class Labelled:
             columns[role] = known.of(aligned(role_column(table, role, name), name, X, "X"))
             if role != "id":
                 raise_first(
-                    columns[role].survey(_fault, numbers, role, name, stage=f"checking --{role}")
+                    columns[role].per_block(_fault, numbers, role, name, stage=f"checking --{role}")
                 )
         rows = cls(known.of(X), y, numbers, columns)
         return rows._in_time_order(roles["time"]) if "time" in roles else rows

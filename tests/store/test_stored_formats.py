@@ -13,7 +13,7 @@ from fixtures import recording
 
 import kfc_dask
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The model was saved with", "ignore:Trying to unpickle"
 )

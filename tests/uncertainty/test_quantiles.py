@@ -173,7 +173,7 @@ def test_auto_intervals_are_skewed_and_miss_both_sides_alike(auto):
 def test_a_saved_model_tunes_alike_and_keeps_what_it_tuned(auto, tmp_path, monkeypatch):
     (Q, new), before = skewed(300, 2), pickle.loads(pickle.dumps(auto))
     expected = auto.predict_interval(Q)
-    before.model_.smoother.distribution.value = before.model_.smoother.trait_metric.value = None
+    before.model_.smoother.distribution.value = before.model_.smoother.spread_metric.value = None
     before.save(tmp_path / "untuned")
     monkeypatch.setattr("kfc_dask.io.store.records.LOADED_BYTES", 1000)
     streamed = kfc_dask.load(tmp_path / "untuned").set_params(calibration_chunk=2000)

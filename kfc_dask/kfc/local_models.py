@@ -18,7 +18,7 @@ from kfc_dask.arrays.layers import OPAQUE, Shared
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import shuffled_ranks
 from kfc_dask.io.store.checkpoints import staged
-from kfc_dask.kfc.kstep import KStep
+from kfc_dask.kfc.clustering import KStep
 from kfc_dask.pool.members import Pool, apply_estimator
 from kfc_dask.pool.specs import classifies, name_of, row_budget
 from kfc_dask.pool.training import Sample, fit_all, fit_one, fit_pool, joined, warn_of_unweighted

@@ -153,7 +153,9 @@ def _summary(block: Block, positions: np.ndarray, labels: list[str]) -> np.ndarr
 @staged("checking X")
 def column_summary(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column's least, greatest and mean value."""
-    found = np.array(X.survey(_summary, X.positions(), column_labels(X, "X"), stage="checking X"))
+    found = np.array(
+        X.per_block(_summary, X.positions(), column_labels(X, "X"), stage="checking X")
+    )
     low, high = found[:, 0].min(axis=0), found[:, 1].max(axis=0)
     return low, high, np.clip(found[:, 2].sum(axis=0) / len(X), low, high)
 
@@ -193,7 +195,7 @@ def fit_kstep(
     stages = [(from_memory(sample), sampled), (rows.scheduled(), weights)]
     every = [each for group in groups for each in group]
     for stage, counts in stages[: 1 + (len(sample) < len(rows))]:
-        found = stage.survey(_floors, counts, divergences, centre, stage="clustering")
+        found = stage.per_block(_floors, counts, divergences, centre, stage="clustering")
         total, *floors = np.sum(found, axis=0)
         for group, floor in zip(groups, floors, strict=True):
             for clustering in group:

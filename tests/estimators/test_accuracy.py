@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsRegressor
-from test_tree import awkward
+from tree.test_tree import awkward
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, KFCRegressor, MixCOBRARegressor

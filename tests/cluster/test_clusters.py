@@ -20,7 +20,7 @@ from kfc_dask.arrays.plan import Workers
 from kfc_dask.cluster.connect import applied, cluster_class, read_config
 from kfc_dask.cluster.tuner import tied_with_the_best
 
-CONFIGS = Path(__file__).parent.parent / "cluster_configs"
+CONFIGS = Path(__file__).parents[2] / "cluster_configs"
 
 
 def check_a_job(predictions):

@@ -33,7 +33,7 @@ def test_ctrl_c(moment, tmp_path, queue):  # noqa: F811
     if moment == "jobs wait":
         arguments += ["--cluster", written(on_loopback("slurm", 3600))]
     elif moment != "members fit alone":
-        arguments += ["--cluster", Path(__file__).parents[1] / "cluster_configs/local.yaml"]
+        arguments += ["--cluster", Path(__file__).parents[2] / "cluster_configs/local.yaml"]
     log = tmp_path / "log"
     with log.open("w") as stream:
         command = psutil.Popen(

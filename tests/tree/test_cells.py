@@ -15,7 +15,7 @@ from test_tree import ROWS, awkward, fitted
 import kfc_dask
 from kfc_dask import CombinedClassifier, KernelSmoother, MixCOBRARegressor
 from kfc_dask.arrays import shuffling
-from kfc_dask.engines.base import Terms
+from kfc_dask.engines.base import Summands
 from kfc_dask.engines.tree import nodes
 from kfc_dask.engines.tree.partition import cells_of, planes_of, tree_order
 from kfc_dask.fitting import searching
@@ -162,9 +162,9 @@ def test_a_histogram_loses_a_thousandth_of_its_weight_at_most(kernel):
     summation = smoother.engine.summation(smoother.calibration.rows, len(Q))
     (cells,), rows = summation.rows.blocks("test"), smoother.calibration.rows.gather()
     queries = type(rows)(Q * rows.points[0, 0] / P[0, 0])
-    terms, bins = Terms(smoother.aggregator), y.astype(int) % 7
+    summands, bins = Summands(smoother.aggregator), y.astype(int) % 7
     found = summation.walks.binned_sums(
-        queries, cells, smoother.weighting, terms, lambda block: block.target.astype(int) % 7, 7
+        queries, cells, smoother.weighting, summands, lambda block: block.target.astype(int) % 7, 7
     )
     weights = np.exp(oracle.log_weights(40 * cdist(queries.points, rows.points), kernel))
     lost = (

@@ -30,7 +30,7 @@ def _most_telling(z: np.ndarray, errors: np.ndarray, lengths: np.ndarray) -> np.
 
 @stored("columns", "centre", "spreads", "lengths", "split", "stack", "knots")
 @dataclass(frozen=True, eq=False)
-class Traits:
+class SpreadFeatures:
     """Some ``columns`` of z, standardised, then the stack and the members' disagreement.
 
     Those two become normal scores, so that the largest predictions have neighbours too.
@@ -77,22 +77,22 @@ class Traits:
 
 @stored("matrix", "prior")
 @dataclass(frozen=True, eq=False)
-class TraitMetric:
+class SpreadMetric:
     """The matrix on a row's traits that suits its distribution, and the prior learned with it."""
 
     matrix: np.ndarray
     prior: float
 
-    def __call__(self, traits: np.ndarray) -> np.ndarray:
-        return traits.astype(np.float64) @ self.matrix.T
+    def __call__(self, spread_features: np.ndarray) -> np.ndarray:
+        return spread_features.astype(np.float64) @ self.matrix.T
 
 
 @dataclass(frozen=True, eq=False)
-class TraitProjection:
+class SpreadProjection:
     """From z to points, in place of the mean's metric."""
 
-    traits: Traits
-    metric: TraitMetric
+    spread_features: SpreadFeatures
+    metric: SpreadMetric
 
     def __call__(self, z: np.ndarray) -> np.ndarray:
-        return self.metric(self.traits(z))
+        return self.metric(self.spread_features(z))

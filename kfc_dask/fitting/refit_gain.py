@@ -18,7 +18,7 @@ from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.embedding import Embedding
-from kfc_dask.tuning.validation import Probes
+from kfc_dask.tuning.validation import RefitComparison
 
 # With fewer rows the measurement is noisier than what it measures.
 _FEWEST_ROWS, _MOST_ROWS = 400, 4000
@@ -34,12 +34,18 @@ def _in_memory(data: Calibrating, pick: Callable[[Rows], Rows]) -> tuple[Rows, d
 
 
 def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -> Records:
-    traits = (kept := embedding.traits_of(X, P)) and kept.gather("predicting").points
-    return replace(embedding.transform(X, P).gather("predicting"), traits=traits, **columns)
+    spread_features = (kept := embedding.spread_features_of(X, P)) and kept.gather(
+        "predicting"
+    ).points
+    return replace(
+        embedding.transform(X, P).gather("predicting"), spread_features=spread_features, **columns
+    )
 
 
 @staged("probing")
-def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) -> Probes | None:
+def bagging_comparison(
+    data: Calibrating, member_folds: Rows, embedding: Embedding
+) -> RefitComparison | None:
     """The rows that no member saw, as predicted by the folds' mean and by each fold's model."""
     assert data.pool is not None
     unseen = Subset.where(member_folds.map(np.equal, UNSEEN))
@@ -53,18 +59,18 @@ def bagging_probes(data: Calibrating, member_folds: Rows, embedding: Embedding) 
     mean, *singles = (
         _embedded(embedding, X, from_memory(P), columns) for P in (np.mean(found, axis=0), *found)
     )
-    return Probes(mean, concatenate(*singles))
+    return RefitComparison(mean, concatenate(*singles))
 
 
 @staged("probing")
-def refit_probes(
+def refit_comparison(
     data: Calibrating,
     training: Part,
     fit: Callable[[Part], Pool],
     count: int,
     embedding: Embedding,
     seed: int,
-) -> Probes | None:
+) -> RefitComparison | None:
     """One fold's rows, as predicted out of fold and by a pool that lacks a second fold too.
 
     The gain from that fold is extrapolated, as if errors fell with a power of the rows.
@@ -80,6 +86,6 @@ def refit_probes(
     (X, columns), P = _in_memory(data, pick), from_memory(pick(data.P).gather("sampling"))
     smaller = fit(training.subset(Subset.where(training.folds.map(np.greater, 1))))
     better, worse = (_embedded(embedding, X, each, columns) for each in (P, smaller.predict(X)))
-    return Probes(
+    return RefitComparison(
         better, worse, math.log(count / (count - 1)) / math.log((count - 1) / (count - 2))
     )

@@ -21,8 +21,8 @@ from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.divergences import Divergence
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.split import split_rows
-from kfc_dask.kfc import kstep
-from kfc_dask.kfc.kstep import Clustering, iterate
+from kfc_dask.kfc import clustering
+from kfc_dask.kfc.clustering import Clustering, iterate
 
 FORMULAS = {
     "euclidean": lambda x, c: (x - c) ** 2,
@@ -90,7 +90,7 @@ def test_euclidean_clustering_is_scikit_learns_lloyd(passes, offset):
 
 @pytest.mark.parametrize("scheduler", ["threads", "cluster"])
 def test_chunks_change_nothing(scheduler, request, monkeypatch):
-    monkeypatch.setattr(kstep, "_SAMPLE_ROWS", 60)
+    monkeypatch.setattr(clustering, "_SAMPLE_ROWS", 60)
     model = KFCRegressor(NAMES, max_train_rows=40, random_state=0)
     expected = model.fit(X, y).predict(Q)
     assert model.fstep_.train_rows_["gkl"] == [40] * 3

@@ -17,7 +17,7 @@ from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.losses import REGRESSION_LOSSES, resolve_loss
 from kfc_dask.metric.learning import fine_scales
 from kfc_dask.metric.neighbors import Batch, find_batch
-from kfc_dask.metric.objective import Objective, Smoothing
+from kfc_dask.metric.objective import LocalFit, Objective
 
 SMOOTH = [kernel for kernel in oracle.KERNELS if kernel[0] not in ("cobra", "naive")]
 
@@ -50,7 +50,7 @@ def test_the_gradient_against_differences_of_a_dense_loss(kernel, loss, classes,
     truths = np.eye(classes)[target.astype(int)] if classes else target[:, None]
     counts = (1 - np.eye(60)[:20]) * rng.integers(1, 4, 60)
     matrix = 0.3 * (rng.random(3) + 0.5 if diagonal else rng.normal(size=(2, 3)))
-    at = Smoothing(matrix, prior, 0.8, 0.1 * rng.normal(size=(3, outputs)))
+    at = LocalFit(matrix, prior, 0.8, 0.1 * rng.normal(size=(3, outputs)))
 
     def dense(at):
         points, stack = z * at.matrix if diagonal else z @ at.matrix.T, base + z @ at.slopes

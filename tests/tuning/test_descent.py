@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from test_mix import P, X, fitted, mixed, y
+from estimators.test_mix import P, X, fitted, mixed, y
 
 from kfc_dask import GradientCOBRA, MixCOBRARegressor
 from kfc_dask.fitting.searching import exact_scorer
