@@ -11,7 +11,7 @@ import typer
 from rich.table import Table
 
 from kfc_dask.arrays.progress import duration
-from kfc_dask.cli.console import out, showing_progress
+from kfc_dask.cli.console import out, printable, showing_progress
 from kfc_dask.cluster.connect import connect
 from kfc_dask.displays import MetricDisplay
 from kfc_dask.estimators.auto import AutoCOBRARegressor
@@ -65,4 +65,4 @@ def demo(
         out.print(
             f"The metric leans on: {', '.join(MetricDisplay(model.metric_).lengths.index[:4])}."
         )
-    out.print(f"Predictions are in {output.resolve()}")
+    out.print(f"Predictions are in {printable(output.resolve())}")

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.cli import options
-from kfc_dask.cli.console import out, show
+from kfc_dask.cli.console import out, printable, show
 from kfc_dask.evaluation import format_score
 from kfc_dask.io.tables.selection import model_input, wanted_names
 from kfc_dask.loading import load
@@ -23,13 +23,15 @@ _CALLED = {
 
 
 def _text(value: Any) -> str:
-    return "" if pd.isna(value) else format_score(value) if isinstance(value, float) else str(value)
+    if pd.isna(value):
+        return ""
+    return format_score(value) if isinstance(value, float) else printable(value)
 
 
 def _print(row: int, answer: dict[str, Any], parts: pd.DataFrame, target: str) -> None:
     sure = f", with a probability of {answer['probability']:.1%}" if "probability" in answer else ""
     out.print(f"Row {row} is predicted as {_text(answer['prediction'])}{sure}.")
-    numbers = (target, "share of the weight", "moves it by", "to")
+    numbers = (printable(target), "share of the weight", "moves it by", "to")
     table = Table("from", *(Column(name, justify="right") for name in numbers))
     has_rows = (parts["part"] == "neighbor").any()
     for part in parts.assign(total=parts["contribution"].cumsum()).itertuples():
@@ -41,7 +43,7 @@ def _print(row: int, answer: dict[str, Any], parts: pd.DataFrame, target: str) -
         share = "" if pd.isna(part.share) else f"{part.share:.1%}"
         if has_rows or part.part != "others":
             table.add_row(
-                _CALLED[part.part].format(part.name),
+                _CALLED[part.part].format(printable(part.name)),
                 _text(part.target),
                 share,
                 moved,
@@ -53,6 +55,7 @@ def _print(row: int, answer: dict[str, Any], parts: pd.DataFrame, target: str) -
 
 
 def explain(
+    setting: options.Setting,
     model: options.Model,
     data: options.Data,
     row: Annotated[int, typer.Option(min=0, help="The data row to explain, from 0.")],
@@ -61,23 +64,11 @@ def explain(
     ] = 10,
     trust: options.Trust = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
 ) -> None:
     """Show which models and rows moved one row's prediction, and by how much."""
     ensemble = load(model, trust or ())
     if not ensemble.smooths():
         raise ValueError(f"This {type(ensemble).__name__} has no calibration rows to explain by.")
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
     with setting.opened(data, wanted_names(ensemble)) as (table, _):
         X = model_input(table, ensemble, [])
         if row >= len(X):

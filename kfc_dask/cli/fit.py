@@ -33,6 +33,7 @@ from kfc_dask.fitting.targets import log_offset
 from kfc_dask.io.store.checkpoints import check_checkpoint, saved_seed
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import check_destination, holds_model
+from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import choose_features, find_columns, with_rows
 from kfc_dask.io.tables.sources import Table
@@ -87,7 +88,11 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
         name, equals, text = map(str.strip, setting.partition("="))
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE, got {setting!r}.")
-        look_up("setting", model.get_params(deep=False), name)
+        try:
+            look_up("setting", model.get_params(deep=False), name)
+        except ValueError as error:
+            error.add_note(f"Those are the settings of --estimator {estimator}.")
+            raise
         try:
             value = _value(text)
         except yaml.YAMLError:
@@ -156,11 +161,27 @@ def _fit(
     model.store = store
 
 
+def _check_replaceable(where: Location, overwrite: bool) -> None:
+    check_destination(where)
+    if holds_model(where) and not overwrite:
+        raise FileExistsError(
+            f"{where} already holds a model. Pass --overwrite to replace it, with any rows that "
+            "updates added, or choose another --model."
+        )
+
+
 def fit(
+    setting: options.Setting,
     data: options.Data,
-    model: Annotated[str, typer.Option(help="Where to save; a model there is replaced.")],
+    model: Annotated[str, typer.Option(help="The directory to save the model in.")],
     target: Annotated[str, typer.Option(help="The column to predict.")] = "y",
-    estimator: Annotated[str, typer.Option(help=", ".join(_ESTIMATORS))] = "gradient",
+    estimator: Annotated[
+        str | None,
+        typer.Option(
+            help=f"{', '.join(_ESTIMATORS)}. By default auto, or gradient with --as-predictions."
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a saved model.")] = False,
     as_predictions: Annotated[
         bool, typer.Option("--as-predictions", help="The features are models' predictions.")
     ] = False,
@@ -179,15 +200,6 @@ def fit(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="By default drawn, and saved.")] = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
     weight: options.Weight = None,
     groups: options.Groups = None,
     row_id: options.Id = None,
@@ -208,7 +220,11 @@ def fit(
     ] = False,
 ) -> None:
     """Fit a model on a table and save it."""
-    checkpoint = Location(f"{Location.of(model)}.checkpoint") if resume else None
+    where = Location.of(model)
+    _check_replaceable(where, overwrite)
+    refuse_overlap([model], data)
+    estimator = estimator or ("gradient" if as_predictions else "auto")
+    checkpoint = Location(f"{where}.checkpoint") if resume else None
     if checkpoint:
         check_checkpoint(checkpoint)
         refuse_overlap([checkpoint.url], data)
@@ -217,12 +233,13 @@ def fit(
     # Only a classifier has class weights, so they settle the task.
     if estimator.lower() == "auto" and any(s.startswith("class_weight") for s in settings or []):
         estimator = "auto-classifier"
-    ensemble, where = _configured(estimator, settings or [], seed), Location.of(model)
+    ensemble = _configured(estimator, settings or [], seed)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
         raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
     if (auto := isinstance(ensemble, AutoCOBRA)) and (as_predictions or split_ratio is not None):
         raise ValueError(
-            "Auto cross-fits its own pool: it takes no --as-predictions or --split-ratio."
+            "Auto cross-fits its own pool: it takes no --as-predictions or --split-ratio. "
+            "For those pass --estimator gradient."
         )
     if log_target and as_predictions:
         raise ValueError("--log-target needs a pool to fit: it cannot take --as-predictions.")
@@ -232,14 +249,9 @@ def fit(
         ensemble.set_params(split="ordered")
     if algorithm:
         _set_algorithm(ensemble, algorithm)
-    check_destination(where)
-    refuse_overlap([model], data)
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
+    if holds_model(where):
+        logger.info("The model in %s will be replaced once the new one is whole", where)
     with setting.opened(data, [target]) as (table, working):
-        if holds_model(where):
-            logger.info("The model in %s will be replaced once the new one is whole", where)
         (target,) = find_columns(table, [target])
         kind = "text" if target in find_columns(table, text or []) else table.kinds[target]
         if estimator.lower() == "auto":
@@ -273,7 +285,9 @@ def fit(
         _fit(ensemble, rows, preprocessing, split_ratio, (checkpoint or working).url)
         if with_quantiles:
             ensemble.fitted_model().distribution()
-        ensemble.save(model)
+        with sole_writer(where, wait=True):
+            _check_replaceable(where, overwrite)  # another fit may have finished meanwhile
+            ensemble.save(model)
     if checkpoint:
         checkpoint.remove()
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}

@@ -1,17 +1,53 @@
-"""Running a command, and how its failures reach the user."""
+"""The commands as one application: running one, and how its failures reach the user."""
 
 import gc
+import inspect
 import json
 import logging
-import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable, Sequence
+from functools import wraps
+from importlib import import_module
 from typing import Any, NoReturn
 
-from kfc_dask.cli.commands import NAMES, application
+import typer
 
+NAMES = ("fit", "update", "predict", "explain", "score", "inspect", "tune-chunks", "demo")
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
+
+
+def _about() -> None:
+    """Prediction-space ensembles on millions of rows."""
+
+
+def _with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with a flag for each field of its ``setting``, if it takes one."""
+    parameters = dict(inspect.signature(command).parameters)
+    if "setting" not in parameters:
+        return command
+    setting = parameters.pop("setting").annotation
+    shared = inspect.signature(setting).parameters
+
+    @wraps(command)
+    def with_flags(**given: Any) -> None:
+        flags = {name: given.pop(name) for name in shared}
+        command(**given, setting=setting(**flags))
+
+    every = [each.replace(kind=each.KEYWORD_ONLY) for each in (parameters | dict(shared)).values()]
+    with_flags.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in every}
+    return with_flags
+
+
+def application(names: Sequence[str] = NAMES) -> typer.Typer:
+    """The application with these commands alone, so that the others need not be imported."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_about)
+    for name in (name.replace("-", "_") for name in names):
+        app.command()(_with_shared_flags(getattr(import_module(f"kfc_dask.cli.{name}"), name)))
+    return app
 
 
 def __getattr__(name: str) -> Any:
@@ -46,19 +82,19 @@ def _run() -> None:
         app = application([name for name in sys.argv[1:2] if name in NAMES] or NAMES)
         from distributed import KilledWorker
 
-        from kfc_dask.cli.console import err
+        from kfc_dask.cli.console import debugging, one_line, showing_warnings
     finally:
         if not gc.get_freeze_count():
             gc.freeze()
         gc.enable()
-    warnings.showwarning = lambda message, *_, **__: err.print(f"Warning: {message}")
     try:
-        app()
+        with showing_warnings():
+            app()
     except (ValueError, TypeError, OSError, ImportError, MemoryError, KilledWorker) as error:
-        if os.environ.get("KFC_DASK_TRACEBACK"):
+        if debugging():
             raise
         message = " ".join([str(error), *getattr(error, "__notes__", [])])
-        _fail(f"Error: {message}", message, 1)
+        _fail(f"Error: {one_line(message)}", message, 1)
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ IntervalMethod = Annotated[
     Literal["spread", "quantile"] | None,
     typer.Option(help="Symmetric, or skewed as the target is. By default the model's."),
 ]
-PerClass = Annotated[bool, typer.Option("--per-class", help="Sets that cover within each class.")]
+PerClass = Annotated[bool, typer.Option(help="Sets that cover each class, not only all rows.")]
 Weight = Annotated[str | None, _in("Rows", "The column with each row's weight.")]
 Groups = Annotated[str | None, _in("Rows", "The column whose equal values keep rows together.")]
 Id = Annotated[
@@ -73,17 +73,17 @@ HeaderRow = Annotated[int | None, _in("CSV", "The line with the names, from 1; 0
 
 @dataclass(frozen=True)
 class Setting:
-    """Where a command runs, and how it reads its table."""
+    """Where a command runs, and how it reads its table. Each field is a flag."""
 
-    cluster: Path | None
-    scheduler: str | None
-    scratch: str | None
-    encoding: str
-    decimal: str | None
-    dates: str | None
-    missing: list[str] | None
-    sep: str | None = None
-    header_row: int | None = None
+    cluster: Cluster = None
+    scheduler: Scheduler = None
+    scratch: Scratch = None
+    encoding: Encoding = "utf-8-sig"
+    decimal: Decimal = None
+    dates: Dates = None
+    missing: Missing = None
+    sep: Sep = None
+    header_row: HeaderRow = None
 
     @contextmanager
     def opened(

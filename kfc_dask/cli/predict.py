@@ -20,7 +20,7 @@ from kfc_dask.estimators.streaming import identity_of
 from kfc_dask.io.store.datasets import array_name, existing_dataset, write_dataset
 from kfc_dask.io.store.fingerprints import rows_fingerprint
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.outputs import existing_output, fallback_counts, write_output
+from kfc_dask.io.store.outputs import existing_output, fallback_counts, read_record, write_output
 from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.io.tables.export import write_table
 from kfc_dask.io.tables.selection import find_columns, model_input, unseen_categories, wanted_names
@@ -53,8 +53,8 @@ def _flags(model: Any, wanted: Wanted) -> list[str]:
     )
     for flag in (flag for flag, value in wrong.items() if value is not None):
         raise ValueError(f"{flag} needs a {task}, and this is {type(model).__name__}.")
-    if wanted.per_class and wanted.sets is None:
-        raise ValueError("--per-class goes with --sets.")
+    if not wanted.per_class and wanted.sets is None:
+        raise ValueError("--no-per-class goes with --sets.")
     if wanted.interval_method and wanted.interval is None:
         raise ValueError("--interval-method goes with --interval.")
     for coverage in {wanted.interval, wanted.sets} - {None}:
@@ -74,7 +74,7 @@ def request_for(model: Any, wanted: Wanted, neighbors: int | None, dataset: bool
     if len(flags) > 1 or dataset:
         return Request("predict_frame", vars(wanted), names)
     if wanted.proba:
-        return Request("predict_proba", {}, [f"probability_{label}" for label in model.classes_])
+        return Request("predict_proba", {}, names[1:])
     if wanted.interval is not None:
         arguments: dict[str, Any] = {"coverage": wanted.interval, "with_prediction": True}
         arguments |= {"interval_method": wanted.interval_method} if wanted.interval_method else {}
@@ -131,14 +131,22 @@ def _gaps(block: pd.DataFrame) -> list[str]:
     return [str(name) for name, c in block.items() if c.dtype.kind in "iu" and c.hasnans]
 
 
-def _check_beside(kept: Rows, out: Location, inputs: list[Any]) -> None:
-    """Whatever would stop a kept column from becoming an array, before the predictions are made."""
+def _check_beside(
+    kept: Rows, out: Location, inputs: list[Any], resume: bool, overwrite: bool
+) -> None:
+    """Refuse now whatever would stop a kept column from becoming an array after the predictions."""
     arrays = [_beside(out, name) for name in kept.like.columns]
     if len(set(arrays)) < len(arrays):
         raise ValueError("Two kept columns would share one array: write .parquet or .csv.")
     refuse_overlap([array.url for array in arrays], *inputs)
-    for array in arrays:
-        existing_output(array, False, True)
+    resuming = resume and read_record(out) is not None
+    for name, array in zip(kept.like.columns, arrays, strict=True):
+        record = existing_output(array, resume=False, overwrite=True)
+        if record and not (overwrite or (resuming and record["method"] == f"keep {name}")):
+            raise FileExistsError(
+                f"--keep {name!r} would replace the output {array}. Pass --overwrite, or choose "
+                "another path."
+            )
     _check_no_gaps(kept)
 
 
@@ -160,11 +168,13 @@ def _column(rows: Rows, name: str) -> Rows:
     return rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
 
 
-def _keep_beside(rows: Rows, name: str, out: Location, origin: dict[str, Any]) -> str:
+def _keep_beside(
+    rows: Rows, name: str, out: Location, origin: dict[str, Any], overwrite: bool
+) -> str:
     """A Zarr array has one type, so a kept column gets its own."""
     where, column = _beside(out, name), _column(rows, name)
     origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(column)}
-    write_output(column.to_dask(), where, origin, False, True)
+    write_output(column.to_dask(), where, origin, resume=False, overwrite=overwrite)
     return where.url
 
 
@@ -182,6 +192,7 @@ def _check_dataset(names: list[str], kept: Rows | None) -> None:
 
 
 def predict(
+    setting: options.Setting,
     model: options.Model,
     data: options.Data,
     out: Annotated[str, typer.Argument(help="A .zarr, .parquet or .csv path.")],
@@ -199,26 +210,17 @@ def predict(
     chunks: Annotated[Path | None, typer.Option(help="A file from tune-chunks.")] = None,
     trust: options.Trust = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
     dataset: Annotated[
         bool, typer.Option("--dataset", help="An array for each column, for xarray.open_zarr.")
     ] = False,
     quantiles: Annotated[str | None, typer.Option(help="Levels such as 0.05,0.5,0.95.")] = None,
     sets: Annotated[float | None, typer.Option(help="Sets of classes of this coverage.")] = None,
-    per_class: options.PerClass = False,
+    per_class: options.PerClass = True,
     interval_method: options.IntervalMethod = None,
 ) -> None:
     """Predict every row of a table, in its order."""
     where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
-    inputs = [data, model, chunks, cluster]
+    inputs = [data, model, chunks, setting.cluster]
     array = _working_array(where, inputs, resume, overwrite, dataset)
     ensemble = load(model, trust or ())
     if ensemble.smooths():
@@ -228,9 +230,6 @@ def predict(
     )
     method, arguments, names = request_for(ensemble, wanted, neighbors, dataset)
 
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
     with sole_writer(array), setting.opened(data, wanted_names(ensemble)) as (table, _):
         # Another writer may have come between.
         _working_array(where, inputs, resume, overwrite, dataset)
@@ -240,7 +239,7 @@ def predict(
         X = model_input(table, ensemble, kept)
         copied = table.raw(kept) if kept else None
         if copied is not None and array == where:
-            _check_beside(copied, where, inputs)
+            _check_beside(copied, where, inputs, resume, overwrite)
         if dataset:
             _check_dataset([*kept, *names], copied)
         unseen = unseen_categories(table, ensemble)
@@ -263,5 +262,7 @@ def predict(
         elif classes is not None:
             result["classes"] = classes  # the array has each prediction's place among them
         if array == where and copied is not None:
-            result["kept"] = [_keep_beside(copied, name, where, origin) for name in kept]
+            result["kept"] = [
+                _keep_beside(copied, name, where, origin, overwrite or resume) for name in kept
+            ]
     show(result, as_json)

@@ -8,7 +8,7 @@ import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
-from kfc_dask.cli.console import err, show, warn_if_long
+from kfc_dask.cli.console import say, show, warn_if_long
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.components.ranked import TooFewRows, check_coverage
 from kfc_dask.displays import (
@@ -58,7 +58,7 @@ def _uncertainty(model: Any, X: Any, y: Any, coverages: list[float], how: dict[s
     try:
         return score_uncertainty(model, X, y, coverages, **how)
     except TooFewRows as refusal:
-        err.print(f"Coverage is not scored. {refusal}")
+        say(f"Coverage is not scored. {refusal}")
         return None
 
 
@@ -81,37 +81,26 @@ def _draw(model: Any, X: Any, y: Any, scores: Any, covered: Any, file: Path) -> 
 
 
 def score(
+    setting: options.Setting,
     model: options.Model,
     data: options.Data,
     target: Annotated[str | None, typer.Option(help="By default the fit's target.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the model into this picture.")] = None,
     trust: options.Trust = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
     weight: options.Weight = None,
     coverage: Annotated[float, typer.Option(help="Of the intervals or sets to score.")] = 0.9,
     interval_method: options.IntervalMethod = None,
-    per_class: options.PerClass = False,
+    per_class: options.PerClass = True,
     uncertainty: Annotated[bool, typer.Option(help="Score intervals or sets too.")] = True,
 ) -> None:
     """Score a model, its base models and its intervals or sets on a table with targets."""
     check_coverage(coverage)
     if plot:
         _check_picture(plot)
-        refuse_overlap([plot], data, model, cluster)
+        refuse_overlap([plot], data, model, setting.cluster)
     ensemble = load(model, trust or ())
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
         roles, kind = find_roles(table, {"weight": weight}), target_kind(ensemble)

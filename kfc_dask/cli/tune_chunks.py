@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kfc_dask.cli import options
-from kfc_dask.cli.console import err, show
+from kfc_dask.cli.console import say, show
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster import tuner
 from kfc_dask.io.tables.selection import model_input, wanted_names
@@ -15,6 +15,7 @@ from kfc_dask.loading import load
 
 
 def tune_chunks(
+    setting: options.Setting,
     model: options.Model,
     data: options.Data,
     output: Annotated[Path, typer.Option(help="For predict --chunks.")] = Path("chunks.json"),
@@ -22,37 +23,25 @@ def tune_chunks(
     budget: Annotated[float, typer.Option(help="Seconds to spend on timing.")] = 60.0,
     trust: options.Trust = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
 ) -> None:
     """Time chunk sizes on the cluster, and project the time of predicting the whole table."""
     picture = plot or output.with_suffix(".png")
-    refuse_overlap([output, picture], data, model, cluster)
+    refuse_overlap([output, picture], data, model, setting.cluster)
     if output.resolve() == picture.resolve():
         raise ValueError(f"The heat map would replace {output}: give --plot another path.")
     if output.exists():
         tuner.read_chunks(output)  # only an earlier result is replaced
     ensemble = load(model, trust or ())
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
     with setting.opened(data, wanted_names(ensemble), needs_cluster=True) as (table, _):
         tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
     tuning.save(output)
     if (tied := tuning.table["tied"].sum()) > 1:
-        err.print(f"The probes cannot tell the {tied} tied sizes apart: any of them will do.")
+        say(f"The probes cannot tell the {tied} tied sizes apart: any of them will do.")
     result = {"sizes": tuning.table, **tuning.best, "projected_seconds": tuning.seconds}
     result["output"] = str(output)
     if find_spec("matplotlib"):
         result["plot"] = str(picture)
         tuning.plot().figure.savefig(result["plot"])
     else:
-        err.print("No heat map: it needs matplotlib, from the plot extra.")
+        say("No heat map: it needs matplotlib, from the plot extra.")
     show(result, as_json)

@@ -26,6 +26,7 @@ from kfc_dask.loading import load
 
 
 def update(
+    setting: options.Setting,
     model: options.Model,
     data: options.Data,
     target: Annotated[str | None, typer.Option(help="By default the fit's target.")] = None,
@@ -39,23 +40,11 @@ def update(
     time: options.Time = None,
     trust: options.Trust = None,
     as_json: options.Json = False,
-    cluster: options.Cluster = None,
-    scheduler: options.Scheduler = None,
-    scratch: options.Scratch = None,
-    encoding: options.Encoding = "utf-8-sig",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    missing: options.Missing = None,
-    sep: options.Sep = None,
-    header_row: options.HeaderRow = None,
 ) -> None:
     """Add a table's rows to a saved model, without a new fit."""
     where = Location.of(model)
     read_manifest(where)  # no lock goes into a folder that holds no model
     refuse_overlap([model], data)
-    setting = options.Setting(
-        cluster, scheduler, scratch, encoding, decimal, dates, missing, sep, header_row
-    )
     # Held from before the load, or one of two updates at once would lose the other's rows.
     with sole_writer(where, wait=True):
         ensemble = load(model, trust or ())

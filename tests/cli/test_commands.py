@@ -17,7 +17,7 @@ from kfc_dask.cli import console, predict
 from kfc_dask.io.tables import export
 
 KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--seed", 0]
-POOL = ["--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
+POOL = ["--estimator", "gradient", "--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
 
 
 @pytest.fixture
@@ -47,7 +47,19 @@ def houses(tmp_path, monkeypatch):
 
 def fit_prices(run, data="houses.csv", *more):
     pool = KFC if "kfc-regressor" in more else POOL
-    return run("fit", data, "--target", "Price", "--model", "m", "--drop", "id,band", *pool, *more)
+    return run(
+        "fit",
+        data,
+        "--target",
+        "Price",
+        "--model",
+        "m",
+        "--drop",
+        "id,band",
+        "--overwrite",
+        *pool,
+        *more,
+    )
 
 
 @pytest.mark.parametrize("estimator", ["gradient", "mix", "kfc-regressor"])
@@ -92,7 +104,7 @@ def test_a_classifier(estimator, houses, run):
     run("predict", "m", "houses.csv", "shares.csv", "--proba")
     run("predict", "m", "houses.csv", "labels.parquet")
     shares = pd.read_csv("shares.csv")
-    assert list(shares) == ["probability_=dear", "probability_cheap"]
+    assert list(shares) == ["proba_=dear", "proba_cheap"]
     np.testing.assert_allclose(shares, model.predict_proba(houses))
     assert (
         pd.read_parquet("labels.parquet")["prediction"].tolist() == model.predict(houses).tolist()
@@ -138,15 +150,19 @@ def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
     fit_prices(run)
     houses.drop(columns="town").to_csv("narrow.csv")
     houses[:0].to_csv("empty.csv")
-    before, fit = snapshot("."), ["fit", "houses.csv", "--model", "m", "--target"]
+    before, fit = (
+        snapshot("."),
+        ["fit", "houses.csv", "--model", "m", "--estimator", "gradient", "--overwrite", "--target"],
+    )
     for message, arguments in {
         "no column 'cost'": [*fit, "cost"],
         "--estimator classifier": [*fit, "band"],
         "is continuous": [*fit, "price", "--drop", "id", "--estimator", "classifier"],
         "Unknown setting 'bandwith'": [*fit, "price", "--set", "bandwith=1"],
         "Unknown kernel": [*fit, "price", "--drop", "id", "--set", "kernel=round"],
+        "Pass --overwrite": ["fit", "nowhere.csv", "--model", "m"],
         "not a saved model": ["fit", "houses.csv", "--model", "."],
-        "no Parquet, CSV or Zarr table": ["fit", "nowhere.csv", "--model", "m"],
+        "no Parquet, CSV or Zarr table": ["fit", "nowhere.csv", "--model", "new"],
         "no column 'town'": ["predict", "m", "narrow.csv", "out.csv"],
         "no rows": ["predict", "m", "empty.csv", "out.csv"],
         "must end in": ["predict", "m", "houses.csv", "out.xlsx"],
@@ -284,3 +300,15 @@ def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
     assert (
         run("score", "m", "houses.csv", "--plot", "score.png")["scores"][0]["model"] == "lightgbm"
     )
+
+
+def test_keep_replaces_no_other_output_unasked(houses, run):
+    fit_prices(run)
+    run("predict", "m", "houses.csv", "out.id.zarr")
+    before, command = snapshot("."), ["predict", "m", "houses.csv", "out.zarr", "--keep", "id"]
+    for flags in ([], ["--resume"]):
+        assert "would replace the output" in run(*command, *flags, fails=True)
+    assert snapshot(".") == before
+    for flag in ("--overwrite", "--resume"):
+        run(*command, flag)
+        assert zarr.open_array("out.id.zarr")[:].tolist() == list(houses["id"])

@@ -18,7 +18,18 @@ def test_a_regressor_of_the_logarithm(run, tmp_path, monkeypatch):
     sales = pd.DataFrame({"sale": [f"[b]{i}" for i in range(300)], "size": rng.uniform(1, 3, 300)})
     sales.assign(price=np.exp(sales["size"] + 0.2 * rng.normal(size=300))).to_parquet("s.parquet")
     settings = ["estimators=ridge", "aggregator=residual_mean", "bandwidth_list=1", "n_cv=2"]
-    flags = ["--target", "price", "--id", "sale", "--log-target", "--with-quantiles", "--seed", 0]
+    flags = [
+        "--estimator",
+        "gradient",
+        "--target",
+        "price",
+        "--id",
+        "sale",
+        "--log-target",
+        "--with-quantiles",
+        "--seed",
+        0,
+    ]
     run("fit", "s.parquet", "--model", "m", *flags, *(f"--set={each}" for each in settings))
     model, table = kfc_dask.load("m"), pd.read_parquet("s.parquet")
     assert model.model_.smoother.distribution.value is not None

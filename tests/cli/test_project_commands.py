@@ -12,7 +12,17 @@ import kfc_dask
 from kfc_dask import GradientCOBRA
 from kfc_dask.io.store import scratch, writers
 
-RIDGE = ["--model", "m", "--set", "estimators=ridge", "--seed", 0]
+RIDGE = [
+    "--model",
+    "m",
+    "--overwrite",
+    "--estimator",
+    "gradient",
+    "--set",
+    "estimators=ridge",
+    "--seed",
+    0,
+]
 
 
 @pytest.fixture
@@ -138,7 +148,17 @@ def test_lightgbm_and_xgboost_by_name_on_a_cluster(run, visits):
     names = "estimators=lightgbm.LGBMRegressor,xgboost.XGBRegressor"
     params = "estimators_params={lightgbm.LGBMRegressor: {n_estimators: 40}, "
     params += "xgboost.XGBRegressor: {max_depth: 2}}"
-    flags = ["--features", "dose", "--model", "m", "--weight", "share"]
+    flags = [
+        "--features",
+        "dose",
+        "--model",
+        "m",
+        "--weight",
+        "share",
+        "--estimator",
+        "gradient",
+        "--overwrite",
+    ]
     run("fit", "old.parquet", *flags, "--set", names, "--set", params)
     light, extreme = kfc_dask.load("m").estimators_
     assert (light.booster_.num_trees(), extreme.max_depth) == (40, 2)

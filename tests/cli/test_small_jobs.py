@@ -18,7 +18,7 @@ def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(run, tmp_pat
     monkeypatch.chdir(tmp_path)
     P, y = noisy_predictions(200)
     pd.DataFrame(P).add_prefix("p").assign(y=y).to_csv("t.csv", index=False)
-    flags = ["--set", "estimators=ridge", "--seed", "0"]
+    flags = ["--estimator", "gradient", "--set", "estimators=ridge", "--seed", "0"]
     run("fit", "t.csv", "--model", "there", *flags)
     monkeypatch.setattr(options, "connect", lambda *_: pytest.fail("a cluster was started"))
     app(["fit", "t.csv", "--model", "here", *flags], standalone_mode=False)
