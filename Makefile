@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST ?= .venv-lowest
 BIN = $(VENV)/bin
 
-.PHONY: demo test suite test-slow test-slurm lint bench
+.PHONY: demo test suite test-slow test-lowest test-slurm lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/kfc-dask demo --overwrite
@@ -14,6 +15,16 @@ suite: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 -m slow
+
+# The quick tests with every lower bound of pyproject.toml as the exact version.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 2 -m 'not slow'
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	sed -nE '/^dependencies/,/^test /s/.*"([a-z0-9-]+)(\[.*\])?>=([0-9.]+)".*/\1==\3/p' $< >$(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[test]"
+	touch $@
 
 test-slurm: $(VENV)/.test
 	KFC_DASK_TEST_SLURM=1 $(BIN)/pytest -q tests/cluster/test_batch_queues.py::test_slurm

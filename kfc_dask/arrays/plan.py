@@ -1,6 +1,7 @@
 """Chunk sizes that keep every core busy and fit the workers' memory."""
 
 import math
+import os
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
@@ -52,8 +53,20 @@ def check_chunk(name: str, value: Any) -> Any:
     return int(value)
 
 
+def usable_threads() -> int:
+    """The threads that this process should run at once.
+
+    These are the cores within its affinity and CPU quota, and at most ``OMP_NUM_THREADS``.
+    """
+    # OpenMP takes a list, with a number for each level of nesting, and ignores other values.
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(CPU_COUNT, int(asked) or CPU_COUNT) if asked.isdecimal() else CPU_COUNT
+
+
 @dataclass(frozen=True)
 class Workers:
+    """The cores of the active scheduler, and the threads and memory of its tightest worker."""
+
     cores: int
     threads_each: int = 1
     bytes_each: float = math.inf
@@ -62,7 +75,7 @@ class Workers:
     def current(cls) -> "Workers":
         client = active_client()
         if client is None:
-            return cls(dask.config.get("num_workers", None) or CPU_COUNT)
+            return cls(dask.config.get("num_workers", None) or usable_threads())
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         if not workers:  # an adaptive cluster starts them once there is work
             return cls(CPU_COUNT)

@@ -1,6 +1,5 @@
 """Moving rows between blocks by Dask's shuffle, and sending their results back in order."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -9,34 +8,61 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records, edges_of
+from kfc_dask.arrays.execute import active_client
 from kfc_dask.arrays.inputs import partitions_as_blocks
 from kfc_dask.arrays.rows import Rows, chain
+from kfc_dask.arrays.worker_memory import WorkerMemory
+
+_WORD = np.dtype(np.int64)
 
 
-def _as_matrix(block: Records, targets: np.ndarray) -> np.ndarray:
-    """A column after the other in memory, as a DataFrame has them."""
-    return np.vstack([targets, *(array.T for array in block.arrays.values())], dtype=np.float64).T
+def _row_layout(like: Records) -> np.dtype:
+    """A row's fields side by side, each in its own type, and padded to whole words."""
+    fields = [(name, array.dtype, array.shape[1:]) for name, array in like.arrays.items()]
+    padding = -np.dtype(fields).itemsize % _WORD.itemsize
+    return np.dtype([*fields, ("padding", np.uint8, (padding,))])
 
 
-def _as_records(frame: pd.DataFrame, like: Records) -> Records:
-    ends = np.cumsum([math.prod(empty.shape[1:]) for empty in like.arrays.values()])
-    parts = zip(like.arrays.items(), np.split(frame.to_numpy(), ends[:-1], axis=1), strict=True)
-    arrays = {
-        name: np.ascontiguousarray(part if empty.ndim == 2 else part[:, 0], empty.dtype)
-        for (name, empty), part in parts
-    }
-    return Records(**arrays).taken(np.argsort(arrays["number"], kind="stable"))
+def _packed(block: Records, targets: np.ndarray, like: Records) -> np.ndarray:
+    """Each row's target and then its bytes, as integers, which a shuffle moves unchanged."""
+    rows = np.zeros(len(block), [("target", _WORD), ("row", _row_layout(like))])
+    rows["target"] = targets
+    for name in like.arrays:
+        rows["row"][name] = block.arrays[name]
+    return rows.view(_WORD).reshape(len(block), rows.itemsize // _WORD.itemsize)
+
+
+def _unpacked(frame: pd.DataFrame, positions: np.ndarray, like: Records) -> Records:
+    if len(frame) != len(positions):
+        raise RuntimeError(
+            f"A shuffle delivered {len(frame):,} of a block's {len(positions):,} rows. A lazy "
+            "result that was made with no client cannot run on several machines: connect first."
+        )
+    rows = np.ascontiguousarray(frame.to_numpy()).view(_row_layout(like))[:, 0]
+    order = np.argsort(rows["number"], kind="stable")
+    return Records(**{name: rows[name].take(order, axis=0) for name in like.arrays})
 
 
 def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
-    """Block i has the ``sizes[i]`` numeric ``Records`` whose target is i, by rising ``number``."""
+    """Block i has the ``sizes[i]`` rows whose target is i, by rising ``number``.
+
+    The blocks are ``Records`` of any types of fixed size. Every value arrives bit for bit.
+    """
     import dask.dataframe as dd  # slow to import, and only large jobs come here
 
-    like = _as_matrix(rows.like, targets.like)
-    matrix = rows.scheduled().map(_as_matrix, targets, like=like).array()
-    table = dd.from_dask_array(matrix, columns=list(map(str, range(like.shape[1]))))
-    moved = table.set_index("0", divisions=[*map(float, range(len(sizes))), len(sizes) - 1.0])
-    return partitions_as_blocks(moved, rows.like, sizes).map(_as_records, rows.like)
+    if client := active_client():
+        client.register_plugin(WorkerMemory())
+    like = _packed(rows.like, targets.like, rows.like)
+    words = rows.scheduled().map(_packed, targets, rows.like, like=like).array()
+    table = dd.from_dask_array(words, columns=list(map(str, range(like.shape[1]))))
+    # Dask would choose by its default client, which need not be the scheduler in use.
+    moved = table.set_index(
+        "0",
+        divisions=[*range(len(sizes)), len(sizes) - 1],
+        shuffle_method="p2p" if client else "disk",
+    )
+    frames = partitions_as_blocks(moved, rows.like, sizes)
+    return frames.map(_unpacked, frames.positions(), rows.like)
 
 
 # This many blocks trade rows with one another. A killed job loses no more than one such round.

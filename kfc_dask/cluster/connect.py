@@ -3,8 +3,11 @@
 import logging
 import os
 import pkgutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,7 @@ import yaml
 from distributed import Client, LocalCluster
 from distributed.deploy import Cluster
 
-from kfc_dask.cluster.allocator import KEEP_FREED, TrimWhenShort
-from kfc_dask.cluster.interrupts import keeping_handler, starting_workers
+from kfc_dask.arrays.worker_memory import WorkerMemory, dask_default
 from kfc_dask.cluster.jobs import JobAdaptive
 
 logger = logging.getLogger("kfc_dask")
@@ -30,9 +32,6 @@ _SLOW_POLLING = {
     "distributed.worker.profile.interval": "200ms",
     "distributed.admin.tick.interval": "500ms",
 }
-# A shuffle would fill a gibibyte before it waits for the other workers.
-_SMALL_BUFFER = {"distributed.p2p.comm.buffer": "100 MiB"}
-_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 
 
 def read_config(file: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -60,13 +59,63 @@ def applied(settings: dict[str, Any]) -> Iterator[None]:
 
 def _unless_chosen(settings: dict[str, Any]) -> dict[str, Any]:
     """Those of these settings that the user has left at Dask's defaults."""
-    defaults, get = dask.config.merge(*dask.config.defaults), dask.config.get
-    return {key: new for key, new in settings.items() if get(key) == get(key, config=defaults)}
+    return {key: new for key, new in settings.items() if dask.config.get(key) == dask_default(key)}
+
+
+def _interrupt_handler() -> Any:
+    """The handler of Ctrl-C, where this thread could set it again."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return signal.getsignal(signal.SIGINT) if in_main else None
+
+
+@contextmanager
+def _keeping_interrupt_handler() -> Iterator[None]:
+    """Importing dask-jobqueue would make Ctrl-C end the process with status 0."""
+    handler = _interrupt_handler()
+    try:
+        yield
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+
+
+@contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """Processes started within never get Ctrl-C. This one gets it on leaving.
+
+    A terminal sends it to local workers too, and a cluster that is half started cannot be closed.
+    """
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would unblock the signal
+    with ExitStack() as undo:
+        if callable(handler := _interrupt_handler()):
+            arrived: list[int] = []
+            undo.callback(lambda: signal.raise_signal(signal.SIGINT) if arrived else None)
+            undo.callback(signal.signal, signal.SIGINT, handler)
+            signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+        # New threads inherit the mask, and pass it to the processes that they start.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
+@contextmanager
+def _keeping_environment() -> Iterator[None]:
+    """Take back the variables that Dask's nannies set in this process for their workers."""
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    unset = [name for name in names if name not in os.environ]
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def cluster_class(name: str) -> type:
     try:
-        with keeping_handler():
+        with _keeping_interrupt_handler():
             kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"Cannot import the cluster class {name!r}: {error}.") from None
@@ -102,18 +151,17 @@ def connect(
         stack.enter_context(applied(settings))
         local = kind is LocalCluster
         if local:
-            memory = _SMALL_BUFFER | {_ENVIRONMENT: dask.config.get(_ENVIRONMENT) | KEEP_FREED}
-            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING | memory)))
+            stack.enter_context(dask.config.set(_unless_chosen(_SLOW_POLLING)))
         if kind:
-            with starting_workers():
+            stack.enter_context(_keeping_environment())  # a restarted worker sets them again
+            with _keeping_environment(), _deferring_interrupts():
                 address = stack.enter_context(kind(**_LOCAL | options if local else options))
         if kind and not local:
             limits = dask.config.get("distributed.adaptive")
             in_jobs = {"Adaptive": JobAdaptive} if hasattr(kind, "job_cls") else {}
             address.adapt(minimum=max(limits["minimum"], 1), maximum=limits["maximum"], **in_jobs)
         client = stack.enter_context(Client(address))
-        if local:
-            client.register_plugin(TrimWhenShort())
+        client.register_plugin(WorkerMemory())
         if not client.nthreads():
             logger.info("Waiting for the first worker")
             client.wait_for_workers(1)  # chunk sizes are planned from its memory

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,19 @@ from kfc_dask.arrays.sampling import sample_of
 from kfc_dask.io.store.checkpoints import Stage, staged
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.pool.specs import classifies, settings_by_name
+
+
+def import_lightgbm() -> ModuleType:
+    """LightGBM, whose wheels need an OpenMP library that they do not bring."""
+    try:
+        import lightgbm  # slow to import
+    except OSError as error:
+        raise ImportError(
+            f"LightGBM could not load its library: {error}\nIt needs OpenMP. Install that with "
+            "`apt-get install libgomp1` on Debian or Ubuntu, `dnf install libgomp` on Fedora or "
+            "Red Hat, or `brew install libomp` on macOS."
+        ) from error
+    return lightgbm
 
 
 def _library(estimator: Any) -> str | None:
