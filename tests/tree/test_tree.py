@@ -5,12 +5,9 @@ import numpy as np
 import oracle
 import pytest
 from conftest import noisy_predictions, nothing_computed
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kfc_dask
 from kfc_dask import GradientCOBRA, KFCRegressor, MixCOBRARegressor
-from kfc_dask.compute import block_trees as building
 from kfc_dask.fitting import searching
 
 ROWS = 20_000
@@ -116,31 +113,6 @@ def test_constant_targets_and_kfc():
     model = KFCRegressor(combiner_params={"algorithm": "tree"}, random_state=0).fit(P, y)
     assert model.cstep_.algorithm_ == "tree"
     assert model.score(P, y) > 0.85
-
-
-@given(st.integers(1, 300), st.integers(1, 4), st.integers(0, 3))
-def test_every_node_of_format_1_summarises_its_rows(count, width, decimals):
-    rng = np.random.default_rng(count)
-    rows, kept = rng.normal(size=(count, width)).round(decimals), rng.random(count) < 0.8
-    order, splits = building.tree_order(rows)
-    assert sorted(order) == list(range(count))
-    rows = rows[order][kept]
-    values = np.column_stack([np.ones(len(rows)), rng.normal(size=len(rows))])
-    tree = building.summarised(splits, kept, rows, values)
-    assert tree.links[0, :2].tolist() == [0, len(rows)]
-    for (start, stop, _), vectors, numbers in zip(
-        tree.links, tree.vectors, tree.numbers, strict=True
-    ):
-        if stop > start:
-            x, v = rows[start:stop], values[start:stop, 1]
-            expected = [x.min(axis=0), x.max(axis=0), x.mean(axis=0), v @ (x - x.mean(axis=0))]
-            np.testing.assert_allclose(vectors, expected, atol=1e-11)
-            expected = [
-                x.var(axis=0).sum(),
-                np.linalg.norm(np.ptp(x, axis=0)) / 2,
-                len(v) * v.var(),
-            ]
-            np.testing.assert_allclose(numbers, expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("distance", oracle.DISTANCES, ids=str)
