@@ -32,6 +32,3 @@ from .loading import load as load
 from .loading import open_predictions as open_predictions
 
 __version__: str
-from . import cobra as cobra
-from . import flights as flights
-from . import kfc as kfc
