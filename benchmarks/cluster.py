@@ -60,6 +60,7 @@ def big_table(rows=50_000_000):
             there = ["--scheduler", client.scheduler.address, "--scratch", folder]
             pool = "estimators=[ridge, [decision_tree_regressor, {max_depth: 10}]]"
             settings = ["--set", pool, "--set", "max_calibration_rows=10000", "--seed", "0"]
+            settings += ["--estimator", "gradient"]
             _, *cost = _command("fit", table, "--target", "y", "--model", model, *settings, *there)
             setting = "ridge and a decision tree, 10,000 calibration rows"
             report(f"fit, {rows:,} rows, {rows * 88 / 1e9:.1f} GB; {setting}", *cost)

@@ -136,3 +136,25 @@ def run(cluster, capsys, monkeypatch):
 def small_cells(monkeypatch):
     """Cells of some 3,000 rows, so that a test's table has several."""
     monkeypatch.setattr("kfc_dask.engines.tree.cells._CELL_BYTES", 120_000)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An S3 server on loopback, with a bucket named "bucket"."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    try:
+        s3fs.S3FileSystem.clear_instance_cache()  # they remember the last server's port
+        s3 = s3fs.S3FileSystem(use_listings_cache=False)
+        s3.mkdirs("bucket", exist_ok=True)
+        yield s3
+    finally:
+        server.stop()

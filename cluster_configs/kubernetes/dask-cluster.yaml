@@ -20,6 +20,15 @@ spec:
         - name: scheduler
           image: kfc-dask:latest
           args: [dask, scheduler]
+          env:
+            # The operator scales through /api/v1, which a scheduler does not serve by default.
+            - name: DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES
+              value: >-
+                ["distributed.http.scheduler.api", "distributed.http.scheduler.prometheus",
+                "distributed.http.scheduler.info", "distributed.http.scheduler.json",
+                "distributed.http.health", "distributed.http.statics"]
+            # A task is not at fault when its pod is evicted.
+            - {name: DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES, value: "10"}
           ports:
             - {name: tcp-comm, containerPort: 8786, protocol: TCP}
             - {name: http-dashboard, containerPort: 8787, protocol: TCP}

@@ -1,8 +1,9 @@
 """Members that learn from the blocks where they lie, with no sample gathered for them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 from distributed.comm import get_address_host
+from pandas.api.types import union_categoricals
 from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import has_fit_parameter
 
 from kfc_dask.arrays.blocks import Block, SparseRows, for_estimators, take
@@ -47,6 +50,71 @@ def is_dask_booster(estimator: Any) -> bool:
     return _library(estimator) is not None
 
 
+def _empty(block: pd.DataFrame) -> pd.DataFrame:
+    return block.iloc[:0]
+
+
+def _with_categories(block: pd.DataFrame, categories: dict[Any, pd.Index]) -> pd.DataFrame:
+    block = block.copy(deep=False)
+    for name, values in categories.items():
+        block[name] = block[name].cat.set_categories(values)
+    return block
+
+
+def _with_shared_categories(X: Rows) -> Rows:
+    """Workers exchange the codes of categories, which must then mean the same in every block."""
+    if (names := X.like.select_dtypes("category").columns).empty:
+        return X
+    blocks = X.per_block(_empty, stage="listing categories")
+    categories = {
+        name: union_categoricals([block[name] for block in blocks], ignore_order=True).categories
+        for name in names
+    }
+    return X.map(_with_categories, categories, like=_with_categories(X.like, categories))
+
+
+def _padded_rows(X: Block, absent: np.ndarray) -> Block:
+    return take(X, np.append(np.arange(len(X)), np.zeros(len(absent), int)))
+
+
+def _padded_weights(weights: np.ndarray, absent: np.ndarray) -> np.ndarray:
+    return np.append(weights, np.zeros(len(absent)))
+
+
+def _padded(block: Block, y: np.ndarray, classes: np.ndarray, pad: Callable[..., Block]) -> Block:
+    return pad(block, np.setdiff1d(classes, y))
+
+
+def _class_weighted(
+    y: np.ndarray, weights: np.ndarray | None, classes: np.ndarray, class_weights: np.ndarray
+) -> np.ndarray:
+    return class_weights[np.searchsorted(classes, y)] * (1.0 if weights is None else weights)
+
+
+def _with_every_class(
+    estimator: Any, X: Rows, y: Rows, weights: Rows | None
+) -> tuple[Rows, Rows, Rows]:
+    """X, y and weights, in which each block has a row of no weight for each class that it lacks.
+
+    Each of LightGBM's workers numbers and weighs the classes that it holds, so the workers agree
+    only if all hold every class, and the class weights have moved from the estimator to the rows.
+    """
+    found = y.per_block(np.unique_counts, stage="counting classes")
+    classes, places = np.unique_inverse(np.concatenate([block.values for block in found]))
+    counts = np.bincount(places, np.concatenate([block.counts for block in found]))
+    class_weights = compute_class_weight(
+        estimator.class_weight, classes=classes, y=classes, sample_weight=counts
+    )
+    estimator.set_params(class_weight=None)
+    weights = y.map(_class_weighted, weights, classes, class_weights, like=np.empty(0))
+    sizes = [int(block.counts.sum()) + len(classes) - len(block.values) for block in found]
+    return (
+        X.map(_padded, y, classes, _padded_rows, sizes=sizes),
+        y.map(_padded, y, classes, np.append, sizes=sizes),
+        weights.map(_padded, y, classes, _padded_weights, sizes=sizes),
+    )
+
+
 def _collection(X: Rows) -> Any:
     if isinstance(X.like, SparseRows):
         raise TypeError("A Dask booster takes no sparse matrix here: use its plain estimator.")
@@ -54,6 +122,7 @@ def _collection(X: Rows) -> Any:
         return X.to_dask()
     import dask.dataframe as dd  # slow to import
 
+    X = _with_shared_categories(X)
     return dd.from_delayed(list(X.array().to_delayed()), meta=X.like, verify_meta=False)
 
 
@@ -87,9 +156,10 @@ def trained_on_cluster(estimator: Any, X: Rows, y: Rows, weights: Rows | None) -
         )
     # A worker without a block would take no part.
     X = X.limit(-(-len(X) // len(client.nthreads() or [0]))).scheduled()
-    y, given = y.with_sizes(X.sizes), {}
-    if weights is not None:
-        given["sample_weight"] = weights.with_sizes(X.sizes).to_dask()
+    y, weights = y.with_sizes(X.sizes), weights and weights.with_sizes(X.sizes)
+    if _library(estimator) == "lightgbm" and is_classifier(estimator):
+        X, y, weights = _with_every_class(estimator, X, y, weights)
+    given = {} if weights is None else {"sample_weight": weights.to_dask()}
     fit = _fit_lightgbm if _library(estimator) == "lightgbm" else _fit_xgboost
     return fit(estimator, client, _collection(X), y.to_dask(), **given)
 
@@ -107,14 +177,22 @@ def can_stream(estimator: Any) -> bool:
     return hasattr(estimator, "partial_fit") and not (balanced or stops_early)
 
 
-def _taught(
-    X: Block, y: np.ndarray, weights: Any, estimator: Any, classes: Any, seed: Any, passes: int
-) -> Any:
+@dataclass(frozen=True)
+class _Step:
+    """Some passes of ``partial_fit`` over one batch of rows."""
+
+    estimator: Any
+    classes: np.ndarray | None
+    seed: int
+    passes: int
+
+
+def _partial_fit(X: Block, y: np.ndarray, weights: np.ndarray | None, step: _Step) -> Any:
     # A task that Dask runs again must start from the same state.
-    estimator, rng = deepcopy(estimator), np.random.default_rng(seed)
-    for _ in range(passes):
+    estimator, rng = deepcopy(step.estimator), np.random.default_rng(step.seed)
+    for _ in range(step.passes):
         order = rng.permutation(len(y))
-        given = {} if classes is None else {"classes": classes}
+        given = {} if step.classes is None else {"classes": step.classes}
         if weights is not None:
             given["sample_weight"] = weights[order]
         with one_thread():
@@ -122,12 +200,13 @@ def _taught(
     return estimator
 
 
-def _step(columns: list[Any], starts: np.ndarray, piece: int, *how: Any) -> Any:
+def _run_step(step: _Step, columns: list[Any], starts: np.ndarray, piece: int) -> Any:
+    """The estimator after a step on the pieces of X, y and the weights that begin at ``starts``."""
     X, y, weights = (
         rows and chain([rows.window(at, min(at + piece, len(rows))) for at in starts.tolist()])
         for rows in columns
     )
-    return X.recut(len(X)).per_block(Configured(_taught), y, weights, *how, stage="fitting")[0]
+    return X.recut(len(X)).per_block(Configured(_partial_fit), y, weights, step, stage="fitting")[0]
 
 
 def streamed(
@@ -148,16 +227,19 @@ def streamed(
         with Steps("fitting on all rows", outer * steps) as progress:
             for _ in range(outer):
                 order = rng.permutation(starts)
-                for step in range(steps):
-                    how = estimator, classes, int(rng.integers(2**31)), inner
-                    work = partial(_step, columns, np.sort(order[step::steps]), piece, *how)
+                for number in range(steps):
+                    step = _Step(estimator, classes, seed=int(rng.integers(2**31)), passes=inner)
+                    work = partial(_run_step, step, columns, np.sort(order[number::steps]), piece)
                     estimator = Stage.next("step").result(work)
                     progress.advance()
     return estimator
 
 
 def learning_in_place(estimators: Mapping[str, Any], max_train_rows: Any, lazy: bool) -> set[str]:
-    """Their names. Rows in memory are in one place already, and ``fit`` makes more of them."""
+    """The names of the members that learn with no gathered sample.
+
+    Rows in memory are in one place already, and ``fit`` learns more from them than ``partial_fit``.
+    """
     given = settings_by_name(estimators, max_train_rows)
     return {
         name

@@ -1,21 +1,25 @@
 """The cluster configs, the memory plan and the chunk tuner."""
 
+import json
 import os
 import platform
+import resource
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.request import urlopen
 
 import dask
 import numpy as np
 import pytest
 import yaml
-from conftest import free_port, noisy_predictions
+from conftest import free_port, noisy_predictions, start_cluster
 from distributed import Security
 
 from kfc_dask import GradientCOBRA, connect, tune_chunks
+from kfc_dask.arrays import plan
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.cluster.connect import applied, cluster_class, read_config
 from kfc_dask.cluster.tuner import tied_with_the_best
@@ -50,19 +54,46 @@ def test_local_configs(name, limit, predictions):
         check_a_job(predictions)
 
 
-def test_a_local_cluster_polls_slowly_unless_told_otherwise(tmp_path):
+def shuffle_buffers(client):
+    def limit(dask_worker):
+        return dask_worker.plugins["shuffle"].memory_limiter_comms.limit
+
+    return set(client.run(limit).values())
+
+
+@pytest.mark.slow
+def test_a_local_cluster_keeps_the_users_settings_and_leaves_nothing_behind(tmp_path, monkeypatch):
     tick, profile = "distributed.admin.tick.interval", "distributed.worker.profile.interval"
-    before = dask.config.get(profile)
+    for name in ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "PYTHONHASHSEED"):
+        monkeypatch.delenv(name, raising=False)
+    before, environment = dask.config.get(profile), dict(os.environ)
     (tmp_path / "mine.yaml").write_text(
         "cluster: {class: distributed.LocalCluster, n_workers: 1}\n"
-        "distributed: {admin: {tick: {interval: 33ms}}}"
+        "distributed: {admin: {tick: {interval: 33ms}}, p2p: {comm: {buffer: 7 MB}}}"
     )
     with connect(tmp_path / "mine.yaml") as client:
         assert client.gather(client.map(dask.config.get, [tick, profile])) == ["33ms", "200ms"]
-    assert dask.config.get(profile) == before
+        assert shuffle_buffers(client) == {7e6}
+        assert dict(os.environ) == environment
+        client.restart()
+    assert (dask.config.get(profile), dict(os.environ)) == (before, environment)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_a_cluster_of_the_users_own_gets_the_memory_settings(cluster):
+    def page_faults_of_a_second_array():
+        np.ones(2**21, np.uint8)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        np.ones(2**21, np.uint8)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    with connect(scheduler=cluster.scheduler_address) as client:
+        assert shuffle_buffers(client) == {100 * 2**20}
+        assert max(client.run(page_faults_of_a_second_array).values()) < 50  # of its 512 pages
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+@pytest.mark.slow
 def test_freed_memory_does_not_pause_a_worker_for_good(tmp_path):
     def resident(dask_worker):
         return dask_worker.monitor.get_process_memory()
@@ -150,6 +181,26 @@ def test_the_kubernetes_files_agree():
         limits["cpu"],
         limits["memory"] + "B",
     )
+
+
+def test_the_kubernetes_scheduler_serves_what_the_operator_calls():
+    cluster, _ = yaml.safe_load_all((CONFIGS / "kubernetes/dask-cluster.yaml").read_text())
+    (container,) = cluster["spec"]["scheduler"]["spec"]["containers"]
+    settings = dask.config.collect_env({each["name"]: each["value"] for each in container["env"]})
+    with applied(settings), start_cluster(n_workers=0) as local:
+        server = f"http://127.0.0.1:{local.scheduler.http_server.port}"
+        assert json.load(urlopen(f"{server}/api/v1/adaptive_target")) == {"workers": 0}
+        assert json.load(urlopen(f"{server}/api/v1/retire_workers", b'{"n": 1}')) == {}
+        assert urlopen(server + container["readinessProbe"]["httpGet"]["path"]).status == 200
+
+
+@pytest.mark.parametrize(
+    ("setting", "threads"), [("3", 3), ("2,1", 2), ("64", 8), ("0", 8), ("", 8), ("many", 8)]
+)
+def test_threads_follow_openmp_within_the_quota(setting, threads, monkeypatch):
+    monkeypatch.setattr(plan, "CPU_COUNT", 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert plan.usable_threads() == Workers.current().cores == threads
 
 
 @pytest.mark.parametrize(

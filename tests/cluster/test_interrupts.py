@@ -30,6 +30,7 @@ def test_ctrl_c(moment, tmp_path, queue):  # noqa: F811
     (scratch := tmp_path / "scratch").mkdir()
     endless = 'estimators=[["gradient_boosting_regressor", {"n_estimators": 1000000}]]'
     arguments = ["data.csv", "--model=model", "--target=y", "--scratch=scratch", "--set", endless]
+    arguments.append("--estimator=gradient")
     if moment == "jobs wait":
         arguments += ["--cluster", written(on_loopback("slurm", 3600))]
     elif moment != "members fit alone":

@@ -1,5 +1,7 @@
 """Members that learn from all rows, with none of them gathered."""
 
+import sys
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -7,13 +9,14 @@ import pandas as pd
 import pytest
 from conftest import noisy_labels, noisy_predictions
 from distributed import Client
-from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor
+from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor, LGBMClassifier
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import SGDRegressor
 from sklearn.naive_bayes import MultinomialNB
 from xgboost.dask import DaskXGBClassifier, DaskXGBRegressor
 
 import kfc_dask as kd
+from kfc_dask.arrays.inputs import as_table, from_memory
 from kfc_dask.pool import in_place, training
 
 P, Y = noisy_predictions(3000, 3)
@@ -111,6 +114,30 @@ def test_dask_boosters(library, classes, frame, nothing_gathered, cluster, tmp_p
     loaded = kd.load(tmp_path)
     assert "Dask" not in type(loaded.estimators_[0]).__name__
     assert loaded.score(table, y) > 0.87
+
+
+@pytest.mark.slow
+def test_lightgbm_where_each_worker_lacks_classes_and_categories(client):
+    """Each half of the table has two of the three classes, and knows only its own categories."""
+    y = np.repeat(["a", "b", "b", "c"], [100, 500, 300, 300])
+    X = dd.from_map(lambda half: pd.DataFrame({"kind": pd.Categorical(half)}), np.split(y, 2))
+    queries = pd.DataFrame({"kind": pd.Categorical(["a", "b", "c"])})
+    options = {"n_estimators": 5, "class_weight": "balanced", "verbose": -1}
+    found = in_place.trained_on_cluster(
+        DaskLGBMClassifier(**options), as_table(X), from_memory(y, "y"), None
+    )
+    alone = LGBMClassifier(**options).fit(pd.DataFrame({"kind": pd.Categorical(y)}), y)
+    assert found.booster_.params["num_machines"] == 2
+    assert found.classes_.tolist() == found.predict(queries).tolist() == ["a", "b", "c"]
+    np.testing.assert_allclose(found.predict_proba(queries), alone.predict_proba(queries), 1e-5)
+
+
+def test_a_missing_openmp_library_is_explained(tmp_path, monkeypatch):
+    (tmp_path / "lightgbm.py").write_text("raise OSError('libgomp.so.1: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightgbm")
+    with pytest.raises(ImportError, match=r"(?s)libgomp\.so\.1.*install libgomp1.*install libomp"):
+        in_place.import_lightgbm()
 
 
 def test_a_dask_booster_asks_for_a_cluster():

@@ -89,6 +89,37 @@ def test_table_formats_are_refused_by_name(path, name, log):
         opened(path)
 
 
+@pytest.mark.parametrize("marker", [None, "/", ""], ids=["none", "with a slash", "without"])
+def test_folders_on_s3_with_any_kind_of_marker(marker, s3):
+    table = f"s3://bucket/{(name := uuid.uuid4().hex)}"
+    write(f"{table}/k=1/part.parquet", a=[1])
+    write(f"{table}/_temporary/part.parquet", a=[-1])
+
+    def mark(folder):
+        if marker is not None:
+            s3.call_s3("put_object", Bucket="bucket", Key=name + folder + marker)
+
+    mark("")
+    assert read(table) == read(f"{table}/*") == {"a": [1], "k": [1]}
+    Location.of(f"{table}/_delta_log/0.json").write_bytes(b"{}")
+    mark("/_delta_log")
+    for path in (table, f"{table}/k=1", f"{table}/**/*.parquet"):
+        with pytest.raises(ValueError, match="Delta Lake"):
+            opened(path)
+
+
+def test_denied_is_not_taken_for_absent(s3):
+    from moto.core import enable_iam_authentication
+
+    write("s3://bucket/secret/part.parquet", a=[1])
+    with pytest.raises(FileNotFoundError):
+        opened("s3://bucket/absent")
+    with enable_iam_authentication():  # the server then knows none of the test's keys
+        for path in ("secret", "secret/part.parquet", "secret/*"):
+            with pytest.raises(PermissionError, match="s3://bucket/secret"):
+                opened(f"s3://bucket/{path}")
+
+
 def test_the_schema_fits_every_file(caplog):
     write("in/0.parquet", a=[None], b=[1], c=pa.array([None], pa.float64()), d=[7])
     write("in/1.parquet", A=[0.5], b=[2.5], c=["x"], d=pa.array([8]).dictionary_encode(), e=[9])

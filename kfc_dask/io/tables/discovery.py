@@ -3,6 +3,8 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import fsspec
@@ -17,6 +19,7 @@ _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|br|brotli|lz
 _CSV = (".csv", ".tsv", ".txt")
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 _WILDCARD = re.compile(r"[*?\[]")
+_HIDDEN = re.compile(r"(^|/)[_.]")
 # These formats keep deleted rows in their files, and list the live ones in a log.
 _LOGS = {"Delta Lake": "_delta_log", "Apache Hudi": ".hoodie", "Apache Iceberg": "metadata"}
 
@@ -30,12 +33,23 @@ def arrow_path(where: Location) -> tuple[pyarrow.fs.FileSystem, str]:
 
 
 def _is_folder(where: Location) -> bool:
-    filesystem, path = arrow_path(where)
-    return filesystem.get_file_info(path).type == pyarrow.fs.FileType.Directory
+    # Some programs mark a folder of an object store with an empty object of the same name, which
+    # looks like a file. So a folder there is whatever has something below it.
+    with _naming_a_refusal(where):
+        return os.path.isdir(where.url) if where.is_local else bool(where.names())
+
+
+@contextmanager
+def _naming_a_refusal(where: Location) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:  # an object store's own message names no path
+        raise PermissionError(f"Access to {where} was denied: {error}") from error
 
 
 def is_zarr(where: Location) -> bool:
-    return any((where / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
+    with _naming_a_refusal(where):
+        return any((where / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 
 def glob_root(where: Location) -> Location | None:
@@ -48,6 +62,8 @@ def glob_root(where: Location) -> Location | None:
 def _below(where: Location) -> list[Location]:
     if not _is_folder(where):
         return [where] if where.is_file() else []
+    if not where.is_local:
+        return [where / name for name in where.files() if name and not _HIDDEN.search(name)]
     filesystem, path = arrow_path(where)
     # Given a schema, the dataset lists its files and opens none.
     names = ds.dataset(path, pa.schema([]), "parquet", filesystem).files
@@ -144,7 +160,8 @@ class Found:
 
 
 def find_files(where: Location) -> Found:
-    if where.is_file():
+    """The table at a file, a folder or a glob."""
+    if where.is_file() and not _is_folder(where):
         if _suffix(where) in _OTHER_TABLES:
             raise ValueError(f"{where} is not Parquet, CSV or Zarr: save it as one of those.")
         return Found([where], _is_parquet(where, alone=True), [])
