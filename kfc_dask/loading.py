@@ -9,6 +9,7 @@ import dask.array as da
 from kfc_dask.arrays.inputs import from_zarr
 from kfc_dask.estimators import auto, kernel_smoother  # noqa: F401 (registers stored classes)
 from kfc_dask.io.migrations import format_1, format_2
+from kfc_dask.io.migrations.schemas import attach_schema
 from kfc_dask.io.store.arrays import DamagedError, open_array
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import load_model, read_manifest
@@ -38,9 +39,11 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
     while True:
         try:
             if manifest["format"] == 1:
-                return load_model(where, manifest, trusted, FORMAT_1_CLASSES, format_1.open_table)
+                return attach_schema(
+                    load_model(where, manifest, trusted, FORMAT_1_CLASSES, format_1.open_table)
+                )
             if manifest["format"] == 2:
-                return load_model(where, manifest, trusted, format_2.classes())
+                return attach_schema(load_model(where, manifest, trusted, format_2.classes()))
             return load_model(where, manifest, trusted)
         except (DamagedError, FileNotFoundError):
             # A save may have replaced the model while it was being read.

@@ -1,10 +1,10 @@
-"""The one door for input: whatever the user gives becomes ``Rows``."""
+"""Whatever table or column the user gives, as ``Rows``."""
 
 import math
 import operator
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ import dask.array as da
 import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import zarr
 from dask.base import tokenize
 from dask.task_spec import Alias
@@ -76,7 +78,12 @@ def _partitions(frame: Any, like: Block) -> da.Array:
     partitions = frame.to_delayed()
     name = f"partitions-{tokenize([part.key for part in partitions])}"
     aliases = {(name, i): Alias((name, i), part.key) for i, part in enumerate(partitions)}
-    return array_of(name, aliases, [np.nan] * len(aliases), like, partitions[0])
+    # `from_delayed` gives its aliases their targets' keys, which would mislead the fusion of tasks.
+    graph = {
+        key: Alias(key, node.target) if isinstance(node, Alias) else node
+        for key, node in partitions[0].dask.items()
+    }
+    return array_of(name, graph | aliases, [np.nan] * len(aliases), like)
 
 
 def partitions_as_blocks(frame: Any, like: Block, sizes: Sequence[int]) -> Rows:
@@ -170,6 +177,24 @@ def _is_text_column(data: Any) -> bool:
     return not _in_memory(data) or pd.api.types.infer_dtype(data) == "string"
 
 
+def records_frame(records: Sequence[Mapping[Any, Any]]) -> pd.DataFrame:
+    """A row for each dict. The values stay as they are: a missing one rounds no long integer."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    cells = (record.get(name) for record in records for name in names)
+    values = np.fromiter(cells, object, len(records) * len(names)).reshape(len(records), len(names))
+    return pd.DataFrame(values, columns=names, dtype=object)
+
+
+def _from_arrow(table: pa.Table, frame: pd.DataFrame) -> pd.DataFrame:
+    """The table's ``frame``, without the rounding of long integers beside a missing value."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.null_count and pa.types.is_integer(column.type) and name in frame:
+            ends = pc.min_max(column).as_py().values()
+            if any(end and abs(end) > 2**53 for end in ends):
+                frame[name] = pd.arrays.ArrowExtensionArray(column)
+    return frame
+
+
 def as_table(data: Any, name: str = "X") -> Rows:
     """Rows of a table, or of one column of text. Their type stays, and values are not checked."""
     if isinstance(data, Rows):
@@ -180,8 +205,14 @@ def as_table(data: Any, name: str = "X") -> Rows:
         return as_column(np.asarray(data, object) if _in_memory(data) else data, name)
     if _is_from(data, "xarray", "DataArray"):
         return _from_xarray(data, name)
-    if _is_from(data, "polars", "DataFrame") or _is_from(data, "pyarrow", "Table"):
-        data = data.to_pandas()
+    if isinstance(data, dict):
+        data = [data]
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        data = records_frame(data)
+    elif _is_from(data, "polars", "DataFrame"):
+        data = _from_arrow(data.to_arrow(), data.to_pandas())
+    elif isinstance(data, pa.Table | pa.RecordBatch):
+        data = _from_arrow(pa.table(data), data.to_pandas())
     elif _is_from(data, "polars", "LazyFrame") or _is_from(data, "xarray", "Dataset"):
         remedy = (
             "collect()" if hasattr(data, "collect") else "to_dataarray() or to_dask_dataframe()"

@@ -23,7 +23,7 @@ from kfc_dask.pool.members import Pool
 from kfc_dask.pool.network import fit_network
 from kfc_dask.pool.specs import last_step, row_budgets
 from kfc_dask.pool.training import Sample, fit_all, fit_one, joined, warn_of_unweighted
-from kfc_dask.schema.coding import TableCoder
+from kfc_dask.schema.dense import DenseEncoding
 
 _STOPPING_ROWS = 50_000
 _BOOSTERS = ("lightgbm", "xgboost", "catboost", "sklearn.ensemble._hist_gradient_boosting")
@@ -49,7 +49,7 @@ class _FoldFit:
     In time order they get the earlier folds alone, and the first fold's get all rows.
     """
 
-    coder: TableCoder
+    coder: DenseEncoding
     fold: int
     ordered: bool
     classes: np.ndarray | None
@@ -129,7 +129,7 @@ def _form_for(estimator: Any) -> str:
 def fit_bagged_pool(
     recipe: Recipe,
     with_own: bool,
-    coder: TableCoder,
+    coder: DenseEncoding,
     part: Part,
     y: Rows,
     classes: np.ndarray | None,
@@ -144,7 +144,7 @@ def fit_bagged_pool(
     if part.weights is not None:
         warn_of_unweighted(estimators)
     own = dict.fromkeys(("lightgbm", "neural_network") if with_own else ())
-    width = max(X.width, len(coder.dense_names))
+    width = max(X.width, len(coder.names))
     budgets = row_budgets(own | estimators, recipe.pool.max_train_rows, len(X), width)
     in_place = learning_in_place(estimators, recipe.pool.max_train_rows, lazy=not X.eager)
     most = max((budget for name, budget in budgets.items() if name not in in_place), default=0)

@@ -23,7 +23,8 @@ from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.model.model import Model
-from kfc_dask.schema.coding import TableCoder
+from kfc_dask.schema.dense import DenseEncoding
+from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.embedding import CodedSpace, Embedding, Space
 from kfc_dask.tuning.folds import dealt_folds
 
@@ -54,7 +55,7 @@ def _summary(learned: Learned, model: Model, name: str) -> pd.DataFrame:
     return pd.DataFrame(losses, index).rename(columns={"zero_one": "error_rate"})
 
 
-def _time_columns(coder: TableCoder, X: Rows, seed: int) -> list[int]:
+def _time_columns(coder: DenseEncoding, X: Rows, seed: int) -> list[int]:
     """The dense columns that rise with rows in time order."""
     sample = pd.DataFrame(sample_of(X, _CLOCK_ROWS, seed, "preprocessing").gather("sampling"))
     with np.errstate(all="ignore"):
@@ -62,7 +63,9 @@ def _time_columns(coder: TableCoder, X: Rows, seed: int) -> list[int]:
         return np.flatnonzero(ranks.corrwith(sample.index.to_series()) > 0.99).tolist()
 
 
-def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[str, Any]:
+def fit_auto(
+    recipe: Recipe, with_own: bool, name: str, columns: Any, tables: Tables
+) -> dict[str, Any]:
     """``with_own`` adds the booster and the network to the recipe's estimators."""
     seed, estimators = recipe.seed, recipe.pool.estimators(recipe.seed)
     if any(isinstance(each, FrozenEstimator) for each in estimators.values()):
@@ -73,11 +76,15 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
     with Scratch(recipe.store) as scratch:
         used = computed_once(tables, scratch)
         targets = Targets.of(used, recipe.classifier)
-        coder, classes = TableCoder.fitted(used.whole.X, seed), targets.classes
+        whole, classes = used.whole, targets.classes
+        schema = tables.schema or Schema.fitted(
+            whole.X, columns=columns, ordered=recipe.ordered, seed=seed, y=whole.y
+        )
         training, *given = (
-            replace(part, X=scratch.keep(coder.apply(part.X), "coding the table"))
+            replace(part, X=scratch.keep(schema.apply(part.X, part.numbers), "coding the table"))
             for part in used.parts.values()
         )
+        coder = DenseEncoding.of_table(training.X, schema.features, seed)
         how = coder, training, targets.coded(training.y), classes
         pool, member_folds = fit_bagged_pool(recipe, with_own, *how, keep_unseen=not given)
         if given:
@@ -94,7 +101,7 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
         data = Calibrating(part, P, y, folds, classes, pool)
         if recipe.imputes:
             data, _, imputer = members_gaps_filled(data, recipe, scratch)
-        labels = [f"the column {name!r}" for name in coder.dense_names]
+        labels = [f"the column {name!r}" for name in coder.names]
         time_columns = _time_columns(coder, training.X, seed) if recipe.ordered else []
         plain = Embedding(
             Space(pool.labels), CodedSpace(labels, coder=coder, time_columns=time_columns)
@@ -109,11 +116,10 @@ def fit_auto(recipe: Recipe, with_own: bool, name: str, tables: Tables) -> dict[
                 bagging_comparison(data, member_folds, model.smoother.embedding)
             )
     bookkeeping = data.bookkeeping(tables.bookkeeping)
-    model = replace(
-        model, coder=coder, imputer=imputer, bookkeeping=bookkeeping, lazy_views=tables.is_lazy
-    )
+    model = replace(model, imputer=imputer, bookkeeping=bookkeeping, lazy_views=tables.is_lazy)
     return {
         "model_": replace(model, interval_method="quantile"),
+        "input_schema_": schema,
         "stack_": learned.stack,
         "summary_": _summary(learned, model, name).reset_index(),
     }

@@ -37,7 +37,8 @@ from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import choose_features, find_columns, with_rows
 from kfc_dask.io.tables.sources import Table
-from kfc_dask.schema.preprocessing import Preprocessing
+from kfc_dask.schema.dense import Preprocessing
+from kfc_dask.schema.schema import Schema
 
 logger = logging.getLogger("kfc_dask")
 _ESTIMATORS = {
@@ -145,11 +146,16 @@ def _warn_of_long_tuning(model: Any, rows: int, width: int) -> None:
 
 
 def _fit(
-    model: Any, data: FitData, preprocessing: Preprocessing, split_ratio: float | None, scratch: str
+    model: Any,
+    data: FitData,
+    preprocessing: Preprocessing,
+    schema: Schema,
+    split_ratio: float | None,
+    scratch: str,
 ) -> None:
     split: dict[str, Any] = {} if split_ratio is None else {"split_ratio": split_ratio}
     if isinstance(model, KFCRegressor | KFCClassifier):
-        model.set_params(**split).fit_data(data, preprocessing)
+        model.set_params(**split).fit_data(data, preprocessing, schema)
         return
     given = data.as_predictions or isinstance(model, KernelSmoother)
     data = replace(data, as_predictions=given, **split)
@@ -157,7 +163,7 @@ def _fit(
     _warn_of_long_tuning(model, rows, data.X.width if given else 6)
     store = model.store
     model.store = store or (scratch if len(data.X) > _ROWS_HELD else None)
-    model.fit_data(data, preprocessing)
+    model.fit_data(data, preprocessing, schema)
     model.store = store
 
 
@@ -275,14 +281,28 @@ def fit(
         whole, kind = with_rows(table.typed(kinds)), "number" if kind == "number" else "text"
         known = Labelled.read(table, whole, target, kind, classes, roles)
         X, offset = known.X, log_offset(known.y) if log_target else None
-        preprocessing = Preprocessing(kinds, target, None, auto, roles, offset)
+        declared = {
+            n: k.replace("text", "category")
+            for n, k in kinds.items()
+            if k == "text" or as_predictions
+        }
+        schema = Schema.fitted(
+            X,
+            columns=declared,
+            ordered=bool(time),
+            seed=seed,
+            y=known.y,
+            numbers=known.numbers,
+            verbatim=as_predictions,
+        )
+        preprocessing = Preprocessing(kinds, target, None, roles, offset)
         if not (as_predictions or auto):
-            preprocessing = preprocessing.fitted(X, seed)
-        rows = FitData(preprocessing.apply(X), known.y, total=len(whole), **known.arguments)
+            preprocessing = preprocessing.fitted(schema, X, seed)
+        rows = FitData(X, known.y, total=len(whole), **known.arguments)
         rows = replace(
             rows, as_predictions=as_predictions, checkpoint=checkpoint and checkpoint.url
         )
-        _fit(ensemble, rows, preprocessing, split_ratio, (checkpoint or working).url)
+        _fit(ensemble, rows, preprocessing, schema, split_ratio, (checkpoint or working).url)
         if with_quantiles:
             ensemble.fitted_model().distribution()
         with sole_writer(where, wait=True):

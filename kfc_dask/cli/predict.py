@@ -26,7 +26,7 @@ from kfc_dask.io.tables.export import write_table
 from kfc_dask.io.tables.selection import find_columns, model_input, unseen_categories, wanted_names
 from kfc_dask.loading import load
 from kfc_dask.model.frames import Wanted, set_columns
-from kfc_dask.schema.preprocessing import as_text
+from kfc_dask.schema.names import as_text
 
 
 class Request(NamedTuple):

@@ -35,6 +35,7 @@ _SETTINGS |= {f"{name}_params": None for name in ("distance", "kernel", "aggrega
 
 class AutoCOBRA(SmoothingEstimator):
     stored_parts: ClassVar = ("model_", "stack_", "summary_")
+    fits_schema: ClassVar = True
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class AutoCOBRA(SmoothingEstimator):
         random_state: Any = None,
         split: str = "shuffle",
         missing: str = "error",
+        columns: dict[Any, str] | None = None,
     ) -> None:
         keep_arguments(self, locals())
 
@@ -97,7 +99,8 @@ class AutoCOBRA(SmoothingEstimator):
         return recipe_of(self, None, linear, soft=soft, aggregator=correction, **_SETTINGS)
 
     def fitter(self) -> Fitter:
-        return partial(fit_auto, self.recipe(), self.estimators is None, type(self).__name__)
+        with_own, name = self.estimators is None, type(self).__name__
+        return partial(fit_auto, self.recipe(), with_own, name, self.columns)
 
     def summary(self) -> pd.DataFrame:
         """What each step earned: the loss of each member, the stack and the whole model.
@@ -143,9 +146,14 @@ class AutoCOBRARegressor(RegressorMixin, AutoCOBRA):
         that learned from the earlier ones, and queries by members that learned from all.
     missing : {"error", "impute"}, default="error"
         For gaps in the predictions of your own ``estimators``. Gaps in X are always taken.
+    columns : dict, optional
+        Kinds by column name, which overrule what the values show: ``"number"``, ``"category"``,
+        ``"date"``, ``"time"``, ``"duration"``, ``"boolean"`` or ``"ignore"``.
 
     Attributes
     ----------
+    schema_ : DataFrame
+        How each column is read, and why any is left out.
     metric_ : DataFrame
         The matrix A, with a column for each prepared feature and member.
     metric_kind_ : {"diagonal", "full", "none"}
@@ -156,7 +164,8 @@ class AutoCOBRARegressor(RegressorMixin, AutoCOBRA):
 
     Examples
     --------
-    >>> homes = pd.DataFrame({"size": range(40, 130), "town": ["Oslo", "Bergen", None] * 30})
+    >>> homes = pd.DataFrame({"size": [*range(40, 130, 2)] * 2})
+    >>> homes["town"] = ["Oslo", "Bergen", None] * 30
     >>> price = 3 * homes["size"] + 50 * (homes["town"] == "Oslo")
     >>> model = AutoCOBRARegressor(random_state=0).fit(homes, price)
     >>> bool(model.score(homes, price) > 0.99)
@@ -190,6 +199,7 @@ class AutoCOBRAClassifier(ClassifierMixin, AutoCOBRA):
         split: str = "shuffle",
         missing: str = "error",
         class_weight: Any = None,
+        columns: dict[Any, str] | None = None,
     ) -> None:
         keep_arguments(self, locals())
 

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
 
 import dask.array as da
+import pandas as pd
 import zarr
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.estimators.columns import check_form, matched_columns, record_columns
+from kfc_dask.estimators.columns import check_form, matched_columns, record_columns, with_text_names
 from kfc_dask.estimators.labelled import LabelledResults
 from kfc_dask.estimators.streaming import predict_to_zarr
 from kfc_dask.fitting.data import FitData, Tables, flattened
@@ -27,17 +28,22 @@ from kfc_dask.io.store.fingerprints import settings_fingerprint
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import save_model
 from kfc_dask.model.model import Model
+from kfc_dask.schema.dense import Preprocessing
+from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.queries import Answers
-from kfc_dask.state import upgraded_pickle
 
 # From the data to the fitted attributes that are stored, and any views of the data.
 Fitter: TypeAlias = Callable[[Tables], dict[str, Any]]
 
 _WITHOUT_EFFECT_ON_RESULTS = {"query_chunk", "calibration_chunk", "store", "n_jobs", "verbose"}
-# Left out of a fingerprint at these values, so that outputs from before they existed still resume.
-LATER_DEFAULTS = {"metric": "fixed", "split": "shuffle", "missing": "error", "class_weight": None}
-EXACT_DEFAULTS: dict[str, Any] = {"algorithm": "exact", "approx_tol": 0.01}
-_COMMON_PARTS = ("n_features_in_", "feature_names_in_", "preprocessing_", "fingerprint_")
+_COMMON_PARTS = (
+    "n_features_in_",
+    "feature_names_in_",
+    "input_schema_",
+    "preprocessing_",
+    "fingerprint_",
+    "former_identity_",
+)
 _VIEWS_OF_THE_DATA = ("X_k_", "y_k_", "X_l_")
 
 
@@ -63,8 +69,11 @@ class Estimator(LabelledResults, BaseEstimator):
     stored_parts: ClassVar[tuple[str, ...]] = ("model_",)
     # Whether X is for the base estimators alone, so that it may be anything that they take.
     passes_X_on: ClassVar[bool] = False
-    later_defaults: ClassVar[dict[str, Any]] = LATER_DEFAULTS
+    # Whether the fitter takes a raw table, and gives its schema as ``input_schema_``.
+    fits_schema: ClassVar[bool] = False
     model_: Model
+    input_schema_: Schema
+    preprocessing_: Preprocessing
     fingerprint_: str
 
     def fitter(self) -> Fitter:
@@ -79,8 +88,18 @@ class Estimator(LabelledResults, BaseEstimator):
         """The fitted attributes that follow from ``stored_parts``."""
         return {}
 
-    def fit_data(self, data: FitData, preprocessing: Any = None) -> Self:
-        """Fit as a whole: a failure changes nothing. ``preprocessing`` made X from a table."""
+    def fit_data(
+        self,
+        data: FitData,
+        preprocessing: Preprocessing | None = None,
+        schema: Schema | None = None,
+    ) -> Self:
+        """Fit as a whole: a failure changes nothing.
+
+        A command passes a raw table, with the ``schema`` and ``preprocessing`` that it fitted.
+        """
+        if preprocessing and schema and not self.fits_schema:
+            data = replace(data, X=preprocessing.apply(schema, as_table(data.X), data.numbers))
         params = self.get_params(deep=False)
         settings = {name: params[name] for name in params.keys() - _WITHOUT_EFFECT_ON_RESULTS}
         # Taken first, since the fitter draws from a RandomState.
@@ -88,13 +107,17 @@ class Estimator(LabelledResults, BaseEstimator):
         fitter, tables = self.fitter(), flattened(data).opened()
         check_form(self, tables.whole.X, has_members=tables.whole.P is None)
         fresh = type(self)(**params)
-        record_columns(fresh, tables.whole.X)
-        if part := tables.calibration:
+        record_columns(
+            fresh, with_text_names(tables.whole.X) if self.fits_schema else tables.whole.X
+        )
+        if self.fits_schema:
+            tables = replace(tables, schema=schema)
+        elif part := tables.calibration:
             tables = replace(tables, calibration=replace(part, X=matched_columns(fresh, part.X)))
         with self.showing_progress(), ExitStack() as stack:
             tables = weighted(tables, params.get("class_weight"))
             tables = tables.with_parts(
-                partial(logged, offset=preprocessing and preprocessing.log_offset)
+                partial(logged, offset=preprocessing.log_offset if preprocessing else None)
             )
             if known_by:
                 state = params.get("random_state")
@@ -102,13 +125,10 @@ class Estimator(LabelledResults, BaseEstimator):
                 if state is None:
                     fitter = type(self)(**params | {"random_state": seed}).fitter()
             set_attributes(fresh, fitter(tables))
-        if preprocessing:
-            fresh.preprocessing_ = preprocessing
+        if preprocessing and schema:
+            fresh.preprocessing_, fresh.input_schema_ = preprocessing, schema
         set_attributes(fresh, fresh.shown_attributes())
         settings |= {"class": type(self).__name__, "classes": fresh.model_.classes}
-        for name, default in self.later_defaults.items():
-            if settings.get(name, ...) == default:
-                del settings[name]
         fresh.fingerprint_ = settings_fingerprint(settings)
         return self.take_over(fresh)
 
@@ -145,13 +165,53 @@ class Estimator(LabelledResults, BaseEstimator):
     def chunk_settings(self) -> ChunkSettings:
         return ChunkSettings.of(self)
 
-    def model_input(self, X: Any) -> Rows:
-        """Queries in the form that the model was fitted on."""
+    def model_input(self, X: Any, numbers: Rows | None = None) -> Rows:
+        """Queries in the form that the model was fitted on. Errors call the rows ``numbers``."""
         rows = as_table(X)
-        check_form(self, rows, has_members=self.model_.pool is not None)
+        check_form(self, rows, has_members=not self.fits_schema and self.model_.pool is not None)
+        if not hasattr(self, "input_schema_"):
+            return matched_columns(self, rows)
         if hasattr(self, "preprocessing_"):
-            rows = self.preprocessing_.apply(rows)
-        return matched_columns(self, rows)
+            return self.preprocessing_.apply(self.input_schema_, rows, numbers)
+        if not isinstance(rows.like, pd.DataFrame):  # for scikit-learn's own error and warning
+            validate_data(self, rows.like, reset=False, skip_check_array=True)
+        return self.input_schema_.apply(rows, numbers)
+
+    @property
+    def schema_(self) -> pd.DataFrame:
+        """How each input column is read. Auto estimators have it, and models that a command made.
+
+        Indexed by the columns' names: the ``kind``, whether it is ``used`` or the ``reason`` why
+        not, the share ``missing``, ``min`` and ``max`` or the number of ``categories``, and remarks
+        on its ``reading``.
+        """
+        return self.input_schema_.frame()
+
+    def check(self, X: Any) -> pd.DataFrame:
+        """Compare a table's columns with those of the fit, in one streaming pass.
+
+        Parameters
+        ----------
+        X : table
+            Anything that ``predict`` takes.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by the used columns' names: the shares of rows that are ``missing``, an
+            ``unseen`` category or ``out_of_range``; the ``drift``, which is the most that the share
+            of any interval or set of categories has changed; and ``flagged``, where a change is
+            both large and beyond chance.
+        """
+        check_is_fitted(self)
+        if not hasattr(self, "input_schema_"):
+            raise ValueError(
+                "check needs a model with a schema: an Auto estimator, or one made by a command."
+            )
+        rows = as_table(X)
+        check_form(self, rows, has_members=False)
+        with self.showing_progress():
+            return self.input_schema_.check(rows)
 
     def answer(self, method: Callable[..., Any], X: Any, **arguments: Any) -> Any:
         """A method of ``Model`` on the user's X: NumPy for data in memory, else a Dask array."""
@@ -230,6 +290,9 @@ class Estimator(LabelledResults, BaseEstimator):
     def from_state(cls, state: dict[str, Any]) -> Self:
         """The estimator that ``to_state`` described."""
         estimator = cls(**state["params"])
+        for name in state["parts"]:  # so that a file cannot replace a method
+            if name.startswith("_") or not name.endswith("_"):
+                raise ValueError(f"{name!r} is not a fitted attribute.")
         set_attributes(estimator, state["parts"])
         if state["parts"]:
             set_attributes(estimator, estimator.shown_attributes())
@@ -243,6 +306,3 @@ class Estimator(LabelledResults, BaseEstimator):
                 "so it cannot be pickled. Fit with store=, or call save(path)."
             )
         return {k: v for k, v in super().__getstate__().items() if k not in _VIEWS_OF_THE_DATA}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(upgraded_pickle(self, state))

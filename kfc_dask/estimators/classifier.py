@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from kfc_dask.components.registry import look_up
-from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.recipe import EmbeddingData, Recipe, recipe_of
 from kfc_dask.model.model import Model
@@ -79,7 +79,6 @@ class CombinedClassifier(ClassifierMixin, SmoothingEstimator):
     """
 
     passes_X_on = True
-    later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
     def __init__(
         self,

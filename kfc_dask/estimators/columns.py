@@ -1,5 +1,6 @@
 """The columns that an estimator was fitted on, and queries checked against them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,18 @@ def check_form(estimator: Any, X: Rows, has_members: bool) -> None:
 
 
 def record_columns(estimator: Any, X: Rows) -> None:
+    """Set ``n_features_in_``, and ``feature_names_in_`` if the names are text."""
     if len(X.like.shape) == 1:
         estimator.n_features_in_ = 1
         return
     validate_data(estimator, X.like, reset=True, skip_check_array=True)
+
+
+def with_text_names(X: Rows) -> Rows:
+    """For ``record_columns`` alone, since scikit-learn refuses a mix of text and numbers."""
+    if not isinstance(X.like, pd.DataFrame) or not any(isinstance(n, str) for n in X.like.columns):
+        return X
+    return replace(X, like=X.like.rename(columns=str))
 
 
 def matched_columns(estimator: Any, X: Rows) -> Rows:

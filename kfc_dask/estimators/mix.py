@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from kfc_dask.arrays.numbers import column_labels
-from kfc_dask.estimators.base import EXACT_DEFAULTS, LATER_DEFAULTS, keep_arguments
+from kfc_dask.estimators.base import keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.fitting.recipe import Candidates, EmbeddingData, Recipe, check_candidates, recipe_of
@@ -67,8 +67,6 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
     >>> model.predict(X[:3], alpha=0.0).shape
     (3,)
     """
-
-    later_defaults = LATER_DEFAULTS | EXACT_DEFAULTS
 
     def __init__(
         self,

@@ -173,7 +173,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
             check_scalar(keep_last, "keep_last", Integral, min_val=1)
         with self.showing_progress():
             data = flattened(data)
-            tables = replace(data, X=self.model_input(data.X)).opened()
+            tables = replace(data, X=self.model_input(data.X, data.numbers)).opened()
             tables = tables.with_parts(partial(logged, offset=model.log_offset))
             model = update_model(model, tables, keep_last, self.store, recipe)
         fresh = copy_of(self)

@@ -16,7 +16,8 @@ from kfc_dask.arrays.numbers import as_numbers, first_fault, raise_first
 from kfc_dask.arrays.ranking import hashed_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
-from kfc_dask.schema.preprocessing import as_text
+from kfc_dask.schema.names import as_text
+from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.calibration import RowBookkeeping
 
 
@@ -104,6 +105,7 @@ class Tables:
     overlap: float = 0.0
     costly: bool = False
     bookkeeping: RowBookkeeping = field(default_factory=lambda: RowBookkeeping(0))
+    schema: Schema | None = None  # where a command has already fitted it
 
     def with_parts(self, change: Callable[[Part], Part]) -> "Tables":
         calibration = self.calibration and change(self.calibration)

@@ -64,7 +64,7 @@ class Calibrating:
             return column_names(rows) or [f"{letter}{i}" for i in range(rows.width)]
 
         if isinstance(embedding.inputs, CodedSpace):
-            inputs = embedding.inputs.coder.dense_names
+            inputs = embedding.inputs.coder.names
         else:
             inputs = own(self.part.X, "x") if embedding.inputs else []
         return inputs + (

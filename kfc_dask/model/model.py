@@ -18,7 +18,6 @@ from kfc_dask.components.registry import look_up
 from kfc_dask.model.frames import Wanted, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
 from kfc_dask.pool.members import Pool
-from kfc_dask.schema.coding import TableCoder
 from kfc_dask.smoother.calibration import RowBookkeeping
 from kfc_dask.smoother.embedding import InputSpace, Space
 from kfc_dask.smoother.queries import Answers, Queries, Result
@@ -61,7 +60,6 @@ class Tuning:
     "numeric",
     "needs_P",
     "P_names",
-    "coder",
     "imputer",
     "bookkeeping",
     "interval_method",
@@ -71,8 +69,7 @@ class Model:
     """What ``fit`` leaves in ``model_``. Each result is a method from rows to rows.
 
     Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
-    finite numbers alone, and one with a ``coder`` a raw table.
-    An ``imputer`` fills gaps in P, and ``bookkeeping`` serves updates.
+    finite numbers alone. An ``imputer`` fills gaps in P, and ``bookkeeping`` serves updates.
     ``checksums`` tell this fit from others, but not from a repeat of it.
     """
 
@@ -85,7 +82,6 @@ class Model:
     numeric: bool = False
     needs_P: bool = False
     P_names: list[str] | None = None
-    coder: TableCoder | None = None
     imputer: Imputer | None = None
     bookkeeping: RowBookkeeping | None = None
     interval_method: str = "spread"
@@ -123,8 +119,6 @@ class Model:
     def queries(self, X: Rows, pred_X: Any = None) -> Queries:
         if self.chunks.query != "auto":
             X = X.recut(self.chunks.query)
-        if self.coder:
-            X = self.coder.apply(X)
         if not (self.pool or self.needs_P or pred_X is not None):
             P, blank = self._filled(X)
             P = checked_finite(P, "X") if self.numeric else P

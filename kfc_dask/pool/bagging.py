@@ -9,7 +9,7 @@ from kfc_dask.arrays.execute import one_thread
 from kfc_dask.arrays.labels import most_likely
 from kfc_dask.components.weighting import spans
 from kfc_dask.pool.members import member_columns
-from kfc_dask.schema.coding import TableCoder
+from kfc_dask.schema.dense import DenseEncoding
 from kfc_dask.state import stored
 
 # The fold of rows that no model trains on. They get the mean, as queries do.
@@ -17,9 +17,9 @@ UNSEEN = -1
 _ROWS_A_CALL = 16_384
 
 
-def in_form(coder: TableCoder, form: str, X: np.ndarray) -> Any:
-    """The coded table as it is, dense, or as a frame with categories."""
-    return X if form == "coded" else coder.dense(X) if form == "dense" else coder.frame(X)
+def in_form(coder: DenseEncoding, form: str, X: np.ndarray) -> Any:
+    """The coded table with bounded codes, dense, or as a frame with categories."""
+    return coder.bounded(X) if form == "coded" else coder(X) if form == "dense" else coder.frame(X)
 
 
 @stored("name", "estimator", "classes")
@@ -45,7 +45,7 @@ class Bagged:
     """
 
     models: list[Any]
-    coder: TableCoder
+    coder: DenseEncoding
     form: str
     classes_: np.ndarray | None
     ordered: bool = False

@@ -59,7 +59,7 @@ class CodedSpace(Space):
     time_columns: list[int] = field(default_factory=list)
 
     def __call__(self, block: Block) -> np.ndarray:
-        dense = self.coder.dense(block)
+        dense = self.coder(block)
         for column in self.time_columns:
             at, median, centre, spread, *_ = self.coder.numbers[column]
             dense[:, column] = (np.nan_to_num(block[:, int(at)], nan=median) - centre) / spread

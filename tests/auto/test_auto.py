@@ -122,7 +122,7 @@ def test_odd_queries_get_sane_answers_or_a_clear_error(model):
     assert (np.abs(found - y.mean()) < 5 * y.std()).all()
     for message, queries in {
         "infinity in the column 'size', first at row 2": Q[:4].assign(size=[1, 1, np.inf, 1]),
-        "Expected numbers in the column 'size'": Q[:4].assign(size="large"),
+        "'size' should hold numbers, but has 'large' at row 0": Q[:4].assign(size="large"),
         "Expected a date in the column 'sold'": Q[:4].assign(sold="soon"),
     }.items():
         with pytest.raises(ValueError, match=message):

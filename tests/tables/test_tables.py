@@ -11,7 +11,7 @@ from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables import csv_staging
 from kfc_dask.io.tables.csv_staging import ReadOptions
 from kfc_dask.io.tables.sources import open_table
-from kfc_dask.schema.preprocessing import Preprocessing
+from kfc_dask.schema.schema import Schema
 
 CLEAN = "size,town,day,price\n1234.5,Oslo,2024-01-02,3\n-0.25,Bø,2024-03-25,\n,NA,2024-12-01,5\n"
 EXPECTED = {
@@ -186,5 +186,5 @@ def test_dates_far_from_now(read):
     found = read("day,price\n9999-12-31,1\n1970-01-02 00:00:00.000000000,2\n1500-01-01,3\n")
     days = np.array(["9999-12-31", "1970-01-02", "1500-01-01"], "datetime64[D]").astype(float)
     rows = from_memory(found)
-    prepared = Preprocessing({"day": "date"}, "price").fitted(rows, 0).apply(rows).gather()
+    prepared = Schema.fitted(rows, seed=0).apply(rows).gather()
     np.testing.assert_allclose(prepared[:, 0], (days - days.mean()) / days.std())

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from kfc_dask.io.store.locations import Location
+from kfc_dask.io.tables.spelling import count_values
 from kfc_dask.schema.names import folded, positional_names
-from kfc_dask.schema.spelling import count_values
 
 _SEPARATORS = ";\t|, "
 _HEADER_WITHIN = 100

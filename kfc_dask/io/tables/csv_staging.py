@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables.csv_header import Header, cells_of, find_header, split_lines
 from kfc_dask.io.tables.odd_rows import OddRows
-from kfc_dask.schema.spelling import MISSING, Evidence, without
+from kfc_dask.io.tables.spelling import MISSING, Evidence, without
 
 _BLOCK_BYTES = 4 << 20
 # Each column of a block has a fixed cost, so blocks grow with wider tables.

@@ -16,8 +16,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables.csv_staging import ReadOptions, stage
 from kfc_dask.io.tables.parquet import ParquetFile, ToFrame, as_frame, parquet_rows
-from kfc_dask.schema.names import folded, match_columns
-from kfc_dask.schema.spelling import (
+from kfc_dask.io.tables.spelling import (
     MISSING,
     Evidence,
     parse_dates,
@@ -25,6 +24,7 @@ from kfc_dask.schema.spelling import (
     plain_numbers,
     without,
 )
+from kfc_dask.schema.names import folded, match_columns
 
 logger = logging.getLogger("kfc_dask")
 

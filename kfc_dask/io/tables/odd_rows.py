@@ -7,7 +7,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kfc_dask.schema.spelling import Evidence, count_values
+from kfc_dask.io.tables.spelling import Evidence, count_values
 
 _TOTAL = r"(?i)^((grand |sub-? ?)?totals?|sum|average|mean)\b[^,;]{0,20}$|^.{1,40} total$"
 

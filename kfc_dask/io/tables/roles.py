@@ -15,7 +15,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.scratch import HELD_BYTES, is_small
 from kfc_dask.io.tables.selection import find_columns, labelled_rows
 from kfc_dask.io.tables.sources import Table
-from kfc_dask.schema.preprocessing import as_text
+from kfc_dask.schema.names import as_text
 
 logger = logging.getLogger("kfc_dask")
 

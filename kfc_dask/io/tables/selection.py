@@ -13,8 +13,7 @@ from kfc_dask.arrays.numbers import as_numbers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.io.tables.sources import Table, ZarrTable
-from kfc_dask.schema.names import match_columns, positional_names
-from kfc_dask.schema.preprocessing import as_text
+from kfc_dask.schema.names import as_text, match_columns, positional_names
 
 logger = logging.getLogger("kfc_dask")
 
@@ -71,7 +70,7 @@ def model_input(table: Table, model: Any, unused: Sequence[str] = ()) -> Rows:
         )
     kinds = [table.kinds[name] for name in found]
     if hasattr(model, "preprocessing_"):
-        kinds = list(model.preprocessing_.columns.values())
+        kinds = [kind.replace("category", "text") for kind in model.preprocessing_.columns.values()]
     rows = with_rows(table.typed(dict(zip(found, kinds, strict=True))))
     if not names:
         return rows.map(np.asarray, like=np.asarray(rows.like))
@@ -80,18 +79,10 @@ def model_input(table: Table, model: Any, unused: Sequence[str] = ()) -> Rows:
 
 def unseen_categories(table: Table, model: Any) -> dict[str, dict[str, int]]:
     """For a command's result: by column, how many values are categories that the fit never saw."""
-    preprocessing = getattr(model, "preprocessing_", None)
-    if preprocessing is None or preprocessing.transformer is None:
+    if not hasattr(model, "preprocessing_") or model.input_schema_.verbatim:
         return {}
-    names = [name for name, kind in preprocessing.columns.items() if kind == "text"]
-    if not names:
-        return {}
-    if isinstance(table, ZarrTable):  # whose columns may match by position
-        X = model_input(table, model)
-        text = X.map(pd.DataFrame.filter, names, like=X.like[names])
-    else:
-        text = table.typed(dict.fromkeys(match_columns(names, table.kinds, "The table"), "text"))
-    counts = {name: n for name, n in zip(names, preprocessing.unseen(text), strict=True) if n}
+    X = model_input(table, model)
+    counts = {name: round(n * len(X)) for name, n in model.check(X)["unseen"].items() if n}
     return {"unseen_categories": counts} if counts else {}
 
 

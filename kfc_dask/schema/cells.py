@@ -1,0 +1,262 @@
+"""A column of any type in one form, an Arrow array, and the kind that its values show."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kfc_dask.schema import spelling
+from kfc_dask.schema.names import spelled, spellings_of
+from kfc_dask.schema.spelling import DateText, Reading, ReadingError, flags, floats, matches
+
+_NESTED = list, tuple, set, frozenset, dict, np.ndarray
+_HOLDS_NESTED = "The column {column!r} should hold single values, but has {value} at {place}."
+_COMPLEX = "Complex data not supported: the column {column!r} has {value} at {place}."
+_TEXT = pa.large_string()
+
+
+def column_at(block: Any, place: int) -> Any:
+    return block.iloc[:, place] if isinstance(block, pd.DataFrame) else block[:, place]
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal
+    return any(test(kind) for test in tests)
+
+
+def _from_objects(values: np.ndarray, decimal: str | None) -> pa.Array:
+    """Python objects of one plain type keep it, and all others become text."""
+    found = pd.api.types.infer_dtype(values)
+    if found in ("string", "floating", "boolean", "date", "empty"):
+        try:
+            array = pa.array(values, from_pandas=True)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):  # such as NaT among text
+            array = None
+        # pandas also calls a mix of dates and times "date", and Arrow would cut the times off.
+        if array is not None and not (found == "date" and _has_times(values)):
+            return array
+    missing = pd.isna(values)
+    if any(isinstance(value, _NESTED) for value in values):
+        return pa.array([[str(v)] if isinstance(v, _NESTED) else None for v in values])
+    if found == "complex":
+        return _from_complex(values)
+    text = [
+        None if absent else _as_cell(v, decimal) for v, absent in zip(values, missing, strict=True)
+    ]
+    return pa.array(text, _TEXT)
+
+
+def _has_times(values: np.ndarray) -> bool:
+    return any(hasattr(value, "hour") for value in values)
+
+
+def _as_cell(value: Any, decimal: str | None) -> str:
+    if isinstance(value, float | np.floating):
+        if abs(value) > 2**53 or not float(value).is_integer():
+            return repr(float(value)).replace(".", decimal or ".")
+    elif hasattr(value, "as_tuple"):  # a Decimal
+        return f"{value:f}".replace(".", decimal or ".")
+    return spelled(value)
+
+
+def _from_complex(values: np.ndarray) -> pa.Array:
+    return pa.array([{"real": value.real, "imaginary": value.imag} for value in values])
+
+
+def _as_arrow(values: Any, kind: str | None, decimal: str | None) -> pa.Array:
+    dtype = values.dtype
+    if isinstance(dtype, pd.PeriodDtype) and kind != "category":
+        return pa.array(pd.PeriodIndex(values).to_timestamp())
+    if isinstance(dtype, pd.SparseDtype):
+        return _as_arrow(np.asarray(values), kind, decimal)
+    if dtype.kind == "c":
+        return _from_complex(np.asarray(values))
+    is_plain = isinstance(dtype, pd.StringDtype | pd.ArrowDtype) or dtype.kind in "fiubmM"
+    if not is_plain:
+        return _from_objects(np.asarray(values, object), decimal if kind != "category" else None)
+    is_odd_float = (
+        isinstance(dtype, np.dtype) and dtype.kind == "f" and dtype.itemsize not in (4, 8)
+    )
+    array = pa.array(values.astype(np.float64) if is_odd_float else values, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's ``values``, or with ``places`` its distinct ones and each row's place among them.
+
+    A place of -1 is a missing value. ``declared`` says that the type was a categorical one. The
+    column's ``name`` and the rows' ``positions`` are for errors.
+    """
+
+    values: pa.Array
+    places: np.ndarray | None = None
+    declared: bool = False
+    name: str = ""
+    positions: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        values: Any,
+        name: str = "",
+        positions: np.ndarray | None = None,
+        kind: str | None = None,
+        decimal: str | None = None,
+    ) -> Self:
+        """From a Series or an array. With a ``kind`` to read it as, nested values are refused."""
+        places = None
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            # Taking the values themselves would turn integers into floats beside a missing one.
+            places, values = values.array.codes, values.array.categories
+        array = _as_arrow(values, kind, decimal)
+        if pa.types.is_dictionary(array.type):
+            places, array = (
+                array.indices.cast(pa.int64()).fill_null(-1).to_numpy(),
+                array.dictionary,
+            )
+        if pa.types.is_string(array.type) or pa.types.is_string_view(array.type):
+            array = array.cast(_TEXT)
+        cells = cls(array, places, places is not None, name, positions)
+        if kind and pa.types.is_nested(array.type):
+            template = _COMPLEX if values.dtype.kind == "c" else _HOLDS_NESTED
+            cells.refuse(flags(array.is_valid()), template, None)
+            return replace(cells, values=pa.nulls(len(array), _TEXT))
+        return (
+            replace(cells, values=pa.nulls(len(array), _TEXT))
+            if array.null_count == len(array)
+            else cells
+        )
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.type == _TEXT
+
+    def distinct(self) -> Self:
+        """The same cells, with each value once, so that it is parsed once."""
+        if self.places is not None or pa.types.is_nested(self.values.type):
+            return self
+        encoded = self.values.dictionary_encode()
+        return replace(
+            self, values=encoded.dictionary, places=encoded.indices.fill_null(-1).to_numpy()
+        )
+
+    def counts(self) -> np.ndarray:
+        """The rows that have each of the distinct values."""
+        assert self.places is not None
+        return np.bincount(self.places.astype(np.intp) + 1, minlength=len(self.values) + 1)[1:]
+
+    def spread(self, numbers: np.ndarray) -> np.ndarray:
+        """From a number for each value to one for each row."""
+        return numbers if self.places is None else np.append(numbers, np.nan).take(self.places)
+
+    def refuse(self, faulty: np.ndarray, template: str, remedy: str | None) -> None:
+        """Raise for the first row whose value is ``faulty``, if there is one."""
+        if not faulty.any():
+            return
+        rows = faulty if self.places is None else np.append(faulty, False)[self.places]
+        if rows.any():
+            row = int(rows.argmax())
+            value = self.values[row if self.places is None else int(self.places[row])].as_py()
+            position = row if self.positions is None else int(self.positions[row])
+            raise ReadingError(template, self.name, str(value), position, remedy)
+
+    def _strings(self) -> pa.Array:
+        values = self.values
+        if self.is_text or pa.types.is_integer(values.type):
+            return values.cast(_TEXT)
+        if pa.types.is_floating(values.type):
+            numbers = floats(values)
+            values = pa.array(numbers, from_pandas=True)
+            if not ((numbers != np.floor(numbers)) | (np.abs(numbers) > 2**53))[
+                ~np.isnan(numbers)
+            ].any():
+                return values.cast(pa.int64()).cast(_TEXT)
+        return pa.array([None if v is None else spelled(v) for v in values.to_pylist()], _TEXT)
+
+    def spellings(self) -> pa.Array:
+        """The values as categories are spelled."""
+        return spellings_of(self._strings())
+
+    def text(self, reading: Reading) -> pa.Array:
+        """The values as trimmed text, with null for all that marks a missing number or date."""
+        marks = [*spelling.MISSING, *spelling.PLACEHOLDERS, *reading.missing]
+        return spelling.without(pc.utf8_trim_whitespace(self._strings()), marks)
+
+    def kind(self, reading: Reading) -> str:
+        """What these distinct values are. Text is what it spells, but codes stay categories."""
+        given = self.values.type
+        if pa.types.is_nested(given):
+            return "ignore"
+        if self.is_text:
+            kind = self._spelled_kind(reading)
+            return "category" if self.declared and kind == "number" else kind
+        if pa.types.is_boolean(given):
+            return "boolean"
+        if is_number(given):
+            return "category" if self.declared or _needs_every_digit(self.values) else "number"
+        if pa.types.is_timestamp(given) or pa.types.is_date(given):
+            return "date"
+        return (
+            "time"
+            if pa.types.is_time(given)
+            else "duration"
+            if pa.types.is_duration(given)
+            else "category"
+        )
+
+    def _spelled_kind(self, reading: Reading) -> str:
+        text = self.text(reading)
+        present = flags(text.is_valid()) & (self.counts() > 0)
+        text, counts = text.filter(present), self.counts()[present]
+        if not len(text):
+            labels = spelling.without(self.spellings(), [*spelling.MISSING, *reading.missing])
+            return "category" if len(labels.drop_null()) else "number"
+
+        def share(fits: np.ndarray) -> float:
+            return float(counts[fits].sum() / counts.sum())
+
+        truths = ~np.isnan(spelling.parse_truths(text, ["true", "false"]))
+        if truths.any() and (truths | matches(text, r"^[01](\.0)?$")).all():
+            return "boolean"
+        numbers = matches(text, "|".join(spelling.NUMBER.values()))
+        if share(numbers) >= 0.5:
+            return _number_or_code(text, numbers, share(numbers))
+        if spelling.iso_dates(text) is not None:
+            return "date"
+        dates = share(np.logical_or(*DateText(text).fitting().values()))
+        times = share(~np.isnan(spelling.parse_times(text)))
+        durations = share(~np.isnan(spelling.parse_durations(text)))
+        # Seasons such as 2011-12 and versions such as 3.10.12 make a date only now and then.
+        shares = {"date": dates, "time": times, "duration": durations}
+        kind = max(shares, key=shares.__getitem__)
+        is_plainly_so = share(matches(text, r"\d{4}.*\d.*\d.*\d|\d\D+\d+\D+\d{4}|:")) >= 0.5
+        return kind if shares[kind] >= (0.5 if is_plainly_so else 0.99) else "category"
+
+
+def _needs_every_digit(values: pa.Array) -> bool:
+    """Whether these are identifiers so long that some would become the same float."""
+    is_whole = pa.types.is_integer(values.type) or getattr(values.type, "scale", None) == 0
+    return is_whole and len(np.unique(floats(values))) < len(values)
+
+
+def _number_or_code(text: pa.Array, numbers: np.ndarray, share_of_rows: float) -> str:
+    """For text that is mostly numbers. As numbers, its other values will be errors."""
+    has_decimals = matches(text, r"[.,]\d*[1-9]")[numbers].mean() >= 0.5
+    if not has_decimals and matches(text, r"^0\d+$").any():
+        return "category"
+    if numbers.all():
+        long = text.filter(matches(text, r"^-?\d{16,}$"))
+        return "category" if len(np.unique(floats(long))) < len(long) else "number"
+    # A few strays among numbers are mistakes, but "2", "3", "4" and "5 or more" are labels.
+    # A single letter among digits is a code too, however rare.
+    is_lone_word = (~numbers).sum() == 1 and not matches(text, r"^\pL$").any()
+    are_strays = (
+        (numbers.mean() >= 0.9 and numbers.sum() > 20)
+        or has_decimals
+        or (share_of_rows >= 0.99 and is_lone_word)
+    )
+    return "number" if are_strays else "category"
