@@ -64,12 +64,19 @@ def _invert(
     shares: np.ndarray, low: np.ndarray, high: np.ndarray, levels: np.ndarray, found: np.ndarray
 ) -> None:
     for i in range(len(shares)):
-        running = np.cumsum(shares[i])
+        total = 0.0
+        for at in range(shares.shape[1]):
+            total += shares[i, at]
+        at, running = 0, shares[i, 0]
         for k in range(len(levels)):
+            if k and levels[k] < levels[k - 1]:
+                at, running = 0, shares[i, 0]
             # A level that a bin ends on stays in that bin, whatever the order of summation was.
-            level = max(levels[k] * running[-1] - 1e-11, 1e-300)
-            at = np.searchsorted(running, level)
-            inside = min(max(1 - (running[at] - level) / shares[i, at], 0.0), 1.0)
+            level = max(levels[k] * total - 1e-11, 1e-300)
+            while running < level and at + 1 < shares.shape[1]:
+                at += 1
+                running += shares[i, at]
+            inside = min(max(1 - (running - level) / shares[i, at], 0.0), 1.0)
             found[i, k] = min(low[at] + inside * (high[at] - low[at]), high[at])
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.jit import compiled, inlined, inlined_unless
 from kfc_dask.compute.lane_math import power
 from kfc_dask.compute.lanes import (
     Lanes,
@@ -28,14 +28,26 @@ LOOKUP = 7
 CONSENSUS = 8
 
 
-class Metric(NamedTuple):
-    """``first`` x the distance over the columns before ``split`` + ``second`` x that after."""
-
+class _MetricFields(NamedTuple):
     code: int
     p: float
     split: int
-    first: float = 1.0
-    second: float = 0.0
+    first: float
+    second: float
+
+
+class Metric(_MetricFields):
+    """``first`` x the distance over the columns before ``split`` + ``second`` x that after."""
+
+    def __new__(
+        cls, code: int, p: float, split: int, first: float = 1.0, second: float = 0.0
+    ) -> "Metric":
+        kind = SquaresMetric if code in (EUCLIDEAN, SQEUCLIDEAN) and second == 0.0 else Metric
+        return super().__new__(kind, code, p, split, first, second)
+
+
+class SquaresMetric(Metric):
+    """The usual metric: Euclidean, or its square, in one space. It compiles without the others."""
 
 
 @inlined
@@ -104,7 +116,12 @@ def column_distance(
     return total
 
 
-@inlined
+def _scaled_squares(metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int) -> Lanes:
+    total = _squares(tile, rows, j, 0, metric.split)
+    return (sqrt(total) if metric.code == EUCLIDEAN else total) * metric.first
+
+
+@inlined_unless(SquaresMetric, _scaled_squares)
 def scaled_distance(metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int) -> Lanes:
     total = column_distance(metric, tile, rows, j, 0, metric.split) * metric.first
     if metric.second != 0.0:
@@ -117,16 +134,10 @@ def scaled_distance(metric: Metric, tile: np.ndarray, rows: np.ndarray, j: int) 
 def distance_run(metric: Metric, tile: np.ndarray, rows: np.ndarray, run: np.ndarray) -> Lanes:
     """Fill ``run`` with the scaled distances to the rows, and give the smallest."""
     nearest = filled(load(tile, 0), np.inf)
-    if metric.code == EUCLIDEAN and metric.second == 0.0:  # the usual case, without branches
-        for j in range(len(rows)):
-            distance = sqrt(_squares(tile, rows, j, 0, metric.split)) * metric.first
-            store(run, j, distance)
-            nearest = minimum(distance, nearest)
-    else:
-        for j in range(len(rows)):
-            distance = scaled_distance(metric, tile, rows, j)
-            store(run, j, distance)
-            nearest = minimum(distance, nearest)
+    for j in range(len(rows)):
+        distance = scaled_distance(metric, tile, rows, j)
+        store(run, j, distance)
+        nearest = minimum(distance, nearest)
     return nearest
 
 

@@ -101,10 +101,11 @@ class Profile(NamedTuple):
     """The cut-off of a compact kernel, and infinity for the others."""
     squared: bool = False
 
-    @classmethod
-    def of(cls, name: str, p: float) -> "Profile":
+    @staticmethod
+    def of(name: str, p: float) -> "Profile":
         family = FAMILIES[name]
-        return cls(
+        kind = RbfProfile if name == "exponential" and p == 1 else Profile
+        return kind(
             CODES[name],
             float(p),
             decays=family.tail is Tail.EXPONENTIAL,
@@ -123,3 +124,7 @@ class Profile(NamedTuple):
     def formula(self, u: np.ndarray) -> np.ndarray:
         """The family's formula in NumPy: -log K(u) if it decays, and K(u) otherwise."""
         return list(FAMILIES.values())[self.code].formula(u, self.p)
+
+
+class RbfProfile(Profile):
+    """The default kernel, exp(-u). It compiles without the other families."""

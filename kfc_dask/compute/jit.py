@@ -5,16 +5,18 @@ Numba's own key covers a routine's file, but not the helpers and constants that 
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import locket
 from llvmlite import binding
 from numba import config, njit
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload
 
 from kfc_dask.compute.lanes import TILE_BYTES
@@ -64,27 +66,57 @@ class ContentCache(FunctionCache):
 
 
 # No fastmath: it would drop the handling of infinities. No `parallel`: Dask owns the threads.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, **_OPTIONS}
+# How long a process waits for another one to compile a routine, before it does so itself.
+_WAIT_SECONDS = 120
+
+Function: TypeAlias = Callable[..., Any]
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile an entry point, cached on disk where some folder can be written."""
+def _compile_once(compile_signature: Function, lock_path: Path, signature: Any) -> Any:
+    """Of the processes that share a cache, one compiles, and the others load its result."""
+    with global_compiler_lock, ExitStack() as held:
+        # The lock only saves work, so a file system without locks is no error.
+        with suppress(OSError, locket.LockError):
+            held.enter_context(locket.lock_file(lock_path, timeout=_WAIT_SECONDS))
+        return compile_signature(signature)
+
+
+def compiled(function: Function) -> Function:
+    """Compile an entry point at its first call, cached on disk where some folder can be written."""
     routine = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # Numba found no writable cache folder
         routine._cache = ContentCache(function)  # what `cache=True` does, with our key
+        lock_path = Path(routine._cache.cache_path, f"{routine._cache._impl.routine}.lock")
+        routine.compile = partial(_compile_once, routine.compile, lock_path)
     return routine
 
 
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+def _register(function: Function, choose: Function) -> None:
+    # Unlike `njit`, an overload is not compiled again for each constant among its arguments.
+    overload(function, jit_options=_INLINED, strict=False)(choose)
+
+
+def inlined(function: Function) -> Function:
     """Compile a helper of inner loops. Reference counts are off, so it cannot allocate."""
-    return njit(**_INLINED)(function)
+    _register(function, lambda *types: function)
+    return function
 
 
-def inlined_for(numpy_function: Callable[..., Any]) -> Callable[..., Any]:
+def inlined_for(numpy_function: Function) -> Function:
     """Inline the decorated helper wherever compiled code calls ``numpy_function``."""
+    return lambda helper: _register(numpy_function, lambda *types: helper)
 
-    def register(helper: Callable[..., Any]) -> None:
-        overload(numpy_function, jit_options=_INLINED, strict=False)(lambda *types: helper)
+
+def inlined_unless(kind: type, special: Function) -> Function:
+    """Like ``inlined``, but ``special`` runs where the first argument is a named tuple of ``kind``.
+
+    The choice is made while compiling, so a job never pays for compiling the other one.
+    """
+
+    def register(general: Function) -> Function:
+        _register(general, lambda *types: special if types[0].instance_class is kind else general)
+        return general
 
     return register

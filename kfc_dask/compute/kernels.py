@@ -11,9 +11,10 @@ from kfc_dask.compute.families import (
     REVERSE_COSH,
     Formula,
     Profile,
+    RbfProfile,
     Tail,
 )
-from kfc_dask.compute.jit import inlined
+from kfc_dask.compute.jit import inlined, inlined_unless
 from kfc_dask.compute.lane_math import LOG2_E, weight_exp2
 from kfc_dask.compute.lanes import (
     Lanes,
@@ -24,7 +25,6 @@ from kfc_dask.compute.lanes import (
     minimum,
     multiply_add,
     store,
-    where_less,
 )
 
 
@@ -39,27 +39,33 @@ def _no_formula(profile: Profile, u: Lanes) -> Lanes:
 
 
 def _branch(code: int, formula: Formula, otherwise: Callable[..., Lanes]) -> Callable[..., Lanes]:
-    compiled_formula = inlined(formula)
+    inlined(formula)
 
-    @inlined
     def branch(profile: Profile, u: Lanes) -> Lanes:
-        return compiled_formula(u, profile.p) if profile.code == code else otherwise(profile, u)
+        return formula(u, profile.p) if profile.code == code else otherwise(profile, u)
 
     return branch
 
 
-def _dispatch(formulas: dict[str, Formula]) -> Callable[..., Lanes]:
-    """A compiled ``f(profile, u)``: an if/elif chain with one branch for each family's formula."""
-    chain = _no_formula
-    for name, formula in reversed(formulas.items()):
-        chain = _branch(CODES[name], formula, chain)
-    return chain
+def _dispatch(formulas: dict[str, Formula], rbf: Callable[..., Lanes]) -> Callable[..., Lanes]:
+    """A compiled ``f(profile, u)``: an if/elif chain with one branch for each family's formula.
+
+    The default kernel gets ``rbf`` instead of the chain.
+    """
+    chain: Callable[..., Lanes] = _no_formula
+    *inner, outermost = reversed(formulas)
+    for name in inner:
+        chain = inlined(_branch(CODES[name], formulas[name], chain))
+    return inlined_unless(RbfProfile, rbf)(_branch(CODES[outermost], formulas[outermost], chain))
 
 
+_DECAYING = {n: f.formula for n, f in FAMILIES.items() if f.tail is Tail.EXPONENTIAL}
+_OTHERS = {n: f.formula for n, f in FAMILIES.items() if n not in _DECAYING}
+_ELASTICITIES = {n: f.elasticity for n, f in FAMILIES.items() if f.elasticity}
 # -log K(u) for the kernels with an exponential tail, and K(u) for the others.
-_decay = _dispatch({n: f.formula for n, f in FAMILIES.items() if f.tail is Tail.EXPONENTIAL})
-_weight = _dispatch({n: f.formula for n, f in FAMILIES.items() if f.tail is not Tail.EXPONENTIAL})
-_elasticity = _dispatch({n: f.elasticity for n, f in FAMILIES.items() if f.elasticity})
+_decay = _dispatch(_DECAYING, rbf=lambda profile, u: u)
+_weight = _dispatch(_OTHERS, rbf=_no_formula)
+_elasticity = _dispatch(_ELASTICITIES, rbf=lambda profile, u: 0.0 - u)
 
 
 @inlined
@@ -75,25 +81,6 @@ def weight_at(profile: Profile, u: Lanes, shift: Lanes) -> Lanes:
         weight = _weight(profile, u)
         return weight * weight if profile.squared else weight
     return weight_exp2(minimum(shift - halvings(profile, u), 100.0))
-
-
-@inlined
-def roughness(profile: Profile, u: Lanes, change: Lanes, farthest: Lanes) -> Lanes:
-    """By what share of its largest weight a node's summary can be off: second order, at most 1.
-
-    The node begins at ``u``, has its middle ``change`` further on, and ends before ``farthest``.
-    """
-    change = change * 2.0 if profile.squared else change
-    if profile.decays:
-        return minimum(change * change, 1.0)
-    if not profile.is_compact:  # a heavy tail flattens as u grows
-        change = change / (1.0 + u)
-        return minimum(change * change, 1.0)
-    if profile.has_gradient:  # near the cut-off, a small change is large beside the weight
-        u, change = u * (1.0 / profile.reach), change * (1.0 / profile.reach)
-        return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
-    # A step's summary is exact if the node is a single point, or lies wholly within reach.
-    return where_less(farthest, profile.reach, 0.0, where_less(0.0, change, 1.0, 0.0))
 
 
 @inlined

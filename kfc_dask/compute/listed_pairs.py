@@ -42,13 +42,16 @@ def pair_products(left: np.ndarray, others: np.ndarray, values: np.ndarray) -> n
 
 
 @compiled
-def pair_forces(
-    points: np.ndarray, own: np.ndarray, others: np.ndarray, strengths: np.ndarray
-) -> np.ndarray:
-    """The gradient, by every point, of half the sum of strength x squared distance."""
-    forces = np.zeros_like(points)
+def _add_forces(
+    points: np.ndarray,
+    own: np.ndarray,
+    others: np.ndarray,
+    strengths: np.ndarray,
+    pulled: np.ndarray,
+    forces: np.ndarray,
+) -> None:
     for i in range(len(own)):
-        query, pulled = points[own[i]], np.zeros_like(points[0])
+        query = points[own[i]]
         for k in range(others.shape[1]):
             if strengths[i, k] != 0.0:
                 row, pushed = points[others[i, k]], forces[others[i, k]]
@@ -56,5 +59,15 @@ def pair_forces(
                     force = strengths[i, k] * (query[m] - row[m])
                     pulled[m] += force
                     pushed[m] -= force
-        forces[own[i]] += pulled
+        for m in range(len(query)):
+            forces[own[i], m] += pulled[m]
+            pulled[m] = 0.0
+
+
+def pair_forces(
+    points: np.ndarray, own: np.ndarray, others: np.ndarray, strengths: np.ndarray
+) -> np.ndarray:
+    """The gradient, by every point, of half the sum of strength x squared distance."""
+    forces = np.zeros(points.shape, points.dtype)
+    _add_forces(points, own, others, strengths, np.zeros(points.shape[1], points.dtype), forces)
     return forces

@@ -21,7 +21,8 @@ def _fill(
 ) -> None:
     lanes, last = tiles.shape[2], found.shape[1] - 1
     for t in range(len(tiles)):
-        scratch[1] = found[t * lanes : (t + 1) * lanes, last, 0]  # each lane's k-th distance so far
+        for lane in range(lanes):  # a slice's assignment would take seconds to compile
+            scratch[1, lane] = found[t * lanes + lane, last, 0]  # its k-th distance so far
         tile = tiles[t]
         for j in range(len(rows)):
             distance = scaled_distance(metric, tile, rows, j)

@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from kfc_dask.compute.distances import EUCLIDEAN, Metric
 from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import elasticity, halvings, roughness, weight_at
+from kfc_dask.compute.kernels import elasticity, halvings, weight_at
 from kfc_dask.compute.lanes import (
     CHILDREN,
     Lanes,
@@ -74,6 +74,25 @@ def lowered(profile: Profile, u: Lanes, counts: Lanes, shift: float) -> float:
         if any_less(depths, shift - _HEADROOM):
             return np.floor(lanes_minimum(depths))
     return shift
+
+
+@inlined
+def roughness(profile: Profile, u: Lanes, change: Lanes, farthest: Lanes) -> Lanes:
+    """By what share of its largest weight a node's summary can be off: second order, at most 1.
+
+    The node begins at ``u``, has its middle ``change`` further on, and ends before ``farthest``.
+    """
+    change = change * 2.0 if profile.squared else change
+    if profile.decays:
+        return minimum(change * change, 1.0)
+    if not profile.is_compact:  # a heavy tail flattens as u grows
+        change = change / (1.0 + u)
+        return minimum(change * change, 1.0)
+    if profile.has_gradient:  # near the cut-off, a small change is large beside the weight
+        u, change = u * (1.0 / profile.reach), change * (1.0 / profile.reach)
+        return minimum(change / (1.0 - minimum(u, 1.0)), 1.0) * minimum(change * 4.0, 1.0)
+    # A step's summary is exact if the node is a single point, or lies wholly within reach.
+    return where_less(farthest, profile.reach, 0.0, where_less(0.0, change, 1.0, 0.0))
 
 
 @inlined
