@@ -20,7 +20,7 @@ def routine():
     return number(), TILE_BYTES
 """
 HELPER = "from kfc_dask.compute.jit import inlined\nnumber = inlined(lambda: {})\n"
-RUN = "from kfc_dask.compute.routine import routine; print(*routine(), len(routine.stats.cache_hits))"
+RUN = "from kfc_dask.compute.tried import routine as r; print(*r(), len(r.stats.cache_hits))"
 
 
 @pytest.mark.slow
@@ -29,7 +29,7 @@ def test_the_cache_follows_helpers_and_the_cpu(tmp_path):
     source = Path(kfc_dask.__file__).parent / "compute"
     shutil.copytree(source, compute, ignore=shutil.ignore_patterns("__pycache__"))
     (compute.parent / "__init__.py").touch()  # the rest of the package is seconds of imports
-    (compute / "routine.py").write_text(ROUTINE)
+    (compute / "tried.py").write_text(ROUTINE)
 
     def number_width_hits(**settings):
         env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")} | settings
