@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, ClassVar, Self, TypeAlias
 
 import dask.array as da
+import numpy as np
 import pandas as pd
 import zarr
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from kfc_dask.arrays.inputs import as_table
+from kfc_dask.arrays.inputs import as_column, as_table
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
@@ -29,6 +30,7 @@ from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import save_model
 from kfc_dask.model.model import Model
 from kfc_dask.schema.dense import Preprocessing
+from kfc_dask.schema.names import match_labels
 from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.queries import Answers
 
@@ -61,6 +63,10 @@ def copy_of(estimator: Any) -> Any:
 def keep_arguments(estimator: Any, arguments: dict[str, Any]) -> None:
     """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
     vars(estimator).update({name: value for name, value in arguments.items() if name != "self"})
+
+
+def _spelled_classes(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    return match_labels(labels, classes).astype(object)
 
 
 class Estimator(LabelledResults, BaseEstimator):
@@ -176,6 +182,15 @@ class Estimator(LabelledResults, BaseEstimator):
         if not isinstance(rows.like, pd.DataFrame):  # for scikit-learn's own error and warning
             validate_data(self, rows.like, reset=False, skip_check_array=True)
         return self.input_schema_.apply(rows, numbers)
+
+    def model_targets(self, y: Any) -> Rows:
+        """Targets for a fitted model. With a schema, a label is the class that it spells."""
+        rows, classes = as_column(y), self.model_.classes
+        if classes is None or not hasattr(self, "input_schema_"):
+            return rows
+        if rows.like.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+            return rows
+        return rows.map(_spelled_classes, classes, like=np.empty(0, object))
 
     @property
     def schema_(self) -> pd.DataFrame:

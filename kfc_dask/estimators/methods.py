@@ -33,7 +33,7 @@ class KernelMethods:
 
     answer: Callable[..., Any]
     fitted_model: Callable[[], Model]
-    model_input: Callable[[Any], Rows]
+    model_input: Callable[..., Rows]
 
     @available_if(has_calibration_rows)
     def neighbors(self, X: Any, k: int = 10, **overrides: Any) -> tuple[Any, Any]:

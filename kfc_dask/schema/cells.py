@@ -1,6 +1,9 @@
 """A column of any type in one form, an Arrow array, and the kind that its values show."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +19,10 @@ _NESTED = list, tuple, set, frozenset, dict, np.ndarray
 _HOLDS_NESTED = "The column {column!r} should hold single values, but has {value} at {place}."
 _COMPLEX = "Complex data not supported: the column {column!r} has {value} at {place}."
 _TEXT = pa.large_string()
+_FULL_DATE = r"\d{4}\D\d+\D\d|\d\D+\d{4}|(?i:[a-z]{3})"
+_PLAIN_OBJECTS = {"string", "floating", "integer", "mixed-integer-float", "boolean", "date", "time"}
+# Patterns are slow, and so many distinct values show how a column is spelled.
+ENOUGH_VALUES = 5000
 
 
 def column_at(block: Any, place: int) -> Any:
@@ -27,39 +34,31 @@ def is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _from_objects(values: np.ndarray, decimal: str | None) -> pa.Array:
+def _from_objects(values: np.ndarray, kind: str | None, decimal: str | None) -> pa.Array:
     """Python objects of one plain type keep it, and all others become text."""
     found = pd.api.types.infer_dtype(values)
-    if found in ("string", "floating", "boolean", "date", "empty"):
-        try:
-            array = pa.array(values, from_pandas=True)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # such as NaT among text
-            array = None
-        # pandas also calls a mix of dates and times "date", and Arrow would cut the times off.
-        if array is not None and not (found == "date" and _has_times(values)):
-            return array
-    missing = pd.isna(values)
+    if found == "decimal" and kind == "number":
+        return pa.array(np.where(pd.isna(values), np.nan, values).astype(np.float64))
+    # pandas also calls a mix of dates and times "date", and Arrow would cut the times off.
+    if found in _PLAIN_OBJECTS and not (
+        found == "date" and any(hasattr(v, "hour") for v in values)
+    ):
+        with suppress(pa.ArrowException, OverflowError):  # such as an integer beyond 64 bits
+            return pa.array(values, from_pandas=True)
     if any(isinstance(value, _NESTED) for value in values):
         return pa.array([[str(v)] if isinstance(v, _NESTED) else None for v in values])
     if found == "complex":
         return _from_complex(values)
-    text = [
-        None if absent else _as_cell(v, decimal) for v, absent in zip(values, missing, strict=True)
-    ]
-    return pa.array(text, _TEXT)
+    as_cell = spelled if kind == "category" else partial(_as_cell, decimal=decimal or ".")
+    present = zip(values, ~pd.isna(values), strict=True)
+    return pa.array([as_cell(value) if is_there else None for value, is_there in present], _TEXT)
 
 
-def _has_times(values: np.ndarray) -> bool:
-    return any(hasattr(value, "hour") for value in values)
-
-
-def _as_cell(value: Any, decimal: str | None) -> str:
-    if isinstance(value, float | np.floating):
-        if abs(value) > 2**53 or not float(value).is_integer():
-            return repr(float(value)).replace(".", decimal or ".")
-    elif hasattr(value, "as_tuple"):  # a Decimal
-        return f"{value:f}".replace(".", decimal or ".")
-    return spelled(value)
+def _as_cell(value: Any, decimal: str) -> str:
+    """A value as a CSV with this decimal mark has it."""
+    if isinstance(value, float | np.floating | Decimal):
+        return str(value if isinstance(value, Decimal) else float(value)).replace(".", decimal)
+    return spelled(value.to_timestamp() if isinstance(value, pd.Period) else value)
 
 
 def _from_complex(values: np.ndarray) -> pa.Array:
@@ -76,7 +75,7 @@ def _as_arrow(values: Any, kind: str | None, decimal: str | None) -> pa.Array:
         return _from_complex(np.asarray(values))
     is_plain = isinstance(dtype, pd.StringDtype | pd.ArrowDtype) or dtype.kind in "fiubmM"
     if not is_plain:
-        return _from_objects(np.asarray(values, object), decimal if kind != "category" else None)
+        return _from_objects(np.asarray(values, object), kind, decimal)
     is_odd_float = (
         isinstance(dtype, np.dtype) and dtype.kind == "f" and dtype.itemsize not in (4, 8)
     )
@@ -215,26 +214,28 @@ class Cells:
         if not len(text):
             labels = spelling.without(self.spellings(), [*spelling.MISSING, *reading.missing])
             return "category" if len(labels.drop_null()) else "number"
+        some, counts = text[:ENOUGH_VALUES], counts[:ENOUGH_VALUES]
 
         def share(fits: np.ndarray) -> float:
             return float(counts[fits].sum() / counts.sum())
 
-        truths = ~np.isnan(spelling.parse_truths(text, ["true", "false"]))
-        if truths.any() and (truths | matches(text, r"^[01](\.0)?$")).all():
+        truths = ~np.isnan(spelling.parse_truths(some, ["true", "false"]))
+        if truths.any() and (truths | matches(some, r"^[01](\.0)?$")).all():
             return "boolean"
-        numbers = matches(text, "|".join(spelling.NUMBER.values()))
+        numbers = matches(some, "|".join(spelling.NUMBER.values()))
         if share(numbers) >= 0.5:
             return _number_or_code(text, numbers, share(numbers))
-        if spelling.iso_dates(text) is not None:
+        if spelling.iso_dates(some) is not None:
             return "date"
-        dates = share(np.logical_or(*DateText(text).fitting().values()))
-        times = share(~np.isnan(spelling.parse_times(text)))
-        durations = share(~np.isnan(spelling.parse_durations(text)))
-        # Seasons such as 2011-12 and versions such as 3.10.12 make a date only now and then.
-        shares = {"date": dates, "time": times, "duration": durations}
+        shares = {
+            "date": share(np.logical_or(*DateText(some).fitting().values())),
+            "time": share(~np.isnan(spelling.parse_times(some))),
+            "duration": share(~np.isnan(spelling.parse_durations(some))),
+        }
         kind = max(shares, key=shares.__getitem__)
-        is_plainly_so = share(matches(text, r"\d{4}.*\d.*\d.*\d|\d\D+\d+\D+\d{4}|:")) >= 0.5
-        return kind if shares[kind] >= (0.5 if is_plainly_so else 0.99) else "category"
+        # Seasons (2011-12), versions (3.10.12) and scores (21:15) fit these kinds now and then.
+        is_unmistakable = kind == "date" and share(matches(some, _FULL_DATE)) >= 0.5
+        return kind if shares[kind] >= (0.5 if is_unmistakable else 0.95) else "category"
 
 
 def _needs_every_digit(values: pa.Array) -> bool:
@@ -244,19 +245,20 @@ def _needs_every_digit(values: pa.Array) -> bool:
 
 
 def _number_or_code(text: pa.Array, numbers: np.ndarray, share_of_rows: float) -> str:
-    """For text that is mostly numbers. As numbers, its other values will be errors."""
-    has_decimals = matches(text, r"[.,]\d*[1-9]")[numbers].mean() >= 0.5
-    if not has_decimals and matches(text, r"^0\d+$").any():
+    """For distinct text whose first values are mostly ``numbers``.
+
+    If the column is taken as numbers, its other values will be errors.
+    """
+    some = text[: len(numbers)]
+    if matches(some, r"[.,]\d*[1-9]")[numbers].mean() >= 0.5:
+        return "number" if numbers.mean() >= 0.8 or len(some) <= 20 else "category"
+    if matches(text, r"^0\d+$").any():
         return "category"
     if numbers.all():
         long = text.filter(matches(text, r"^-?\d{16,}$"))
         return "category" if len(np.unique(floats(long))) < len(long) else "number"
-    # A few strays among numbers are mistakes, but "2", "3", "4" and "5 or more" are labels.
-    # A single letter among digits is a code too, however rare.
-    is_lone_word = (~numbers).sum() == 1 and not matches(text, r"^\pL$").any()
-    are_strays = (
-        (numbers.mean() >= 0.9 and numbers.sum() > 20)
-        or has_decimals
-        or (share_of_rows >= 0.99 and is_lone_word)
-    )
-    return "number" if are_strays else "category"
+    # A few strays among numbers are mistakes. But "2", "3", "4" and "5 or more" are labels, and
+    # so is a letter among digits, however rare.
+    is_lone_word = (~numbers).sum() == 1 and not matches(some, r"^\pL$").any()
+    among_many = numbers.mean() >= 0.9 and numbers.sum() > 20
+    return "number" if among_many or (is_lone_word and share_of_rows >= 0.99) else "category"

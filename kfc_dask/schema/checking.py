@@ -46,7 +46,7 @@ def _drift(counts: np.ndarray, fit_counts: np.ndarray, ordered: bool) -> tuple[f
     else:
         chosen = change > 0
     share, fit_share = counts[chosen].sum() / rows, fit_counts[chosen].sum() / fit_rows
-    drift, more = abs(share - fit_share), 0 if ordered else np.count_nonzero(fit_counts)
+    drift, more = abs(share - fit_share), 0 if ordered else int(np.count_nonzero(fit_counts))
     return drift, drift > _LARGE_DRIFT and _beyond_chance(share, rows, fit_share, fit_rows, more)
 
 

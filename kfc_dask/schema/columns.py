@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kfc_dask.schema import spelling
-from kfc_dask.schema.cells import Cells, is_number
+from kfc_dask.schema.cells import ENOUGH_VALUES, Cells, is_number
 from kfc_dask.schema.names import (
     UNKNOWN,
     Vocabulary,
@@ -33,6 +33,7 @@ DATE_PARTS = ("", " (month)", " (weekday)", " (hour)")
 _EPOCH, _MICROSECOND = datetime.datetime(1970, 1, 1), datetime.timedelta(microseconds=1)
 _SIMPLE_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _SIMPLE_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
+_FUTURE_WORDS = {"due", "until", "expires", "expiry", "expiration", "matures", "maturity"}
 _INFINITE = "Found infinity in the column {column!r}, first at {place}."
 _TWO_WAYS = "The column {column!r} can be read in two ways, as with {value!r} at {place}."
 _ROUNDED = (
@@ -114,15 +115,17 @@ def last_year_for(years: np.ndarray, name: str) -> int:
     """The end of the hundred years in which years of two digits, such as these, are to lie.
 
     The years are kept together, by breaking the century at the longest run without any. They may
-    reach into the future, as due dates do, but not start there, and births never reach it.
+    reach some years into the future: none if the column is named for births, and many if for a
+    date that falls due.
     """
     now, years = datetime.date.today().year, np.unique(years % 100).astype(int)
     gaps = np.diff(years, append=years[:1] + 100)
     if not len(years) or gaps.max() < 3:
         return now
-    span, ahead = 100 - gaps.max(), 0 if re.search("birth|born|dob", name.lower()) else 35
-    end = now + ahead - (now + ahead - years[gaps.argmax()]) % 100
-    end -= 100 * (end - span > now + 10 or (end - span > now and span > 20))
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
+    is_birth = bool(words & {"born", "dob"}) or "birth" in name.lower()
+    latest = now + (0 if is_birth else 50 if words & _FUTURE_WORDS else 15)
+    span, end = 100 - gaps.max(), latest - (latest - years[gaps.argmax()]) % 100
     return int(max(end + gaps.max() // 2, min(now, end - span + 99)))
 
 
@@ -203,15 +206,15 @@ class Column:
 
     def spelled_as(self, cells: Cells, reading: Reading) -> Self:
         """With the decimal mark or the order of dates that the cells show, unless it has one."""
-        if not cells.is_text or self.decimal or self.dates:
+        if not cells.is_text or self.decimal or self.dates or self.kind not in ("number", "date"):
             return self
+        text = cells.text(reading)
         if self.kind == "number":
-            return replace(
-                self, decimal=reading.decimal or _shown(_decimal_fits(cells.text(reading)))
-            )
-        if self.kind == "date" and spelling.iso_dates(text := cells.text(reading)) is None:
-            return replace(self, dates=reading.dates or _shown(DateText(text).fitting()))
-        return self
+            shown = _shown(_decimal_fits(text[:ENOUGH_VALUES])) or _shown(_decimal_fits(text))
+            return replace(self, decimal=reading.decimal or shown)
+        if spelling.iso_dates(text) is not None:
+            return self
+        return replace(self, dates=reading.dates or _shown(DateText(text).fitting()))
 
     def _with_calendar(self, cells: Cells, reading: Reading) -> Self:
         years, moments = np.empty(0), self._typed_moments(cells.values)
@@ -325,7 +328,7 @@ class Column:
             )
         text = (cells := cells.distinct()).text(reading)
         parse = spelling.parse_times if self.kind == "time" else spelling.parse_durations
-        # A plain number has no unit, though 1.30 looks like a time.
+        # A plain number has no unit, even if it looks like the time 1.30.
         seconds = parse(text) if cells.is_text else np.full(len(text), np.nan)
         self._refuse_unread(cells, text, seconds)
         return cells.spread(seconds)

@@ -60,7 +60,8 @@ class DenseEncoding:
     def fitted(
         cls, coded_sample: np.ndarray, features: list[Feature], squashed: bool = True
     ) -> Self:
-        sizes, numbers, indicators = np.zeros(len(features), np.int64), [], []
+        sizes, numbers = np.zeros(len(features), np.int64), []
+        indicators: list[tuple[float, ...]] = []
         number_names, indicator_names = [], []
         for at, (values, feature) in enumerate(zip(coded_sample.T, features, strict=True)):
             known = values[~np.isnan(values)]
@@ -71,7 +72,7 @@ class DenseEncoding:
                 shown = (
                     [0] if feature.categories == 2 else np.flatnonzero(is_common).tolist() or [0]
                 )
-                sizes[at] = max(np.count_nonzero(counts >= _FEWEST_A_CATEGORY), shown[-1] + 1) + 1
+                sizes[at] = max(int((counts >= _FEWEST_A_CATEGORY).sum()), shown[-1] + 1) + 1
                 indicators += [(at, code, 0, 1) for code in shown]
                 indicator_names += [f"{feature.name} = {feature.common[code]}" for code in shown]
             elif len(known):

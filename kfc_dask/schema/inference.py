@@ -55,7 +55,11 @@ class Sample:
         ranks = shuffled_ranks(X, seed, "preprocessing") if size < len(X) else None
         pieces = X.per_block(_drawn, positions, y, ranks, size, stage="sampling")
         tables, numbers, targets = zip(*pieces, strict=True)
-        return cls(concatenate(*tables), concatenate(*numbers), y and concatenate(*targets))
+        return cls(
+            concatenate(*tables),
+            concatenate(*numbers),
+            None if y is None else concatenate(*targets),
+        )
 
 
 def _drawn(X: Block, positions: np.ndarray, y: Any, ranks: Any, size: int) -> tuple[Any, ...]:
@@ -274,6 +278,14 @@ def _is_one_a_row(values: Any, rows: int) -> bool:
     return len(values) < rows and 2 * (pairs + 5) * rows / len(values) < 0.05 * present
 
 
+def _shows_no_kind(values: Any, rows: int, reading: Reading) -> bool:
+    """Whether a sample of text has no value at all, while other rows may have any."""
+    if len(values) == rows or values.dtype.kind not in "OU":
+        return False
+    cells = Cells.of(values).distinct()
+    return cells.is_text and not len(cells.text(reading).drop_null())
+
+
 def _is_named_as_id(name: str) -> bool:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     words = [word.lower() for word in words]
@@ -332,11 +344,11 @@ def _gives_target_away(
     if pairs.mean() < 0.5:
         return False
     if not has_classes:
-        return np.mean(np.diff(y)[pairs] ** 2) < 0.002 * y.var()
+        return bool(np.mean(np.diff(y)[pairs] ** 2) < 0.002 * y.var())
     shares = np.bincount(y) / len(y)
     by_chance = (1 - (shares**2).sum()) * pairs.sum()
     changes = np.count_nonzero(np.diff(y)[pairs]) - (0 if is_category else len(shares) - 1)
-    return by_chance >= _FEWEST_ROWS and changes <= 0.01 * by_chance
+    return bool(by_chance >= _FEWEST_ROWS and changes <= 0.01 * by_chance)
 
 
 def _warn_of_suspects(
@@ -412,6 +424,8 @@ def decide(
         column = Column.inferred(name, values, reading, declared.get(name))
         if column.kind == "category" and name not in declared and _is_one_a_row(values, rows):
             column = replace(column, reason=_ONE_A_ROW)
+        elif name not in declared and _shows_no_kind(values, rows, reading):
+            column = replace(column, reason="has hardly any values")
         columns.append(replace(column, parts=[0, 1, 2, 3]) if column.kind == "date" else column)
     reading = reading.completed(columns)
     if len(sample.positions) == rows:

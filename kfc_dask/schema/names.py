@@ -11,6 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Self
 
@@ -71,6 +72,8 @@ def spelled(value: Any) -> str:
         return (
             str(np.float32(value)) if len(text) > 15 and float(np.float32(value)) == value else text
         )
+    if isinstance(value, Decimal) and value == value.to_integral_value() and value.is_finite():
+        return str(int(value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime.timedelta | np.timedelta64):
@@ -283,5 +286,5 @@ def match_labels(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
     labels = [matched(value) for value in distinct.tolist()]
     same_type = all(type(label) is type(known[0]) for label in labels) and (places >= 0).all()
     if same_type and not isinstance(known[0], str):
-        return np.array(labels, classes.dtype if not labels else None)[places]
+        return np.array(labels)[places]
     return np.array([*labels, None], object)[places]

@@ -238,11 +238,11 @@ class Schema(WithCaches):
         coded: list[float] = []
         for row in rows:
             for value, (column, shortcut, for_missing) in zip(row, self._shortcuts, strict=True):
-                found = (
-                    math.nan
-                    if value is None or value is pd.NA or value is pd.NaT
-                    else shortcut(value)
-                )
+                is_missing = value is None or value is pd.NA or value is pd.NaT
+                if is_missing or (type(value) is float and value != value):
+                    coded += for_missing
+                    continue
+                found = shortcut(value)
                 if found is None and len(rows) == 1:
                     found = self._code_value(column, value)
                 if found is None:

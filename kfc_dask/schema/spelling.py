@@ -54,6 +54,7 @@ _DATE_FORMS = (
     rf"^(?P<year>\d{{4}})(?P<month>\d\d)(?P<day>\d\d)"
     rf"(?:t(?P<hour>\d\d)(?P<minute>\d\d){_SECOND}?{_ZONE})?$",
     r"^(?P<year>\d{4})-(?P<month>\d\d)$",
+    r"^(?P<year>\d{4})-?q(?P<quarter>[1-4])$",
 )
 _DATE = "|".join(_DATE_FORMS)
 _ISO_OFFSET = r"(Z|[+-]\d\d(:?\d\d)?)$"
@@ -86,7 +87,8 @@ class Reading:
 
     def completed(self, columns: Iterable[Any]) -> Self:
         """With each open field set to what the columns showed, if they agree."""
-        columns, found = list(columns), {}
+        columns = list(columns)
+        found: dict[str, Any] = {}
         for option in ("decimal", "dates"):
             shown = {getattr(column, option) for column in columns} - {None}
             found[option] = getattr(self, option) or (shown.pop() if len(shown) == 1 else None)
@@ -190,8 +192,9 @@ def parse_truths(text: pa.Array, words: Iterable[str] = TRUTH) -> np.ndarray:
 
 def _fields(text: pa.Array, forms: Iterable[str]) -> dict[str, np.ndarray]:
     """The named groups of the first form that each value fits, as numbers. The rest are NaN."""
-    names = "year month day first middle name hour minute second half utc sign ahead ahead_minutes"
-    found = {name: np.full(len(text), np.nan) for name in [*names.split(), "short_year"]}
+    names = "year quarter month name day first middle short_year"
+    names += " hour minute second half utc sign ahead ahead_minutes"
+    found = {name: np.full(len(text), np.nan) for name in names.split()}
     words = {"name": _MONTHS, "half": ["am", "pm"], "utc": ["z", "utc", "gmt"], "sign": ["-", "+"]}
     left = np.flatnonzero(flags(text.is_valid()))
     text = pc.utf8_lower(text.drop_null())
@@ -280,7 +283,9 @@ class DateText:
         fields = self.fields
         day, month = fields["first"], fields["middle"]
         day, month = (day, month) if order == "dmy" else (month, day)
-        month = np.fmax(np.fmax(month, fields["month"]), fields["name"] + 1)
+        month = np.fmax.reduce(
+            [month, fields["month"], fields["name"] + 1, 3 * fields["quarter"] - 2]
+        )
         day = np.nan_to_num(np.fmax(day, fields["day"]), nan=1)
         year = fields["year"]
         year = np.where(fields["short_year"] == 1, last_year - (last_year - year) % 100, year)

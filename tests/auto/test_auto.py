@@ -123,7 +123,7 @@ def test_odd_queries_get_sane_answers_or_a_clear_error(model):
     for message, queries in {
         "infinity in the column 'size', first at row 2": Q[:4].assign(size=[1, 1, np.inf, 1]),
         "'size' should hold numbers, but has 'large' at row 0": Q[:4].assign(size="large"),
-        "Expected a date in the column 'sold'": Q[:4].assign(sold="soon"),
+        "'sold' should hold dates, but has 'soon' at row 0": Q[:4].assign(sold="soon"),
     }.items():
         with pytest.raises(ValueError, match=message):
             model.predict(queries)
