@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import typer
 from rich.table import Column, Table
@@ -70,10 +71,11 @@ def explain(
     if not ensemble.smooths():
         raise ValueError(f"This {type(ensemble).__name__} has no calibration rows to explain by.")
     with setting.opened(data, wanted_names(ensemble)) as (table, _):
-        X = model_input(table, ensemble, [])
+        X = model_input(table, ensemble, setting.reading(table))
         if row >= len(X):
             raise ValueError(f"The table has the rows 0 to {len(X) - 1:,}, and no row {row:,}.")
         query = from_memory(X.window(row, row + 1).gather("reading"))
+        ensemble.model_input(query, from_memory(np.array([row]))).gather()  # errors name this row
         parts = ensemble.explain(query, neighbors).drop(columns="query")
         answer = {"prediction": ensemble.predict(query).tolist()[0]}
     if hasattr(ensemble, "classes_"):

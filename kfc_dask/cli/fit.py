@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import pandas as pd
 import typer
 import yaml
 from sklearn.base import is_classifier
@@ -21,8 +20,8 @@ from kfc_dask import (
     SuperLearner,
 )
 from kfc_dask.cli import options
-from kfc_dask.cli.console import show, warn_if_long
-from kfc_dask.cli.inspect import describe_model
+from kfc_dask.cli.console import warn_if_long
+from kfc_dask.cli.inspect import describe_model, show_model
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
@@ -34,10 +33,11 @@ from kfc_dask.io.store.checkpoints import check_checkpoint, saved_seed
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import check_destination, holds_model
 from kfc_dask.io.store.writers import sole_writer
-from kfc_dask.io.tables.roles import Labelled, find_roles
-from kfc_dask.io.tables.selection import choose_features, find_columns, with_rows
+from kfc_dask.io.tables.roles import QUANTITIES, Labelled, Target, find_roles
+from kfc_dask.io.tables.selection import choose_features, find_columns, fit_input, reading_of
 from kfc_dask.io.tables.sources import Table
 from kfc_dask.schema.dense import Preprocessing
+from kfc_dask.schema.names import match_columns
 from kfc_dask.schema.schema import Schema
 
 logger = logging.getLogger("kfc_dask")
@@ -103,22 +103,54 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
     return model
 
 
-def _distinct(block: pd.DataFrame) -> set[Any]:
-    return set(block.iloc[:, 0].dropna().unique()[:3])
-
-
-def _for_the_target(regressor: Any, table: Table, target: str, kind: str) -> Any:
-    """The classifier for text, or for just two whole numbers. Counts and grades are regressed."""
-    reason, classes = f"holds {kind} values", kind == "text"
-    if kind == "number":
-        values = set().union(*table.typed({target: kind}).per_block(_distinct, stage="checking y"))
-        if classes := len(values) == 2 and all(value % 1 == 0 for value in values):
-            reason = "has just two values"
+def _for_the_target(regressor: Any, target: Target) -> Any:
+    """The classifier for labels or just two whole numbers. Counts and grades are regressed."""
+    name, kind = target.column.name, target.kind
+    reason, classes = f"holds {kind} values", kind in ("category", "boolean")
+    if kind == "number" and target.has_two_whole_values():
+        reason, classes = "has just two values", True
     task, other = ("classification", "regressor") if classes else ("regression", "classifier")
-    logger.info(
-        "The target %r %s: %s. Otherwise pass --estimator auto-%s", target, reason, task, other
-    )
-    return AutoCOBRAClassifier(**regressor.get_params(deep=False)) if classes else regressor
+    logger.info(f"The target {name!r} {reason}: {task}. Otherwise pass --estimator auto-{other}")
+    if not classes:
+        return regressor
+    classifier, usual = AutoCOBRAClassifier(), AutoCOBRARegressor().get_params(deep=False)
+    given = {k: v for k, v in regressor.get_params(deep=False).items() if v is not usual[k]}
+    if foreign := sorted(given.keys() - classifier.get_params(deep=False).keys()):
+        raise ValueError(f"{foreign[0]} is for regression: pass --estimator auto-regressor.")
+    return classifier.set_params(**given)
+
+
+def _check_task(model: Any, target: Target, log_target: bool, with_quantiles: bool) -> None:
+    name, kind, classes = target.column.name, target.kind, is_classifier(model)
+    if kind not in QUANTITIES and not (classes and kind == "category"):
+        raise ValueError(
+            f"The target {name!r} holds {kind} values, and a regressor needs numbers. For labels "
+            f"pass --estimator classifier or auto-classifier, with --text {name!r}."
+        )
+    if log_target and classes:
+        raise ValueError("--log-target is for regression, and this is a classifier.")
+    if with_quantiles and (classes or not model.smooths()):
+        raise ValueError("--with-quantiles is for a regressor that has calibration rows.")
+
+
+def _declared_kinds(table: Table, model: Any, drop: list[str], text: list[str]) -> dict[str, str]:
+    """The estimator's ``columns``, with what --drop and --text add."""
+    given = getattr(model, "columns", None) or {}
+    if not isinstance(given, dict):
+        raise ValueError("--set columns takes kinds by name, as in 'columns={zip: category}'.")
+    names = match_columns(map(str, given), table.names, "The table")
+    kinds = dict(zip(names, given.values(), strict=True))
+    kinds |= dict.fromkeys(find_columns(table, text), "category")
+    return kinds | dict.fromkeys(find_columns(table, drop), "ignore")
+
+
+def _kinds_of_predictions(
+    model: Any, kinds: dict[str, str | None], target: Target, time: str | None
+) -> dict[str, str | None]:
+    """Models predict what the target holds, and a time is no model's prediction."""
+    are_labels = target.column.kind == "category" and model.response == "predict"
+    names = [name for name, kind in kinds.items() if kind != "ignore" and name != time]
+    return dict.fromkeys(names, "category" if are_labels else "number")
 
 
 def _set_algorithm(model: Any, algorithm: str) -> None:
@@ -259,48 +291,51 @@ def fit(
         logger.info("The model in %s will be replaced once the new one is whole", where)
     with setting.opened(data, [target]) as (table, working):
         (target,) = find_columns(table, [target])
-        kind = "text" if target in find_columns(table, text or []) else table.kinds[target]
-        if estimator.lower() == "auto":
-            ensemble = _for_the_target(ensemble, table, target, kind)
-        classes = is_classifier(ensemble)
-        if kind != "number" and not classes:
-            raise ValueError(
-                f"The target {target!r} holds {kind} values, and a regressor needs numbers. "
-                "For labels pass --estimator classifier."
-            )
-        if log_target and classes:
-            raise ValueError("--log-target is for regression, and this is a classifier.")
-        if with_quantiles and (classes or not ensemble.smooths()):
-            raise ValueError("--with-quantiles is for a regressor that has calibration rows.")
         roles = find_roles(table, {"weight": weight, "groups": groups, "id": row_id, "time": time})
-        kinds = choose_features(table, target, features or [], drop or [], text or [], roles)
+        declared = _declared_kinds(table, ensemble, drop or [], text or [])
+        names = choose_features(table, target, find_columns(table, features or []), roles)
+        kinds = {name: declared.get(name) for name in names}
+        spelled = [n for n in dict.fromkeys([target, *names, *roles.values()]) if n not in declared]
+        reading = reading_of(table, spelled or [target], setting.reading(table))
+
+        y = Target.inferred(table, target, reading, as_text=declared.get(target) == "category")
+        if estimator.lower() == "auto":
+            ensemble = _for_the_target(ensemble, y)
+        _check_task(ensemble, y, log_target, with_quantiles)
         if as_predictions:
-            kinds.pop(roles.get("time", ""), None)  # a time is no model's prediction
-            labels = kind != "number" and ensemble.response == "predict"
-            kinds = dict.fromkeys(kinds, "text" if labels else "number")
-        whole, kind = with_rows(table.typed(kinds)), "number" if kind == "number" else "text"
-        known = Labelled.read(table, whole, target, kind, classes, roles)
-        X, offset = known.X, log_offset(known.y) if log_target else None
-        declared = {
-            n: k.replace("text", "category")
-            for n, k in kinds.items()
-            if k == "text" or as_predictions
-        }
+            kinds = _kinds_of_predictions(ensemble, kinds, y, roles.get("time"))
+        whole = fit_input(table, kinds)
+        known = Labelled.read(table, whole, y, is_classifier(ensemble), roles)
+
+        columns = {name: kind for name, kind in kinds.items() if kind}
+        if auto:
+            ensemble.set_params(columns=columns or None)
         schema = Schema.fitted(
-            X,
-            columns=declared,
-            ordered=bool(time),
+            known.X,
+            columns=columns,
+            ordered=getattr(ensemble, "split", None) == "ordered",
             seed=seed,
+            reading=reading,
             y=known.y,
             numbers=known.numbers,
             verbatim=as_predictions,
         )
-        preprocessing = Preprocessing(kinds, target, None, roles, offset)
+        schema = replace(schema, reading=schema.reading.completed([y.column]))
+        preprocessing = Preprocessing(
+            columns={column.name: column.kind for column in schema.columns},
+            target=target,
+            roles=roles,
+            log_offset=log_offset(known.y) if log_target else None,
+        )
         if not (as_predictions or auto):
-            preprocessing = preprocessing.fitted(schema, X, seed)
-        rows = FitData(X, known.y, total=len(whole), **known.arguments)
-        rows = replace(
-            rows, as_predictions=as_predictions, checkpoint=checkpoint and checkpoint.url
+            preprocessing = preprocessing.fitted(schema, known.X, seed)
+        rows = FitData(
+            known.X,
+            known.y,
+            as_predictions=as_predictions,
+            checkpoint=checkpoint and checkpoint.url,
+            total=len(whole),
+            **known.arguments,
         )
         _fit(ensemble, rows, preprocessing, schema, split_ratio, (checkpoint or working).url)
         if with_quantiles:
@@ -310,10 +345,12 @@ def fit(
             ensemble.save(model)
     if checkpoint:
         checkpoint.remove()
-    counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)}
-    summary = (
-        {"summary_of_the_logarithm" if log_target else "summary": ensemble.summary().reset_index()}
-        if auto
-        else {}
-    )
-    show(counts | describe_model(where) | summary, as_json)
+    result: dict[str, Any] = {
+        "rows": len(known.X),
+        "rows_without_target": len(whole) - len(known.X),
+    }
+    result |= describe_model(where) | {"schema": ensemble.schema_.reset_index()}
+    if auto:
+        title = "summary_of_the_logarithm" if log_target else "summary"
+        result[title] = ensemble.summary().reset_index()
+    show_model(result, as_json)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import pandas as pd
 import typer
 
 from kfc_dask.cli import options
@@ -23,6 +24,18 @@ def describe_model(where: Location) -> dict[str, Any]:
     return found | {"format": manifest["format"], "versions": manifest["versions"]}
 
 
+def show_model(described: dict[str, Any], as_json: bool) -> None:
+    """Print what ``describe_model`` gave, with the tables last."""
+    if "schema" in described and not as_json:
+        schema = pd.DataFrame(described["schema"], dtype=object)
+        is_blank = (schema.isna() | (schema == "")).all()
+        described = described | {"schema": schema.loc[:, ~is_blank]}
+        described.pop("features", None)
+    show(
+        dict(sorted(described.items(), key=lambda item: isinstance(item[1], pd.DataFrame))), as_json
+    )
+
+
 def inspect(
     path: Annotated[str, typer.Argument(help="A saved model or an output.")],
     as_json: options.Json = False,
@@ -33,7 +46,7 @@ def inspect(
     where = Location.of(path)
     arrays = [at for at in (Location(f"{where}.unfinished.zarr"), where) if read_record(at)]
     if holds_model(where):
-        show(describe_model(where), as_json)
+        show_model(describe_model(where), as_json)
     elif arrays:
         found = describe_output(arrays[0])
         found["complete"] = found["complete"] and arrays[0] == where

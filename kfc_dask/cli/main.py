@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import typer
 
-NAMES = ("fit", "update", "predict", "explain", "score", "inspect", "tune-chunks", "demo")
+NAMES = ("fit", "update", "check", "predict", "explain", "score", "inspect", "tune-chunks", "demo")
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
 
 

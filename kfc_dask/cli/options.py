@@ -18,10 +18,19 @@ from kfc_dask.arrays.plan import Workers
 from kfc_dask.cli.console import showing_progress
 from kfc_dask.cluster.connect import connect
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.tables.csv_staging import ReadOptions
-from kfc_dask.io.tables.sources import Table, open_table
+from kfc_dask.io.tables.csv_table import ReadOptions
+from kfc_dask.io.tables.sources import Table, open_table, place_of
+from kfc_dask.schema.spelling import Reading, ReadingError
 
 SMALL_BYTES = 4_000_000
+# By the remedy that a ``ReadingError`` names.
+_ADVICE = {
+    "value": " Mend or delete that row, pass --missing VALUE if it means 'no value', or fit with "
+    "--text {column!r} to take the column as categories.",
+    "decimal": " Say which it is with --decimal '.' or --decimal ','.",
+    "dates": " Say which it is with --dates dmy or --dates mdy.",
+    None: "",
+}
 
 
 def is_small(data: Location) -> bool:
@@ -64,7 +73,7 @@ Cluster = Annotated[Path | None, _in("Cluster", "A cluster config file.")]
 Scheduler = Annotated[str | None, _in("Cluster", "A running scheduler's address.")]
 Scratch = Annotated[str | None, _in("Cluster", "A folder for working files that all workers see.")]
 Encoding = Annotated[str, _in("CSV", "The text encoding.")]
-Decimal = Annotated[Literal[".", ","] | None, _in("CSV", "The decimal mark, where it is unclear.")]
+Decimal = Annotated[Literal[".", ","] | None, _in("CSV", "The decimal mark; by default the fit's.")]
 Dates = Annotated[Literal["dmy", "mdy"] | None, _in("CSV", "The order in dates like 01/02/2024.")]
 Missing = Annotated[list[str] | None, _in("CSV", "A further spelling of 'no value'.")]
 Sep = Annotated[str | None, _in("CSV", "The separator: a character, 'tab' or 'space'.")]
@@ -85,6 +94,11 @@ class Setting:
     sep: Sep = None
     header_row: HeaderRow = None
 
+    def reading(self, table: Table) -> Reading:
+        """What the flags say of the table's text."""
+        missing, semicolons = tuple(self.missing or ()), ";" in table.separators
+        return Reading(self.decimal, self.dates, missing, semicolons)
+
     @contextmanager
     def opened(
         self, data: str, wanted: Sequence[str], needs_cluster: bool = False
@@ -99,9 +113,7 @@ class Setting:
             raise ValueError(f"--sep takes one ASCII character, 'tab' or 'space', got {sep!r}.")
         if (self.header_row or 0) < 0:
             raise ValueError("--header-row takes a line number from 1, or 0 for no header.")
-        options = ReadOptions(
-            self.encoding, self.decimal, self.dates, self.missing or (), sep, self.header_row
-        )
+        options = ReadOptions(self.encoding, sep, self.header_row)
         # Other machines see the working directory more often than this one's temporary folder.
         usual = "." if self.cluster or self.scheduler else tempfile.gettempdir()
         scratch = Location.of(self.scratch or usual) / f"kfc-dask-scratch-{uuid.uuid4().hex}"
@@ -113,6 +125,11 @@ class Setting:
                 showing_progress(),
                 own_threads() if alone else connect(self.cluster, self.scheduler),
             ):
-                yield open_table(Location.of(data), wanted, options, scratch), scratch
+                table = open_table(Location.of(data), wanted, options, scratch)
+                try:
+                    yield table, scratch
+                except ReadingError as error:
+                    advice = _ADVICE[error.remedy].format(column=error.column)
+                    raise ValueError(error.sentence(place_of(table, error.row)) + advice) from error
         finally:
             scratch.remove()

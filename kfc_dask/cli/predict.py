@@ -1,5 +1,6 @@
 """``kfc-dask predict``: from a saved model and a table to a file of predictions."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,6 +13,7 @@ from kfc_dask.arrays.inputs import aligned, from_zarr
 from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
+from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import show, warn_if_long
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster.tuner import read_chunks, workload_of
@@ -23,16 +25,99 @@ from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.outputs import existing_output, fallback_counts, read_record, write_output
 from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.io.tables.export import write_table
-from kfc_dask.io.tables.selection import find_columns, model_input, unseen_categories, wanted_names
+from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load
 from kfc_dask.model.frames import Wanted, set_columns
 from kfc_dask.schema.names import as_text
 
 
 class Request(NamedTuple):
+    """A method of the model, its arguments, and the names of its result's columns."""
+
     method: str
     arguments: dict[str, Any]
     names: list[str]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The output, and the Zarr array that the results stream to, since that can be resumed."""
+
+    out: Location
+    dataset: bool
+    thresholded: bool
+    resume: bool
+    overwrite: bool
+    inputs: list[Any]
+
+    @property
+    def is_array(self) -> bool:
+        return self.out.name.lower().endswith(".zarr") and not self.dataset
+
+    @property
+    def streamed(self) -> Location:
+        is_final = self.is_array and not self.thresholded
+        return self.out if is_final else Location(f"{self.out}.unfinished.zarr")
+
+    def check(self) -> None:
+        """Refuse an output that cannot be written, or would replace something unasked."""
+        out, suffix = self.out, Path(self.out.name).suffix.lower()
+        if suffix not in (".zarr", ".parquet", ".csv"):
+            raise ValueError(f"The output must end in .zarr, .parquet or .csv, got {out.name!r}.")
+        if self.dataset and suffix != ".zarr":
+            raise ValueError(
+                f"--dataset writes a Zarr group, whose name ends in .zarr; got {out.name!r}."
+            )
+        refuse_overlap([out.url, self.streamed.url], *self.inputs)
+        unfinished = existing_output(self.streamed, self.resume, self.overwrite) is not None
+        if self.streamed != out and self._exists() and not (self.overwrite or unfinished):
+            raise FileExistsError(f"{out} exists, and is finished. Pass --overwrite to replace it.")
+
+    def _exists(self) -> bool:
+        if self.dataset:
+            return bool(existing_dataset(self.out))
+        if self.is_array:
+            return bool(existing_output(self.out, resume=False, overwrite=True))
+        if self.out.files() and not self.out.is_file():
+            raise FileExistsError(f"{self.out} is a folder. It is never overwritten.")
+        return self.out.is_file()
+
+    def beside(self, name: str) -> Location:
+        """A Zarr array has one type, so a kept column gets an array of its own."""
+        return Location(f"{self.out.url[:-5]}.{name.replace('/', '_')}.zarr")
+
+    def check_kept(self, kept: Rows, names: list[str]) -> None:
+        """Refuse now whatever would stop a column from being copied after the predictions."""
+        columns = list(kept.like.columns)
+        if clash := set(columns) & set(names):
+            raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
+        if self.is_array:
+            self._check_beside(columns)
+        if (self.is_array or self.dataset) and any(t.kind in "iu" for t in kept.like.dtypes):
+            for found in filter(None, kept.per_block(_missing_integers, stage="checking --keep")):
+                raise ValueError(
+                    f"Zarr cannot hold the missing values in {found[0]!r}: write .parquet or .csv."
+                )
+
+    def _check_beside(self, columns: list[str]) -> None:
+        arrays = list(map(self.beside, columns))
+        if len(set(arrays)) < len(arrays):
+            raise ValueError("Two kept columns would share one array: write .parquet or .csv.")
+        refuse_overlap([array.url for array in arrays], *self.inputs)
+        resuming = self.resume and read_record(self.streamed) is not None
+        for name, array in zip(columns, arrays, strict=True):
+            record = existing_output(array, resume=False, overwrite=True)
+            if record and not (self.overwrite or (resuming and record["method"] == f"keep {name}")):
+                raise FileExistsError(
+                    f"--keep {name!r} would replace the output {array}. Pass --overwrite, or "
+                    "choose another path."
+                )
+
+    def write_array(self, rows: Rows, where: Location, origin: dict[str, Any]) -> str:
+        origin = origin | {"input": rows_fingerprint(rows)}
+        replacing = self.overwrite or self.resume
+        write_output(rows.to_dask(), where, origin, resume=False, overwrite=replacing)
+        return where.url
 
 
 def levels_in(text: str | None) -> list[float] | None:
@@ -63,15 +148,26 @@ def _flags(model: Any, wanted: Wanted) -> list[str]:
     return [flag for flag, value in given.items() if value is not None]
 
 
-def request_for(model: Any, wanted: Wanted, neighbors: int | None, dataset: bool) -> Request:
-    flags = _flags(model, wanted)
+def _check_threshold(model: Any, threshold: float) -> None:
+    if len(getattr(model, "classes_", ())) != 2:
+        raise ValueError("--threshold needs a classifier of two classes.")
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"--threshold takes a probability from 0 to 1, got {threshold}.")
+
+
+def request_for(
+    model: Any, wanted: Wanted, neighbors: int | None, destination: Destination
+) -> Request:
+    """One flag alone gives its method's result, and several give ``predict_frame``'s."""
+    flags = _flags(model, wanted) + ["--threshold"] * destination.thresholded
     if neighbors is not None:
         if flags:
             raise ValueError(f"--neighbors cannot be combined with {' or '.join(flags)}.")
         names = [f"{part}_{i + 1}" for part in ("neighbor", "share") for i in range(neighbors)]
         return Request("neighbors", {"k": neighbors}, names)
+    wanted = replace(wanted, proba=wanted.proba or destination.thresholded)
     names = model.fitted_model().frame_columns(**vars(wanted))
-    if len(flags) > 1 or dataset:
+    if len(flags) > 1 or destination.dataset or destination.thresholded:
         return Request("predict_frame", vars(wanted), names)
     if wanted.proba:
         return Request("predict_proba", {}, names[1:])
@@ -88,26 +184,13 @@ def request_for(model: Any, wanted: Wanted, neighbors: int | None, dataset: bool
     return Request("support", {}, names[1:]) if wanted.support else Request("predict", {}, names)
 
 
-def _working_array(
-    out: Location, inputs: list[Any], resume: bool, overwrite: bool, dataset: bool
-) -> Location:
-    """Where the results stream to: a table is written from a Zarr array, which can be resumed."""
-    suffix = Path(out.name).suffix.lower()
-    if suffix not in (".zarr", ".parquet", ".csv"):
-        raise ValueError(f"The output must end in .zarr, .parquet or .csv, got {out.name!r}.")
-    if dataset and suffix != ".zarr":
-        raise ValueError(
-            f"--dataset writes a Zarr group, whose name ends in .zarr; got {out.name!r}."
-        )
-    array = out if suffix == ".zarr" and not dataset else Location(f"{out}.unfinished.zarr")
-    refuse_overlap([out.url, array.url], *inputs)
-    unfinished = existing_output(array, resume, overwrite) is not None
-    if array != out and (existing_dataset(out) if dataset else out.files()):
-        if not (dataset or out.is_file()):
-            raise FileExistsError(f"{out} is a folder. It is never overwritten.")
-        if not (overwrite or unfinished):
-            raise FileExistsError(f"{out} exists, and is finished. Pass --overwrite to replace it.")
-    return array
+def _thresholded(values: np.ndarray, threshold: float, proba: bool) -> np.ndarray:
+    """``predict_frame``'s columns for two classes: the prediction, two probabilities, the rest."""
+    return np.column_stack([values[:, 2] >= threshold, values[:, 1 if proba else 3 :]])
+
+
+def _labels(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    return decode(values[:, 0], classes)
 
 
 def _frame(
@@ -123,37 +206,8 @@ def _frame(
     return frame if kept is None else pd.concat([kept.reset_index(drop=True), frame], axis=1)
 
 
-def _beside(out: Location, name: str) -> Location:
-    return Location(f"{out.url[:-5]}.{name.replace('/', '_')}.zarr")
-
-
-def _gaps(block: pd.DataFrame) -> list[str]:
+def _missing_integers(block: pd.DataFrame) -> list[str]:
     return [str(name) for name, c in block.items() if c.dtype.kind in "iu" and c.hasnans]
-
-
-def _check_beside(
-    kept: Rows, out: Location, inputs: list[Any], resume: bool, overwrite: bool
-) -> None:
-    """Refuse now whatever would stop a kept column from becoming an array after the predictions."""
-    arrays = [_beside(out, name) for name in kept.like.columns]
-    if len(set(arrays)) < len(arrays):
-        raise ValueError("Two kept columns would share one array: write .parquet or .csv.")
-    refuse_overlap([array.url for array in arrays], *inputs)
-    resuming = resume and read_record(out) is not None
-    for name, array in zip(kept.like.columns, arrays, strict=True):
-        record = existing_output(array, resume=False, overwrite=True)
-        if record and not (overwrite or (resuming and record["method"] == f"keep {name}")):
-            raise FileExistsError(
-                f"--keep {name!r} would replace the output {array}. Pass --overwrite, or choose "
-                "another path."
-            )
-    _check_no_gaps(kept)
-
-
-def _check_no_gaps(kept: Rows) -> None:
-    if any(dtype.kind in "iu" for dtype in kept.like.dtypes):
-        for names in filter(None, kept.per_block(_gaps, stage="checking --keep")):
-            raise ValueError(f"Zarr cannot hold the gaps in {names[0]!r}: write .parquet or .csv.")
 
 
 def _identifiers(block: pd.DataFrame, name: str, dtype: np.dtype) -> np.ndarray:
@@ -168,27 +222,51 @@ def _column(rows: Rows, name: str) -> Rows:
     return rows.recut(max(rows.sizes)).map(_identifiers, name, like.dtype, like=like)
 
 
-def _keep_beside(
-    rows: Rows, name: str, out: Location, origin: dict[str, Any], overwrite: bool
-) -> str:
-    """A Zarr array has one type, so a kept column gets its own."""
-    where, column = _beside(out, name), _column(rows, name)
-    origin = origin | {"method": f"keep {name}", "input": rows_fingerprint(column)}
-    write_output(column.to_dask(), where, origin, resume=False, overwrite=overwrite)
-    return where.url
-
-
 def _table(values: Rows, names: list[str], classes: np.ndarray | None, kept: Rows | None) -> Rows:
     kept = None if kept is None else aligned(kept, "--keep", values, "the predictions")
     like = _frame(values.like, names, classes, None if kept is None else kept.like)
     return values.map(_frame, names, classes, kept, like=like)
 
 
-def _check_dataset(names: list[str], kept: Rows | None) -> None:
-    if len(set(map(array_name, names)) - {"zarr.json"}) < len(names):
-        raise ValueError("Two columns would share one array: write .parquet or .csv.")
-    if kept is not None:
-        _check_no_gaps(kept)
+def _deliver(
+    destination: Destination,
+    values: Rows,
+    names: list[str],
+    classes: np.ndarray | None,
+    kept: Rows | None,
+    origin: dict[str, Any],
+) -> dict[str, Any]:
+    """Turn the streamed values into the output, and give what the command's result says of it.
+
+    With ``classes``, the first column holds each prediction's place among them.
+    """
+    out = destination.out
+    result: dict[str, Any] = {}
+    if destination.is_array:
+        if classes is not None and len(names) == 1:
+            values = values.map(_labels, classes, like=classes[:0])
+        elif classes is not None:
+            result["classes"] = classes
+        if destination.streamed != out:
+            destination.write_array(values, out, origin | {"method": "threshold"})
+        if kept is not None:
+            result["kept"] = [
+                destination.write_array(
+                    _column(kept, name),
+                    destination.beside(name),
+                    origin | {"method": f"keep {name}"},
+                )
+                for name in kept.like.columns
+            ]
+    elif destination.dataset:
+        rows = _table(values, names, classes, kept)
+        columns = {array_name(name): _column(rows, name) for name in rows.like.columns}
+        write_dataset(columns, out, origin | {"input": {}})
+    else:
+        write_table(_table(values, names, classes, kept), out)
+    if destination.streamed != out:
+        destination.streamed.remove()
+    return result
 
 
 def predict(
@@ -217,52 +295,57 @@ def predict(
     sets: Annotated[float | None, typer.Option(help="Sets of classes of this coverage.")] = None,
     per_class: options.PerClass = True,
     interval_method: options.IntervalMethod = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="Of two classes, the second from this probability on.")
+    ] = None,
 ) -> None:
     """Predict every row of a table, in its order."""
-    where, sizes = Location.of(out), read_chunks(chunks) if chunks else {}
-    inputs = [data, model, chunks, setting.cluster]
-    array = _working_array(where, inputs, resume, overwrite, dataset)
+    sizes = read_chunks(chunks) if chunks else {}
+    destination = Destination(
+        Location.of(out),
+        dataset=dataset,
+        thresholded=threshold is not None,
+        resume=resume,
+        overwrite=overwrite,
+        inputs=[data, model, chunks, setting.cluster],
+    )
+    destination.check()
     ensemble = load(model, trust or ())
     if ensemble.smooths():
         getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
+    if threshold is not None:
+        _check_threshold(ensemble, threshold)
     wanted = Wanted(
         interval, levels_in(quantiles), proba, support, sets, per_class, interval_method
     )
-    method, arguments, names = request_for(ensemble, wanted, neighbors, dataset)
+    method, arguments, names = request_for(ensemble, wanted, neighbors, destination)
+    if threshold is not None and not proba:
+        names = [names[0], *names[3:]]
+    streamed = destination.streamed
 
-    with sole_writer(array), setting.opened(data, wanted_names(ensemble)) as (table, _):
-        # Another writer may have come between.
-        _working_array(where, inputs, resume, overwrite, dataset)
-        kept = find_columns(table, keep or [])
-        if clash := set(kept) & set(names):
-            raise ValueError(f"Cannot keep {clash.pop()!r}: the output has a column of that name.")
-        X = model_input(table, ensemble, kept)
-        copied = table.raw(kept) if kept else None
-        if copied is not None and array == where:
-            _check_beside(copied, where, inputs, resume, overwrite)
-        if dataset:
-            _check_dataset([*kept, *names], copied)
-        unseen = unseen_categories(table, ensemble)
+    with sole_writer(streamed), setting.opened(data, wanted_names(ensemble)) as (table, _):
+        destination.check()  # another writer may have come between
+        keep = find_columns(table, keep or [])
+        X = model_input(table, ensemble, setting.reading(table), unused=keep)
+        kept = table.read(keep, exact=True) if keep else None
+        if kept is not None:
+            destination.check_kept(kept, names)
+        if dataset and len({*map(array_name, keep + names)} - {"zarr.json"}) < len(keep + names):
+            raise ValueError("Two columns would share one array: write .parquet or .csv.")
+        flagged = flagged_columns(ensemble, X)
         work = workload_of(ensemble, X, method, arguments)
         if work and work.tree_cost is None and not is_classifier(ensemble):
             warn_if_long("Predicting", work.queries * work.rows, work.width, ensemble)
-        stored = ensemble.predict_to_zarr(X, array.url, method, resume, overwrite, **arguments)
-        result: dict[str, Any] = {"output": where.url, "rows": len(X), "columns": names}
-        result |= fallback_counts(stored.attrs["kfc_dask"]) | unseen
-        classes = ensemble.fitted_model().classes if method == "predict_frame" else None
-        origin = {"model": identity_of(ensemble), "arguments": ""}
-        if array != where:
-            rows = _table(from_zarr(stored), names, classes, copied)
-            if dataset:
-                columns = {array_name(name): _column(rows, name) for name in [*kept, *names]}
-                write_dataset(columns, where, origin | {"method": method, "input": {}})
-            else:
-                write_table(rows, where)
-            array.remove()
-        elif classes is not None:
-            result["classes"] = classes  # the array has each prediction's place among them
-        if array == where and copied is not None:
-            result["kept"] = [
-                _keep_beside(copied, name, where, origin, overwrite or resume) for name in kept
-            ]
+        stored = ensemble.predict_to_zarr(X, streamed.url, method, resume, overwrite, **arguments)
+        result: dict[str, Any] = {"output": destination.out.url, "rows": len(X), "columns": names}
+        result |= fallback_counts(stored.attrs["kfc_dask"]) | flagged
+
+        values = from_zarr(stored)
+        if threshold is not None:
+            values = values.map(_thresholded, threshold, proba, like=np.empty((0, len(names))))
+        classes = ensemble.classes_ if is_classifier(ensemble) else None
+        origin = {"model": identity_of(ensemble), "method": method, "arguments": ""}
+        result |= _deliver(
+            destination, values, names, classes if method == "predict_frame" else None, kept, origin
+        )
     show(result, as_json)

@@ -8,6 +8,7 @@ import typer
 from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
+from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import say, show, warn_if_long
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.components.ranked import TooFewRows, check_coverage
@@ -22,13 +23,7 @@ from kfc_dask.displays import (
 from kfc_dask.displays.base import pyplot
 from kfc_dask.evaluation import SCORED_ROWS, compare_with_base_models, score_uncertainty
 from kfc_dask.io.tables.roles import Labelled, find_roles
-from kfc_dask.io.tables.selection import (
-    find_columns,
-    model_input,
-    target_kind,
-    unseen_categories,
-    wanted_names,
-)
+from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load
 
 _DRAWN_COVERAGES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -103,20 +98,20 @@ def score(
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
-        roles, kind = find_roles(table, {"weight": weight}), target_kind(ensemble)
-        whole = model_input(table, ensemble, [target, *roles.values()])
-        rows = Labelled.read(table, whole, target, kind, is_classifier(ensemble), roles)
+        roles, reading = find_roles(table, {"weight": weight}), setting.reading(table)
+        whole = model_input(table, ensemble, reading, unused=[target, *roles.values()])
+        flagged = flagged_columns(ensemble, whole)
+        rows = Labelled.for_model(table, whole, ensemble, target, roles, reading)
         X, y = rows.X, rows.y
         weights = rows.columns.get("weight")
         scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
         how = {"method": interval_method, "per_class": per_class, "sample_weight": weights}
         drawn = [each for each in _DRAWN_COVERAGES if plot and each < coverage]
         covered = _uncertainty(ensemble, X, y, [*drawn, coverage], how) if uncertainty else None
-        unseen = unseen_categories(table, ensemble)
         if plot:
             _draw(ensemble, X, y, scores, covered, plot)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs
-    result = counts | unseen | {"scores": scores.reset_index()}
+    result = counts | flagged | {"scores": scores.reset_index()}
     if covered is not None:
         result["uncertainty"] = covered.iloc[-1:].reset_index().assign(**covered.attrs)
     show(result, as_json)

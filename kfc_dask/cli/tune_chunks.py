@@ -33,7 +33,8 @@ def tune_chunks(
         tuner.read_chunks(output)  # only an earlier result is replaced
     ensemble = load(model, trust or ())
     with setting.opened(data, wanted_names(ensemble), needs_cluster=True) as (table, _):
-        tuning = tuner.tune_chunks(ensemble, model_input(table, ensemble), time_budget=budget)
+        X = model_input(table, ensemble, setting.reading(table))
+        tuning = tuner.tune_chunks(ensemble, X, time_budget=budget)
     tuning.save(output)
     if (tied := tuning.table["tied"].sum()) > 1:
         say(f"The probes cannot tell the {tied} tied sizes apart: any of them will do.")

@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import typer
-from sklearn.base import is_classifier
 
 from kfc_dask.cli import options
+from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
 from kfc_dask.cli.overlap import refuse_overlap
@@ -15,13 +15,7 @@ from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import read_manifest
 from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.io.tables.roles import Labelled, find_roles
-from kfc_dask.io.tables.selection import (
-    find_columns,
-    model_input,
-    target_kind,
-    unseen_categories,
-    wanted_names,
-)
+from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load
 
 
@@ -53,21 +47,25 @@ def update(
                 f"{type(ensemble).__name__} takes no new rows: only COBRA and Auto estimators do."
             )
         fitted = getattr(ensemble, "preprocessing_", None)
-        target, names = (
-            target or (fitted.target if fitted else "y"),
-            (fitted and fitted.roles) or {},
-        )
+        target = target or (fitted.target if fitted else "y")
+        names = (fitted and fitted.roles) or {}
+        schema = getattr(ensemble, "input_schema_", None)
         given = {"weight": weight, "groups": groups, "id": row_id, "time": time}
         with setting.opened(data, [target, *wanted_names(ensemble)]) as (table, _):
             (target,) = find_columns(table, [target])
             roles = find_roles(
                 table, {role: name or names.get(role) for role, name in given.items()}
             )
-            whole = model_input(table, ensemble, [target, *roles.values()])
-            kind, classes = target_kind(ensemble), is_classifier(ensemble)
-            rows = Labelled.read(table, whole, target, kind, classes, roles)
-            unseen = unseen_categories(table, ensemble)
+            reading = setting.reading(table)
+            whole = model_input(table, ensemble, reading, unused=[target, *roles.values()])
+            flagged = flagged_columns(ensemble, whole)
+            rows = Labelled.for_model(table, whole, ensemble, target, roles, reading)
             new = FitData(rows.X, rows.y, total=len(whole), **rows.arguments)
-            ensemble.update_data(new, keep_last, retune).save(model)
+            ensemble.update_data(new, keep_last, retune)
+            if schema:
+                ensemble.input_schema_ = schema  # this file's flags do not hold for later ones
+            ensemble.save(model)
     counts = {"rows": len(rows.X), "rows_without_target": len(whole) - len(rows.X)}
-    show(counts | unseen | describe_model(where), as_json)
+    described = describe_model(where)
+    described.pop("schema", None)  # an update does not change it
+    show(counts | flagged | described, as_json)

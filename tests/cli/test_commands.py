@@ -1,5 +1,7 @@
 """The commands, from files to files."""
 
+import shutil
+from contextlib import chdir
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -10,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from cli.running import run
 from conftest import noisy_labels, snapshot
 
 import kfc_dask
@@ -20,9 +23,7 @@ KFC = ["--set", "divergences=euclidean,gkl", "--set", "local_model=ridge", "--se
 POOL = ["--estimator", "gradient", "--set", "estimators=ridge,k_neighbors_regressor", "--seed", 0]
 
 
-@pytest.fixture
-def houses(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def write_houses():
     rng = np.random.default_rng(0)
     size, town, day = (
         rng.uniform(30, 200, 400),
@@ -45,7 +46,7 @@ def houses(tmp_path, monkeypatch):
     return frame
 
 
-def fit_prices(run, data="houses.csv", *more):
+def fit_prices(data="houses.csv", *more):
     pool = KFC if "kfc-regressor" in more else POOL
     return run(
         "fit",
@@ -62,12 +63,33 @@ def fit_prices(run, data="houses.csv", *more):
     )
 
 
+@pytest.fixture
+def houses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_houses()
+
+
+@pytest.fixture(scope="module")
+def shared_fit(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("fit")):
+        write_houses()
+        return folder / "m", fit_prices()
+
+
+@pytest.fixture
+def price_model(houses, shared_fit):
+    """A copy of the shared model as ``m``, and what its fit printed."""
+    shutil.copytree(shared_fit[0], "m")
+    return shared_fit[1]
+
+
 @pytest.mark.parametrize("estimator", ["gradient", "mix", "kfc-regressor"])
 @pytest.mark.slow
-def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
-    fitted = fit_prices(run, "houses.csv", "--estimator", estimator)
+def test_from_a_table_to_every_kind_of_output(estimator, houses):
+    fitted = fit_prices("houses.csv", "--estimator", estimator)
     assert (fitted["rows"], fitted["rows_without_target"]) == (392, 8)
-    assert fitted["features"] == {"size": "number", "town": "text", "sold": "date"}
+    kinds = {column["column"]: column["kind"] for column in fitted["schema"] if column["used"]}
+    assert kinds == {"size": "number", "town": "category", "sold": "date"}
     expected = kfc_dask.load("m").predict(houses)
     houses.iloc[:, ::-1].rename(columns=str.upper).to_csv("other.csv", sep=";", decimal=",")
     run("predict", "m", "other.csv", "out.csv", "--keep", "id")
@@ -91,13 +113,14 @@ def test_from_a_table_to_every_kind_of_output(estimator, houses, run):
     assert not list(Path().glob("*scratch*")) + list(Path().glob("*unfinished*"))
 
 
-def test_csv_and_parquet_give_the_same_model(houses, run):
-    scores = [fit_prices(run, data)["cv_score"] for data in ("houses.csv", "houses.parquet")]
-    assert scores[0] == pytest.approx(scores[1])
+def test_csv_and_parquet_give_the_same_model(price_model):
+    from_parquet = fit_prices("houses.parquet")
+    assert from_parquet["cv_score"] == pytest.approx(price_model["cv_score"])
+    assert from_parquet["schema"] == price_model["schema"]
 
 
 @pytest.mark.parametrize("estimator", ["classifier", "kfc-classifier"])
-def test_a_classifier(estimator, houses, run):
+def test_a_classifier(estimator, houses):
     flags = ["--estimator", estimator, "--features", "size,town", "--features", "sold"]
     run("fit", "houses.csv", "--target", "band", "--model", "m", *flags, "--seed", 0)
     model = kfc_dask.load("m")
@@ -115,13 +138,15 @@ def test_a_classifier(estimator, houses, run):
     assert last["brier"] == pytest.approx(((shares.to_numpy() - truth) ** 2).sum(axis=1).mean())
 
 
-def test_predictions_in_a_zarr_group_with_tuned_chunks(houses, predictions, run):
+def test_predictions_in_a_zarr_group_with_tuned_chunks(houses, predictions, cluster):
     P, y, _ = predictions
     group = zarr.open_group("rows.zarr")
     group.create_array("X", data=P)
     group.create_array("y", data=y)
     run("fit", "rows.zarr", "--model", "m", "--as-predictions", "--seed", 3, "--set", "n_cv=4")
-    tuned = run("tune-chunks", "m", "rows.zarr", "--budget", 1)
+    tuned = run(
+        "tune-chunks", "m", "rows.zarr", "--budget", 1, "--scheduler", cluster.scheduler_address
+    )
     assert Path("chunks.png").stat().st_size
     run("predict", "m", "rows.zarr", "out.zarr", "--chunks", "chunks.json")
     stored = zarr.open_array("out.zarr")
@@ -130,11 +155,10 @@ def test_predictions_in_a_zarr_group_with_tuned_chunks(houses, predictions, run)
     np.testing.assert_allclose(stored[:], model.predict(P))
 
 
-def test_a_table_output_resumes(houses, run, monkeypatch):
+def test_a_table_output_resumes(houses, price_model, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    fit_prices(run)
     with monkeypatch.context() as patch:
         patch.setattr(predict, "write_table", full_disk)
         assert "No space left" in run("predict", "m", "houses.csv", "out.csv", fails=True)
@@ -146,8 +170,7 @@ def test_a_table_output_resumes(houses, run, monkeypatch):
     assert len(pd.read_csv("out.csv")) == 400
 
 
-def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
-    fit_prices(run)
+def test_mistakes_name_their_cause_and_lose_nothing(houses, price_model):
     houses.drop(columns="town").to_csv("narrow.csv")
     houses[:0].to_csv("empty.csv")
     before, fit = (
@@ -176,8 +199,8 @@ def test_mistakes_name_their_cause_and_lose_nothing(houses, run):
 
 
 @pytest.mark.slow
-def test_intervals_support_neighbors_and_pictures(houses, run):
-    fit_prices(run, "houses.csv", "--set", "aggregator=residual_mean", "--set", "cross_fit=3")
+def test_intervals_support_neighbors_and_pictures(houses):
+    fit_prices("houses.csv", "--set", "aggregator=residual_mean", "--set", "cross_fit=3")
     model, job = kfc_dask.load("m"), ["predict", "m", "houses.parquet"]
     assert run(*job, "bounds.csv", "--interval", 0.8)["fell_back"] == 0
     expected = np.column_stack([model.predict(houses), model.predict_interval(houses, 0.8)])
@@ -193,23 +216,20 @@ def test_intervals_support_neighbors_and_pictures(houses, run):
     assert "Tuning" in Path("score.svg").read_text()
 
 
-def test_a_long_exact_job_is_announced(houses, run, monkeypatch):
+def test_a_long_exact_job_is_announced(price_model, monkeypatch):
     said = []
     monkeypatch.setattr(console, "_LONG_SECONDS", 0)
     monkeypatch.setattr(console.err, "print", said.append)
-    assert (
-        "2,000 calibration rows"
-        in fit_prices(run, "houses.csv", "--algorithm", "tree")["algorithm_reason"]
-    )
     run("predict", "m", "houses.csv", "out.zarr")
-    fit_prices(run, "houses.csv")
+    reason = fit_prices("houses.csv", "--algorithm", "tree")["algorithm_reason"]
+    assert "2,000 calibration rows" in reason
     run("predict", "m", "houses.csv", "again.zarr")
     # Only the model that has not asked for the tree is advised to.
-    assert ["--algorithm tree" in line for line in said if "7.8e+04 pairs" in line] == [False, True]
+    assert ["--algorithm tree" in line for line in said if "7.8e+04 pairs" in line] == [True, False]
 
 
 @pytest.mark.parametrize("response", ["predict", "predict_proba"])
-def test_a_classifier_on_given_predictions(response, houses, run):
+def test_a_classifier_on_given_predictions(response, houses):
     P, y = noisy_labels(200)
     names = np.array(["ant", "Bee", "cat"])
     P = names[P] if response == "predict" else P / 2
@@ -222,8 +242,7 @@ def test_a_classifier_on_given_predictions(response, houses, run):
     assert pd.read_csv("out.csv")["prediction"].tolist() == expected.tolist()
 
 
-def test_no_command_writes_into_its_input(houses, run):
-    fit_prices(run)
+def test_no_command_writes_into_its_input(houses, price_model):
     Path("in").mkdir()
     houses.to_parquet("in/part.parquet")
     houses.to_parquet("out.id.zarr")
@@ -244,8 +263,7 @@ def test_no_command_writes_into_its_input(houses, run):
     assert snapshot(".") == before
 
 
-def test_kept_columns_keep_their_types(houses, run, monkeypatch):
-    fit_prices(run)
+def test_kept_columns_keep_their_types(houses, price_model, monkeypatch):
     kept = {
         "cents": pa.array([Decimal(10 ** (i // 50)) for i in range(400)], pa.decimal128(12, 2)),
         "code": pa.array([f"c{i}" for i in range(400)]).dictionary_encode(),
@@ -254,7 +272,7 @@ def test_kept_columns_keep_their_types(houses, run, monkeypatch):
         "tags": pa.array([[]] * 399 + [["a"]]),
     }
     table = pa.table({name: houses[name] for name in ("size", "town", "sold")} | kept)
-    pq.write_table(table.append_column("gaps", [[None] + [1] * 399]), "in.parquet", 100)
+    pq.write_table(table.append_column("counts", [[None] + [1] * 399]), "in.parquet", 100)
     monkeypatch.setattr(export, "_BLOCK_ROWS", 100)
     for out in ("out.parquet", "out.csv", "out.zarr"):
         run("predict", "m", "in.parquet", out, "--keep", ",".join(kept))
@@ -264,14 +282,16 @@ def test_kept_columns_keep_their_types(houses, run, monkeypatch):
     last = ["10000000.00", "c399", "9999-12-31", "True", "['a']"]
     assert pd.read_csv("out.csv", dtype=str).iloc[-1, :5].tolist() == last
     assert [zarr.open_array(f"out.{name}.zarr")[:][-1] for name in kept] == last
-    assert "gaps in" in run("predict", "m", "in.parquet", "no.zarr", "--keep", "gaps", fails=True)
+    assert "missing values in" in run(
+        "predict", "m", "in.parquet", "no.zarr", "--keep", "counts", fails=True
+    )
     assert not Path("no.zarr").exists()
 
 
-def test_layout_flags_and_unseen_categories(houses, run):
+def test_layout_flags_and_unseen_categories(houses, price_model):
     layout = ["--sep", "~", "--header-row", 2]
     Path("odd.txt").write_text("price~size\n" + houses.to_csv(sep="~", index=False))
-    assert fit_prices(run, "odd.txt", *layout)["rows"] == 392
+    assert run("update", "m", "odd.txt", *layout)["rows"] == 392
     assert "unseen_categories" not in run("predict", "m", "odd.txt", "seen.csv", *layout)
     houses.loc[:3, "town"] = ["Molde", "Molde", " OSLO", "Alta"]
     Path("odd.txt").write_text("price~size\n" + houses.to_csv(sep="~", index=False))
@@ -282,14 +302,14 @@ def test_layout_flags_and_unseen_categories(houses, run):
 
 @pytest.mark.parametrize(("target", "task"), [("price", "Regressor"), ("band", "Classifier")])
 @pytest.mark.slow
-def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
+def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses):
     other = ({"price", "band"} - {target}).pop()
-    flags = ["--estimator", "auto", "--target", target, "--drop", other, "--seed", 0]
+    flags = ["--target", target, "--drop", other, "--seed", 0]
     fitted = run("fit", "houses.csv", "--model", "m", "--text", "id", *flags)
     assert fitted["estimator"] == fitted["summary"][-1]["model"] == f"AutoCOBRA{task}"
     run("predict", "m", "houses.parquet", "out.parquet")
     known = houses.dropna(subset=target)
-    model = type(kfc_dask.load("m"))(random_state=0).fit(
+    model = type(kfc_dask.load("m"))(random_state=0, columns={"id": "category"}).fit(
         known.drop(columns=["price", "band"]), known[target]
     )
     found, expected = (
@@ -302,8 +322,7 @@ def test_auto_picks_its_task_and_takes_the_raw_table(target, task, houses, run):
     )
 
 
-def test_keep_replaces_no_other_output_unasked(houses, run):
-    fit_prices(run)
+def test_keep_replaces_no_other_output_unasked(houses, price_model):
     run("predict", "m", "houses.csv", "out.id.zarr")
     before, command = snapshot("."), ["predict", "m", "houses.csv", "out.zarr", "--keep", "id"]
     for flags in ([], ["--resume"]):

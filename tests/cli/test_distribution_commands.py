@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from cli.running import run
 from conftest import noisy_labels
 
 import kfc_dask
@@ -12,7 +13,7 @@ import kfc_dask
 matplotlib.use("agg")
 
 
-def test_a_regressor_of_the_logarithm(run, tmp_path, monkeypatch):
+def test_a_regressor_of_the_logarithm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     sales = pd.DataFrame({"sale": [f"[b]{i}" for i in range(300)], "size": rng.uniform(1, 3, 300)})
@@ -79,7 +80,7 @@ def test_a_regressor_of_the_logarithm(run, tmp_path, monkeypatch):
         assert message in run("predict", "m", "s.parquet", "wrong.csv", *wrong, fails=True)
 
 
-def test_a_classifier(run, tmp_path, monkeypatch):
+def test_a_classifier(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     P, y = (np.array(["ant", "bee", "cat"])[codes] for codes in noisy_labels(200))
     (X := pd.DataFrame(P, columns=list("abcd"))).assign(y=y).to_parquet("t.parquet")

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from cli.running import run
 from conftest import snapshot, stamps
 
 import kfc_dask
@@ -44,7 +45,7 @@ def visits(tmp_path, monkeypatch):
     return frame
 
 
-def test_fit_and_update_with_weights_groups_and_ids(run, visits):
+def test_fit_and_update_with_weights_groups_and_ids(visits):
     roles = ["--weight", "Share", "--groups", "patient", "--id", "visit"]
     fitted = run("fit", "old.parquet", "--drop", "day", "--as-predictions", *roles, *RIDGE)
     assert (fitted["features"], fitted["weight_column"]) == ({"dose": "number"}, "share")
@@ -66,7 +67,7 @@ def test_fit_and_update_with_weights_groups_and_ids(run, visits):
     assert scores[-1]["rmse"] == pytest.approx(np.sqrt(squares))
 
 
-def test_a_bad_or_interrupted_update_changes_nothing(run, visits, monkeypatch):
+def test_a_bad_or_interrupted_update_changes_nothing(visits, monkeypatch):
     run("fit", "old.parquet", "--features", "dose", "--groups", "patient", *RIDGE)
     before, expected = snapshot("m"), kfc_dask.load("m").predict(visits)
     visits.drop(columns="dose").to_csv("other.csv")
@@ -87,7 +88,7 @@ def test_a_bad_or_interrupted_update_changes_nothing(run, visits, monkeypatch):
     assert len(list(Path("m").glob("parts-*/table-*"))) == 2
 
 
-def test_time_orders_a_small_table_and_refuses_a_large_one(run, visits, monkeypatch):
+def test_time_orders_a_small_table_and_refuses_a_large_one(visits, monkeypatch):
     (shuffled := visits.sample(frac=1, random_state=0)).to_csv("shuffled.csv", index=False)
     flags = ["--features", "dose", "--time", "day", *RIDGE]
     run("fit", "shuffled.csv", *flags)
@@ -100,7 +101,7 @@ def test_time_orders_a_small_table_and_refuses_a_large_one(run, visits, monkeypa
     assert "holds text" in run("fit", "old.parquet", "--time", "visit", *RIDGE, fails=True)
 
 
-def test_a_log_target_answers_in_its_own_units(run, visits):
+def test_a_log_target_answers_in_its_own_units(visits):
     run("fit", "old.parquet", "--features", "dose", "--log-target", *RIDGE)
     run("update", "m", "new.csv")
     run("predict", "m", "new.csv", "out.csv", "--interval", 0.9, "--support")
@@ -115,7 +116,7 @@ def test_a_log_target_answers_in_its_own_units(run, visits):
     assert "row 9 is -1" in run("fit", "negative.csv", "--log-target", *RIDGE, fails=True)
 
 
-def test_a_dataset_for_xarray(run, visits):
+def test_a_dataset_for_xarray(visits):
     visits.assign(y=np.where(visits["y"] > 5, "a/b", "low")).to_parquet("labels.parquet")
     pool = ["--estimator", "classifier", "--set", "estimators=logistic_regression"]
     run(
@@ -144,7 +145,7 @@ def test_a_dataset_for_xarray(run, visits):
     assert "never overwritten" in run(*command, "--overwrite", fails=True)
 
 
-def test_lightgbm_and_xgboost_by_name_on_a_cluster(run, visits):
+def test_lightgbm_and_xgboost_by_name_on_a_cluster(visits, cluster):
     names = "estimators=lightgbm.LGBMRegressor,xgboost.XGBRegressor"
     params = "estimators_params={lightgbm.LGBMRegressor: {n_estimators: 40}, "
     params += "xgboost.XGBRegressor: {max_depth: 2}}"
@@ -159,7 +160,17 @@ def test_lightgbm_and_xgboost_by_name_on_a_cluster(run, visits):
         "gradient",
         "--overwrite",
     ]
-    run("fit", "old.parquet", *flags, "--set", names, "--set", params)
+    run(
+        "fit",
+        "old.parquet",
+        *flags,
+        "--set",
+        names,
+        "--set",
+        params,
+        "--scheduler",
+        cluster.scheduler_address,
+    )
     light, extreme = kfc_dask.load("m").estimators_
     assert (light.booster_.num_trees(), extreme.max_depth) == (40, 2)
     assert all(

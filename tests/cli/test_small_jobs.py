@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from cli.running import run
 from conftest import noisy_predictions
 
 import kfc_dask
@@ -14,12 +15,12 @@ from kfc_dask.cli.main import app
 from kfc_dask.io.store.locations import Location
 
 
-def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(run, tmp_path, monkeypatch):
+def test_a_small_table_needs_no_cluster_and_gives_a_clusters_answer(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     P, y = noisy_predictions(200)
     pd.DataFrame(P).add_prefix("p").assign(y=y).to_csv("t.csv", index=False)
     flags = ["--estimator", "gradient", "--set", "estimators=ridge", "--seed", "0"]
-    run("fit", "t.csv", "--model", "there", *flags)
+    run("fit", "t.csv", "--model", "there", "--scheduler", cluster.scheduler_address, *flags)
     monkeypatch.setattr(options, "connect", lambda *_: pytest.fail("a cluster was started"))
     app(["fit", "t.csv", "--model", "here", *flags], standalone_mode=False)
     app(["predict", "here", "t.csv", "out.csv"], standalone_mode=False)

@@ -14,8 +14,9 @@ import pytest
 from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables import parquet, parquet_table
-from kfc_dask.io.tables.csv_staging import ReadOptions
+from kfc_dask.io.tables.csv_table import ReadOptions
 from kfc_dask.io.tables.sources import open_table
+from kfc_dask.schema.schema import Schema
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def opened(path):
 
 def read(path):
     table = opened(path)
-    frame = table.typed(table.kinds).gather().astype(object)
+    frame = table.read(table.names).gather().astype(object)
     return frame.where(frame.notna(), None).to_dict("list")
 
 
@@ -130,7 +131,6 @@ def test_the_schema_fits_every_file(caplog):
         "d": [7, 8],
         "e": [None, 9],
     }
-    assert opened("in").kinds == dict.fromkeys("abde", "number") | {"c": "text"}
     assert "'e' counts as missing in 1 rows" in caplog.text
 
 
@@ -138,14 +138,11 @@ def test_columns_that_no_model_takes():
     write("in/0.parquet", a=[1], b=[[1]], c=[{"x": 1}], wait=pa.array([1500], pa.duration("ms")))
     write("in/1.parquet", a=["x"], b=[[2]], c=[{"x": 2}], wait=pa.array([2], pa.duration("s")))
     table = opened("in")
-    assert table.typed({"wait": table.kinds["wait"]}).gather()["wait"].tolist() == [1.5, 2]
-    for name, message in {
-        "a": "int64 in .*0.parquet.*string in",
-        "b": "list",
-        "c": "struct",
-    }.items():
-        with pytest.raises(ValueError, match=f"{message}.*--drop '{name}'"):
-            table.typed({name: table.kinds[name]})
+    assert table.read(["wait"]).gather()["wait"].dt.total_seconds().tolist() == [1.5, 2]
+    with pytest.raises(ValueError, match=r"int64 in .*0.parquet.*string in.*--drop 'a'"):
+        table.read(["a"])
+    reasons = Schema.fitted(table.read(["b", "c", "wait"]), seed=0).frame()["reason"]
+    assert reasons.str.contains("nested").tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("root", ["above=1/in", "memory://"])
@@ -160,7 +157,7 @@ def test_partition_values_keep_their_spelling(root):
         "n": [-5, 9_000_000_000],
     }
     assert read(f"{root}/*/*/*/*.parquet")["zip"] == ["007", "12"]
-    assert opened(root).raw(["zip"]).gather()["zip"].tolist() == ["007", "12"]
+    assert opened(root).read(["zip"], exact=True).gather()["zip"].tolist() == ["007", "12"]
     filesystem, path = fsspec.url_to_fs(root)
     filesystem.rm(path, recursive=True)
 
@@ -178,7 +175,7 @@ def test_a_large_row_group_is_decoded_once(monkeypatch):
     monkeypatch.setattr(parquet_table, "block_rows", lambda _: 100)
     frame = pd.DataFrame({"a": np.arange(1000.0), "b": list("xy") * 500})
     frame.to_parquet("one.parquet")
-    rows = opened("one.parquet").typed({"a": "number", "b": "text"})
+    rows = opened("one.parquet").read(["a", "b"])
     for cut in (rows, rows.recut(33)):
         pd.testing.assert_frame_equal(cut.gather().reset_index(drop=True), frame)
     assert (sum(decoded), max(decoded), max(rows.sizes)) == (1000, 70, 100)

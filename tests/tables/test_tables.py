@@ -4,20 +4,19 @@ import gzip
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
-from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.io.store.locations import Location
-from kfc_dask.io.tables import csv_staging
-from kfc_dask.io.tables.csv_staging import ReadOptions
-from kfc_dask.io.tables.sources import open_table
+from kfc_dask.cli.options import Setting
+from kfc_dask.io.tables import csv_table
+from kfc_dask.io.tables.selection import reading_of
 from kfc_dask.schema.schema import Schema
 
 CLEAN = "size,town,day,price\n1234.5,Oslo,2024-01-02,3\n-0.25,Bø,2024-03-25,\n,NA,2024-12-01,5\n"
 EXPECTED = {
     "size": [1234.5, -0.25, np.nan],
     "town": ["Oslo", "Bø", np.nan],
-    "day": pd.to_datetime(["2024-01-02", "2024-03-25", "2024-12-01"], utc=True),
+    "day": pd.to_datetime(["2024-01-02", "2024-03-25", "2024-12-01"]),
     "price": [3, np.nan, 5],
 }
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -33,16 +32,33 @@ def with_days(*days):
     )
 
 
+def decoded(column, block, reading):
+    values, positions = block[column.name], np.arange(len(block))
+    if column.kind == "date":
+        return column.instants(values, positions, reading).astype("M8[us]")
+    numbers = column.read(values, positions, reading)
+    if column.kind != "category":
+        return numbers
+    return pd.Series(numbers).map(dict(enumerate(column.vocabulary.spellings.to_pylist())))
+
+
 @pytest.fixture
 def read(tmp_path):
+    """A file's values, as a command's schema reads them."""
+
     def read(contents, name="table.csv", **options):
         if contents is not None:
             (tmp_path / name).write_bytes(
                 contents.encode() if isinstance(contents, str) else contents
             )
-        where, scratch = Location.of(tmp_path / name), Location.of(tmp_path / "scratch")
-        table = open_table(where, ["price"], ReadOptions(**options), scratch)
-        return table.typed(table.kinds).gather().reset_index(drop=True)
+        setting = Setting(scratch=str(tmp_path / "scratch"), **options)
+        with setting.opened(str(tmp_path / name), ["price"]) as (table, _):
+            rows, reading = table.read(table.names), setting.reading(table)
+            reading = reading_of(table, table.names, reading)
+            kinds = {name: "category" for name in ("town", "note") if name in table.names}
+            schema = Schema.fitted(rows, columns=kinds, reading=reading, seed=0, verbatim=True)
+            block = rows.gather()
+        return pd.DataFrame({c.name: decoded(c, block, schema.reading) for c in schema.columns})
 
     return read
 
@@ -93,12 +109,12 @@ def test_spellings_of_one_table(read, contents, options):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (with_days("02/01/2024", "2024-03-25", "01/12/2024"), "--dates 'mdy' or --dates 'dmy'"),
-        (with_days("13/01/2024", "03/25/2024", "01/12/2024"), "mixes two spellings"),
+        (with_days("02/01/2024", "2024-03-25", "01/12/2024"), "--dates dmy or --dates mdy"),
+        (with_days("13/01/2024", "03/25/2024", "14/12/2024"), "mixes two spellings"),
         (with_days("2024-01-02", "2024-02-31", "2024-12-01"), "column 'day'.*2024-02-31"),
-        ("price;size\n1;1.234\n2;5\n", "'1.234' in data row 1 .* --decimal"),
+        ("price;size\n1;1.234\n2;5\n", "'1.234' at data row 1 of table.csv.* --decimal"),
         ('price,size\n1,"1,234"\n', "--decimal"),
-        (CLEAN + "big,Oslo,2024-01-01,1\n", "'big' in data row 4 .*--missing.*--text 'size'"),
+        (CLEAN + "big,Oslo,2024-01-01,1\n", "'big' at data row 4 .*--missing.*--text 'size'"),
         (CLEAN + "1,Oslo\n", "not a whole table.*Expected 4 columns"),
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.replace("town", "size"), "2 columns called 'size'"),
@@ -106,7 +122,7 @@ def test_spellings_of_one_table(read, contents, options):
         ("1,2\n1e-05,2e-05\n3,4\n", "--header-row 0"),
         ("1,2,3\n4,5,price\n6,7,8\n", "--header-row"),
         (SPACED + "1 Oslo\n", "Expected 4 columns, got 2"),
-        (CLEAN.replace("price\n", "price\nm2,,,EUR\n"), "'m2' in data row 1"),
+        (CLEAN.replace("price\n", "price\nm2,,,EUR\n"), "'m2' at data row 1"),
         ("", "no row of column names"),
     ],
 )
@@ -116,7 +132,7 @@ def test_what_is_unclear_is_named(read, contents, message):
 
 
 def test_columns_that_change_late_in_a_long_file(read, monkeypatch):
-    monkeypatch.setattr(csv_staging, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(csv_table, "_BLOCK_BYTES", 1000)
     lines = [f'{i};{i if i < 300 else "x"};"two\nlines"\n' for i in range(999)]
     found = read("".join(["price;code;note\n", *lines, "0,5;x;end\n"]))
     assert found["price"].tolist() == [*range(999), 0.5]
@@ -184,7 +200,25 @@ def test_a_very_long_field(read, separator):
 
 def test_dates_far_from_now(read):
     found = read("day,price\n9999-12-31,1\n1970-01-02 00:00:00.000000000,2\n1500-01-01,3\n")
-    days = np.array(["9999-12-31", "1970-01-02", "1500-01-01"], "datetime64[D]").astype(float)
-    rows = from_memory(found)
-    prepared = Schema.fitted(rows, seed=0).apply(rows).gather()
-    np.testing.assert_allclose(prepared[:, 0], (days - days.mean()) / days.std())
+    days = np.array(["9999-12-31", "1970-01-02", "1500-01-01"], "datetime64[us]")
+    np.testing.assert_array_equal(found["day"], days)
+
+
+def test_an_error_names_the_row_of_its_own_file(read, tmp_path):
+    (tmp_path / "part1.csv").write_text("price\n" + "1.5\n" * 20)
+    (tmp_path / "part2.csv").write_text("price\n2.5\ndear\n")
+    with pytest.raises(ValueError, match=r"'price'.*'dear' at data row 2 of .*part2\.csv"):
+        read(None, "part*.csv")
+
+
+def test_categorical_parquet_blocks_carry_only_their_own_values(tmp_path):
+    codes = pd.Categorical(["1", "2", None, "7"], categories=list(map(str, range(1000))))
+    pd.DataFrame({"price": 1.0, "code": codes}).to_parquet(tmp_path / "t.parquet", row_group_size=2)
+    with Setting().opened(str(tmp_path / "t.parquet"), []) as (table, _):
+        rows = table.read(["code", "price"])
+        blocks, schema = rows.recut(2).blocks("reading"), Schema.fitted(rows, seed=0)
+    assert [pa.array(block["code"]).dictionary.to_pylist() for block in blocks] == [
+        ["1", "2"],
+        ["7"],
+    ]
+    assert schema.frame().loc["code", ["kind", "categories"]].tolist() == ["category", 3]

@@ -41,12 +41,12 @@ def group_sizes(metadata: pq.FileMetaData) -> list[int]:
 
 
 def as_frame(table: pa.Table, exact: bool = False) -> pd.DataFrame:
-    """With ``exact``, every column keeps a type that does not hang on the block's values."""
+    """With ``exact``, every column keeps a type that does not depend on the block's values."""
 
     def dtype(kind: pa.DataType) -> pd.ArrowDtype | None:
         native = pa.types.is_floating, pa.types.is_timestamp, pa.types.is_duration
         plain = kind in (pa.string(), pa.large_string()) or any(test(kind) for test in native)
-        # NumPy would turn integers with gaps into floats, and round long identifiers.
+        # NumPy would turn integers with missing values into floats, and round long identifiers.
         return pd.ArrowDtype(kind) if pa.types.is_integer(kind) or (exact and not plain) else None
 
     return table.to_pandas(ignore_metadata=True, use_threads=False, types_mapper=dtype)

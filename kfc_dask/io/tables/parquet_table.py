@@ -3,7 +3,6 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -16,19 +15,10 @@ from kfc_dask.arrays.inputs import block_rows
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables.discovery import arrow_path, glob_root
-from kfc_dask.io.tables.parquet import ParquetFile, ToFrame, as_frame, group_sizes, parquet_rows
+from kfc_dask.io.tables.parquet import ParquetFile, as_frame, group_sizes, parquet_rows
 from kfc_dask.schema.names import folded
 
 logger = logging.getLogger("kfc_dask")
-
-
-def _kind(arrow: pa.DataType) -> str:
-    if pa.types.is_timestamp(arrow) or pa.types.is_date(arrow):
-        return "date"
-    if pa.types.is_nested(getattr(arrow, "storage_type", arrow)):
-        return "nested"
-    numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_duration
-    return "number" if any(test(arrow) for test in numeric) else "text"
 
 
 def _discover(
@@ -76,18 +66,28 @@ def _has_values(metadata: pq.FileMetaData, name: str) -> bool:
     return sum(filter(None, counts)) < metadata.num_rows
 
 
-def _with_seconds(names: list[str], table: pa.Table) -> pd.DataFrame:
-    frame = as_frame(table)
+def _with_categories(names: list[str], table: pa.Table) -> pd.DataFrame:
+    """These columns get a dictionary of the block's own values.
+
+    The file's dictionary may have millions, which every block would otherwise carry and match.
+    """
+    frame = as_frame(table.drop_columns(names))
     for name in names:
-        frame[name] = frame[name].dt.total_seconds()
-    return frame
+        coded = table[name].combine_chunks().dictionary_encode()
+        frame[name] = pd.Series(pd.arrays.ArrowExtensionArray(coded))
+    return frame[table.column_names] if names else frame
 
 
 class ParquetTable:
+    """The files one below the other, with the columns of them all."""
+
+    separators = frozenset[str]()
+
     def __init__(self, files: list[Location], root: Location, scratch: Location) -> None:
         fragments, partitions = _discover(files, root)
         self.scratch = scratch
         self.files: list[ParquetFile] = []
+        self.categorical: set[str] = set()
         found: dict[str, dict[int, pa.DataType]] = defaultdict(dict)
         spellings: dict[str, str] = {}
         for i, (where, fragment) in enumerate(zip(files, fragments, strict=True)):
@@ -104,6 +104,8 @@ class ParquetTable:
                 if name in names:
                     raise ValueError(f"{where} has two columns called {name!r}: rename them.")
                 names[name] = stored
+                if pa.types.is_dictionary(kind):
+                    self.categorical.add(name)
                 found[name][i] = kind.value_type if pa.types.is_dictionary(kind) else kind
             for key, values in partitions.items():
                 if (name := spellings.setdefault(folded(key), key)) not in names:
@@ -126,11 +128,10 @@ class ParquetTable:
                 self.conflicts[name] = ", and ".join(f"{k} in {at}" for k, at in places.items())
             self.types[name] = next(iter(kinds.values())) if common is None else common
         # pandas and Dask store an index without a name as a column.
-        self.kinds = {
-            n: _kind(kind) for n, kind in self.types.items() if not re.fullmatch("__.*index.*__", n)
-        }
+        self.names = [name for name in self.types if not re.fullmatch("__.*index.*__", name)]
+        self.file_rows = {file.where: sum(file.groups) for file in self.files}
 
-    def _rows(self, columns: list[str], frame: ToFrame) -> Rows:
+    def read(self, columns: list[str], exact: bool = False) -> Rows:
         for name in columns:
             if name in self.conflicts:
                 raise ValueError(
@@ -140,21 +141,10 @@ class ParquetTable:
             lacking = [f for f in self.files if name not in f.names and name not in f.constants]
             if rows := sum(sum(file.groups) for file in lacking):
                 logger.warning(
-                    "The column %r counts as missing in %s rows, of files that lack it such as %s",
-                    *(name, f"{rows:,}", lacking[0].where),
+                    f"The column {name!r} counts as missing in {rows:,} rows, of files that lack "
+                    f"it such as {lacking[0].where}"
                 )
         schema = pa.schema({name: self.types[name] for name in columns})
+        categorical = [name for name in columns if name in self.categorical]
+        frame = partial(as_frame, exact=True) if exact else partial(_with_categories, categorical)
         return parquet_rows(self.files, schema, block_rows(len(self.types)), self.scratch, frame)
-
-    def raw(self, columns: list[str]) -> Rows:
-        return self._rows(columns, partial(as_frame, exact=True))
-
-    def typed(self, kinds: Mapping[str, str]) -> Rows:
-        for name, kind in kinds.items():
-            if kind == "nested":
-                raise ValueError(
-                    f"The column {name!r} holds {self.types[name]}, which is no number, date or "
-                    f"text. Flatten it, or fit with --drop {name!r}."
-                )
-        spans = [n for n in kinds if kinds[n] == "number" and pa.types.is_duration(self.types[n])]
-        return self._rows(list(kinds), partial(_with_seconds, spans))

@@ -1,130 +1,145 @@
-"""The columns of a table that a model is fitted on, scored on or asked about."""
+"""The columns of a table that a model is fitted on or asked about."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier
 
-from kfc_dask.arrays.inputs import aligned
-from kfc_dask.arrays.numbers import as_numbers
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sampling import Subset
 from kfc_dask.io.tables.sources import Table, ZarrTable
-from kfc_dask.schema.names import as_text, match_columns, positional_names
+from kfc_dask.schema.columns import Column
+from kfc_dask.schema.inference import Sample, settled_reading
+from kfc_dask.schema.names import match_columns, positional_names
+from kfc_dask.schema.spelling import Reading
 
-logger = logging.getLogger("kfc_dask")
+_SETTLING_ROWS = 2000
 
 
 def find_columns(table: Table, names: Sequence[str]) -> list[str]:
     """The named columns; a name that is no column may list several, with commas."""
-    listed = [part for n in names for part in ([n] if n in table.kinds else n.split(","))]
-    return list(dict.fromkeys(match_columns(listed, table.kinds, "The table")))
+    listed = [part for n in names for part in ([n] if n in table.names else n.split(","))]
+    return list(dict.fromkeys(match_columns(listed, table.names, "The table")))
 
 
-def choose_features(
-    table: Table,
-    target: str,
-    features: Sequence[str],
-    drop: Sequence[str],
-    text: Sequence[str],
-    roles: Mapping[str, str],
-) -> dict[str, str]:
-    """The features and their kinds. Of the columns with ``roles``, only the time is one unasked."""
-    chosen, unused = find_columns(table, features), {target, *find_columns(table, drop)}
-    unused |= {name for role, name in roles.items() if role != "time"} - set(chosen)
-    if target in chosen:
-        raise ValueError(f"The target {target!r} cannot also be a feature.")
-    names = chosen or (table.features if isinstance(table, ZarrTable) else table.kinds)
-    kinds = table.kinds | dict.fromkeys(find_columns(table, text), "text")
-    if not set(names) - unused:
-        raise ValueError("No feature columns are left beside the target.")
-    return {name: kinds[name] for name in names if name not in unused}
+def _offered(table: Table) -> list[str]:
+    return table.features if isinstance(table, ZarrTable) else table.names
 
 
-def wanted_names(model: Any) -> list[str]:
-    """The columns that a model knows by name."""
-    if hasattr(model, "preprocessing_"):
-        return list(model.preprocessing_.columns)
-    return list(getattr(model, "feature_names_in_", []))
-
-
-def model_input(table: Table, model: Any, unused: Sequence[str] = ()) -> Rows:
-    """The model's columns: by name, or by position where either side has no names."""
-    names, nameless = wanted_names(model), isinstance(table, ZarrTable)
-    found = (
-        table.features
-        if isinstance(table, ZarrTable)
-        else [n for n in table.kinds if n not in unused]
-    )
-    if names and not (
-        nameless and found == positional_names(len(names)) and set(names) - set(found)
-    ):
-        found = match_columns(names, table.kinds, "The table")
-    elif not names and len(found) != model.n_features_in_:
-        raise ValueError(
-            f"The model was fitted on {model.n_features_in_} columns without names, and the table "
-            f"has {len(found)}: {found[:30]}."
-        )
-    kinds = [table.kinds[name] for name in found]
-    if hasattr(model, "preprocessing_"):
-        kinds = [kind.replace("category", "text") for kind in model.preprocessing_.columns.values()]
-    rows = with_rows(table.typed(dict(zip(found, kinds, strict=True))))
-    if not names:
-        return rows.map(np.asarray, like=np.asarray(rows.like))
-    return rows.map(_named, names, like=_named(rows.like, names))
-
-
-def unseen_categories(table: Table, model: Any) -> dict[str, dict[str, int]]:
-    """For a command's result: by column, how many values are categories that the fit never saw."""
-    if not hasattr(model, "preprocessing_") or model.input_schema_.verbatim:
-        return {}
-    X = model_input(table, model)
-    counts = {name: round(n * len(X)) for name, n in model.check(X)["unseen"].items() if n}
-    return {"unseen_categories": counts} if counts else {}
-
-
-def with_rows(rows: Rows) -> Rows:
-    if not len(rows):
+def _read(table: Table, names: list[str]) -> Rows:
+    if not len(rows := table.read(names)):
         raise ValueError("The table has no rows.")
     return rows
 
 
-def _named(block: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+def choose_features(
+    table: Table, target: str, features: Sequence[str], roles: Mapping[str, str]
+) -> list[str]:
+    """The columns of X. Of those with ``roles``, only the time is one unless it is asked for."""
+    if target in features:
+        raise ValueError(f"The target {target!r} cannot also be a feature.")
+    unused = {target, *(name for role, name in roles.items() if role != "time")}
+    return list(features) or [name for name in _offered(table) if name not in unused]
+
+
+def fit_input(table: Table, kinds: Mapping[str, str | None]) -> Rows:
+    """These columns. The ignored ones are left unread, and are there only by their names."""
+    if not (read := [name for name, kind in kinds.items() if kind != "ignore"]):
+        raise ValueError("No feature columns are left beside the target.")
+    rows = _read(table, read)
+    return rows if len(read) == len(kinds) else rows.converted(_with_columns, list(kinds))
+
+
+def _with_columns(block: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    return block.reindex(columns=names)
+
+
+def _renamed(block: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return block.set_axis(names, axis=1)
 
 
-def _has_value(block: pd.DataFrame) -> np.ndarray:
-    return block.iloc[:, 0].notna().to_numpy()
+def reading_of(table: Table, names: list[str], reading: Reading) -> Reading:
+    """With the decimal mark and the order of dates on which a CSV's first rows agree.
+
+    The target is read apart from the features, and either may be the one that shows them.
+    """
+    if not table.separators:
+        return reading
+    rows = _read(table, names)
+    first = rows.window(0, min(len(rows), _SETTLING_ROWS)).gather("reading")
+    return settled_reading(first, reading)
 
 
-def _targets(block: pd.DataFrame, kind: str, classes: bool) -> np.ndarray:
-    column = block.iloc[:, 0]
-    if kind == "text":
-        return as_text(column).to_numpy(object)
-    if classes and column.dtype.kind in "iub":
-        return column.to_numpy(np.int64)
-    numbers = as_numbers(block, [f"the target {column.name!r}"])[:, 0]
-    if classes and (numbers % 1).any():
-        raise ValueError(f"The target {column.name!r} is continuous: a classifier needs labels.")
-    return numbers.astype(np.int64) if classes else numbers
+def wanted_names(model: Any) -> list[str]:
+    """The columns that a model needs, if it knows them by name."""
+    if (schema := getattr(model, "input_schema_", None)) is None:
+        return list(getattr(model, "feature_names_in_", []))
+    return schema.used if schema.named else []
 
 
-def target_kind(model: Any) -> str:
-    return "text" if is_classifier(model) and model.classes_.dtype.kind in "OU" else "number"
+def _input_columns(table: Table, model: Any, unused: Sequence[str]) -> dict[str, str]:
+    """From the table's names to the model's: by name, or by position where either has none."""
+    wanted, offered = wanted_names(model), [name for name in _offered(table) if name not in unused]
+    if not wanted:
+        if len(offered) != model.n_features_in_:
+            raise ValueError(
+                f"The model was fitted on {model.n_features_in_} columns without names, and the "
+                f"table has {len(offered)}: {offered[:30]}."
+            )
+        return dict(zip(offered, positional_names(len(offered)), strict=True))
+    is_nameless = isinstance(table, ZarrTable) and offered == positional_names(len(offered))
+    if is_nameless and set(wanted) - set(offered):
+        every = wanted
+        if schema := getattr(model, "input_schema_", None):
+            every = [column.name for column in schema.columns if column.kind != "ignore"]
+            every = schema.names if len(schema.names) == len(offered) else every
+        if len(every) == len(offered):
+            return dict(zip(offered, every, strict=True))
+    return dict(zip(match_columns(wanted, table.names, "The table"), wanted, strict=True))
 
 
-def labelled_rows(
-    table: Table, X: Rows, target: str, kind: str, classes: bool
-) -> tuple[Subset, Rows]:
-    """The rows of X that have a target, and their targets."""
-    column = aligned(table.typed({target: kind}), target, X, "X")
-    known = Subset.where(column.map(_has_value))
-    if not sum(known.counts):
-        raise ValueError(f"No row has a value for the target {target!r}.")
-    if dropped := len(X) - sum(known.counts):
-        logger.info("Dropped %s rows without a target", f"{dropped:,}")
-    like = _targets(column.like, kind, classes)
-    return known, known.of(column).map(_targets, kind, classes, like=like)
+def model_input(table: Table, model: Any, reading: Reading, unused: Sequence[str] = ()) -> Rows:
+    """The model's columns of the table. Its schema is set to read them as ``reading`` says."""
+    names = _input_columns(table, model, unused)
+    rows = _read(table, list(names))
+    if hasattr(model, "input_schema_"):
+        rows = rows.converted(_renamed, list(names.values()))
+        model.input_schema_ = model.input_schema_.with_reading(reading, rows)
+        return rows
+    rows = _typed(rows, reading) if table.separators else rows.converted(_decoded)
+    if wanted_names(model):
+        return rows.map(_renamed, list(names.values()), like=_renamed(rows.like, [*names.values()]))
+    return rows.map(np.asarray, like=np.asarray(rows.like))
+
+
+def _decoded(block: pd.DataFrame) -> pd.DataFrame:
+    """Base estimators take text, but not Arrow's dictionaries of it."""
+    coded = [name for name, dtype in block.dtypes.items() if str(dtype).startswith("dictionary")]
+    return block.astype(dict.fromkeys(coded, "str")) if coded else block
+
+
+def _typed(text: Rows, reading: Reading) -> Rows:
+    """A CSV's columns for a model without a schema, whose base estimators take them as they are."""
+    sample = Sample.drawn(text, 0, text.positions()).X
+    columns = [Column.inferred(str(name), values, reading) for name, values in sample.items()]
+    reading = reading.completed(columns)
+    like = _typed_block(text.like, np.empty(0, np.int64), columns, reading)
+    return text.map(_typed_block, text.positions(), columns, reading, like=like)
+
+
+def _typed_block(
+    block: pd.DataFrame, positions: np.ndarray, columns: list[Column], reading: Reading
+) -> pd.DataFrame:
+    typed: dict[str, Any] = {}
+    for column in columns:
+        text = block[column.name]
+        values = column.read(text, positions, reading)
+        if column.kind == "date":
+            typed[column.name] = values.astype("M8[us]")
+        elif column.kind == "duration":
+            typed[column.name] = pd.to_timedelta(values, unit="s")
+        elif column.kind in ("category", "time"):
+            typed[column.name] = text.mask(np.isnan(values)).array
+        else:
+            typed[column.name] = values
+    return pd.DataFrame(typed)

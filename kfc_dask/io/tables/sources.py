@@ -11,8 +11,7 @@ import zarr
 from kfc_dask.arrays.inputs import aligned, as_column, as_table
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.tables.csv_staging import ReadOptions
-from kfc_dask.io.tables.csv_table import CsvTable
+from kfc_dask.io.tables.csv_table import CsvTable, ReadOptions
 from kfc_dask.io.tables.discovery import find_files, is_zarr
 from kfc_dask.io.tables.parquet_table import ParquetTable
 from kfc_dask.schema.names import positional_names
@@ -21,14 +20,16 @@ logger = logging.getLogger("kfc_dask")
 
 
 class Table(Protocol):
-    kinds: dict[str, str]
-    """Each column's kind: number, date or text, or nested for one that no model takes."""
+    """Columns as a file stores them. The schema decides what they mean."""
 
-    def raw(self, columns: list[str]) -> Rows:
-        """The columns as they are stored."""
+    names: list[str]
+    file_rows: dict[Location, int]
+    """The number of rows of each file, in their order."""
+    separators: frozenset[str]
+    """Those of CSV files, all of whose cells are text. Other formats have none."""
 
-    def typed(self, kinds: Mapping[str, str]) -> Rows:
-        """The columns, with text read as the kinds that are asked for."""
+    def read(self, columns: list[str], exact: bool = False) -> Rows:
+        """Blocks of these columns. With ``exact`` they are for copying, and keep Arrow's types."""
 
 
 def _picked(X: np.ndarray, places: Mapping[str, int | str], *others: np.ndarray) -> pd.DataFrame:
@@ -44,6 +45,8 @@ class ZarrTable:
     The columns of ``X`` are named by its attribute ``columns``, or else x0, x1, ...
     """
 
+    separators = frozenset[str]()
+
     def __init__(self, where: Location) -> None:
         node = zarr.open(where.url, mode="r")
         self.arrays = {"X": node} if isinstance(node, zarr.Array) else dict(node.arrays())
@@ -51,11 +54,11 @@ class ZarrTable:
             raise ValueError(f"The Zarr group {where} has no array X: it has {list(self.arrays)}.")
         self.X = as_table(self.arrays["X"])
         self.features = self.arrays["X"].attrs.get("columns") or positional_names(self.X.width)
-        columns = dict.fromkeys(self.features, self.arrays["X"])
-        columns |= {name: array for name, array in sorted(self.arrays.items()) if array.ndim == 1}
-        self.kinds = {n: "number" if a.dtype.kind in "fiu" else "text" for n, a in columns.items()}
+        others = [name for name, array in sorted(self.arrays.items()) if array.ndim == 1]
+        self.names = list(dict.fromkeys([*self.features, *others]))
+        self.file_rows = {where: len(self.X)}
 
-    def raw(self, columns: list[str]) -> Rows:
+    def read(self, columns: list[str], exact: bool = False) -> Rows:
         positions = {name: i for i, name in enumerate(self.features)}
         places = {name: positions.get(name, name) for name in columns}
         others = [
@@ -66,8 +69,15 @@ class ZarrTable:
         like = _picked(self.X.like, places, *(other.like for other in others))
         return self.X.map(_picked, places, *others, like=like)
 
-    def typed(self, kinds: Mapping[str, str]) -> Rows:
-        return self.raw(list(kinds))
+
+def place_of(table: Table, row: int) -> str:
+    """Where a user finds the table's row of this number, which counts from 0."""
+    for file, rows in table.file_rows.items():
+        if row < rows:
+            # Partitions and parts of one table often share their last name.
+            return f"data row {row + 1:,} of {file if len(table.file_rows) > 1 else file.name}"
+        row -= rows
+    raise IndexError("The table has no such row.")
 
 
 def open_table(
