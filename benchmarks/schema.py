@@ -2,7 +2,7 @@
 
 With tables (CSV or Parquet, the target last), it counts what ``check`` flags in a random fifth: as
 it is, and with each column in turn divided by 100 or renamed. Without, it times the conversion of a
-million rows. That part also runs on release 0.3, for a comparison: put its source first in
+million rows. That part also runs on the previous release, to compare: put its source first in
 PYTHONPATH and run this file by its path, from another folder.
 """
 
@@ -36,7 +36,7 @@ def check_table(path):
     for column in schema.columns:
         if column.used and column.kind in ("number", "category"):
             values = later[column.name]
-            values = values / 100 if column.kind == "number" else "new " + values.astype("str")
+            values = values / 100 if values.dtype.kind in "iuf" else "new " + values.astype("str")
             changed += 1
             if _flagged(schema, later.assign(**{column.name: values})) != [column.name]:
                 missed.append(column.name)

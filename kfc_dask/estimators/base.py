@@ -213,10 +213,10 @@ class Estimator(LabelledResults, BaseEstimator):
         Returns
         -------
         DataFrame
-            Indexed by the used columns' names: the shares of rows that are ``missing``, an
-            ``unseen`` category or ``out_of_range``; the ``drift``, which is the most that the share
-            of any interval or set of categories has changed; and ``flagged``, where a change is
-            both large and beyond chance.
+            Indexed by the used columns' names: the shares of rows that are ``missing``,
+            ``unseen`` (a new category, or a value that cannot be read) or ``out_of_range``; the
+            ``drift``, which is the most that the share of any interval or set of categories has
+            changed; and ``flagged``, where a change is both large and beyond chance.
         """
         check_is_fitted(self)
         if not hasattr(self, "input_schema_"):

@@ -88,7 +88,8 @@ class Cells:
     """A column's ``values``, or with ``places`` its distinct ones and each row's place among them.
 
     A place of -1 is a missing value. ``declared`` says that the type was a categorical one. The
-    column's ``name`` and the rows' ``positions`` are for errors.
+    column's ``name`` and the rows' ``positions`` are for errors. With ``faults``, rows are marked
+    there instead of raising one.
     """
 
     values: pa.Array
@@ -96,6 +97,7 @@ class Cells:
     declared: bool = False
     name: str = ""
     positions: np.ndarray | None = None
+    faults: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -105,6 +107,7 @@ class Cells:
         positions: np.ndarray | None = None,
         kind: str | None = None,
         decimal: str | None = None,
+        faults: np.ndarray | None = None,
     ) -> Self:
         """From a Series or an array. With a ``kind`` to read it as, nested values are refused."""
         places = None
@@ -119,7 +122,7 @@ class Cells:
             )
         if pa.types.is_string(array.type) or pa.types.is_string_view(array.type):
             array = array.cast(_TEXT)
-        cells = cls(array, places, places is not None, name, positions)
+        cells = cls(array, places, places is not None, name, positions, faults)
         if kind and pa.types.is_nested(array.type):
             template = _COMPLEX if values.dtype.kind == "c" else _HOLDS_NESTED
             cells.refuse(flags(array.is_valid()), template, None)
@@ -157,7 +160,9 @@ class Cells:
         if not faulty.any():
             return
         rows = faulty if self.places is None else np.append(faulty, False)[self.places]
-        if rows.any():
+        if self.faults is not None:
+            self.faults[rows] = True
+        elif rows.any():
             row = int(rows.argmax())
             value = self.values[row if self.places is None else int(self.places[row])].as_py()
             position = row if self.positions is None else int(self.positions[row])

@@ -74,11 +74,12 @@ class Profile:
         """From a sample's values that are not missing."""
         if not len(sample):
             return cls(**known)
+        sample = np.sort(sample)
         values, counts = np.unique(sample, return_counts=True)
         # In a column of nearly all zeros, a change of unit shows in the other values alone.
         mode = values[counts.argmax()]
         others = sample[sample != mode] if len(values) > 1 else sample
-        edges = np.quantile(others, np.linspace(0, 1, _QUANTILES), method="inverted_cdf")
+        edges = others[np.linspace(0, len(others) - 1, _QUANTILES).astype(np.intp)]
         edges = np.union1d(edges, [mode])
         return cls(edges=edges, counts=cls(edges=edges, **known)._binned(sample), **known)
 
@@ -90,8 +91,8 @@ class Profile:
         bounds = np.sort(np.concatenate([self.edges - margins, self.edges + margins]))
         return np.bincount(np.searchsorted(bounds, values), minlength=len(bounds) + 1)
 
-    def tally(self, values: np.ndarray) -> np.ndarray:
-        """Counts that add up over blocks: missing, unseen, outside, alarming, and then the bins."""
+    def tally(self, values: np.ndarray, unreadable: int = 0) -> np.ndarray:
+        """Counts that add up over blocks: five totals, and then the rows in each bin."""
         known = values[~np.isnan(values)]
         unseen = np.count_nonzero(known >= UNKNOWN) if self.kind == "category" else 0
         margin = 0 if self.kind == "date" else _ROUNDING * max(abs(self.low), abs(self.high))
@@ -103,11 +104,11 @@ class Profile:
         elif self.is_sorted:
             alarming = below
         totals = len(values) - len(known), unseen, (below | above).sum(), alarming.sum()
-        return np.concatenate([totals, self._binned(known)])
+        return np.concatenate([totals, [unreadable], self._binned(known)])
 
     def compared(self, tally: np.ndarray, rows: int) -> dict[str, Any]:
         """A row of ``check``, from the blocks' summed tallies."""
-        (missing, unseen, outside, alarming), counts = tally[:4], tally[4:]
+        (missing, unseen, outside, alarming, unreadable), counts = tally[:5], tally[5:]
         present = max(rows - missing, 1)
         drift, drifted = _drift(counts, self.counts, ordered=self.kind != "category")
         if self.kind == "date":
@@ -119,10 +120,13 @@ class Profile:
         elif self.kind != "category":
             rest = np.arange(len(counts)) != self.counts.argmax()
             drifted |= _drift(counts * rest, self.counts * rest, ordered=True)[1]
-        flagged = drifted or self._has_changed(
-            missing / rows, rows, unseen / present, alarming / present
+        # A single value that cannot be read is enough to stop a prediction.
+        flagged = (
+            unreadable
+            or drifted
+            or self._has_changed(missing / rows, rows, unseen / present, alarming / present)
         )
-        shares = {"missing": missing, "unseen": unseen, "out_of_range": outside}
+        shares = {"missing": missing, "unseen": unseen + unreadable, "out_of_range": outside}
         return {name: n / rows for name, n in shares.items()} | {
             "drift": drift,
             "flagged": bool(flagged),

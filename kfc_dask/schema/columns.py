@@ -102,9 +102,11 @@ def _local_clock(utc: np.ndarray, zone: str) -> np.ndarray:
 
 
 def _shown(fits: dict[str, np.ndarray]) -> str | None:
-    """Of two ways to read values, the one that reads more of them."""
-    (first, by_first), (second, by_second) = ((way, fit.sum()) for way, fit in fits.items())
-    return None if by_first == by_second else first if by_first > by_second else second
+    """Of two ways to read values, the one that reads more of them; None if both read the same."""
+    (first, by_first), (second, by_second) = fits.items()
+    if (by_first == by_second).all():
+        return None
+    return first if by_first.sum() >= by_second.sum() else second
 
 
 def _decimal_fits(text: pa.Array) -> dict[str, np.ndarray]:
@@ -195,7 +197,8 @@ class Column:
         """What a sample of the values shows. A ``kind`` that is given is taken as it is."""
         if kind == "ignore":
             return cls(name, kind, "is ignored, as was asked")
-        cells = Cells.of(sample).distinct()
+        cells = Cells.of(sample)
+        cells = cells if pa.types.is_floating(cells.values.type) else cells.distinct()
         column = cls(name, kind or cells.kind(reading))
         if column.kind == "ignore":
             return replace(column, reason="holds lists or other nested values")
@@ -247,6 +250,17 @@ class Column:
         duration seconds. ``positions`` are the rows' numbers, for errors.
         """
         cells = Cells.of(values, self.name, positions, self.kind, self.decimal or reading.decimal)
+        return self._read(cells, reading)
+
+    def read_leniently(self, values: Any, reading: Reading) -> tuple[np.ndarray, int]:
+        """What ``read`` gives for the rows that it can read, and the number of the others."""
+        faults = np.zeros(len(values), bool)
+        cells = Cells.of(
+            values, self.name, None, self.kind, self.decimal or reading.decimal, faults
+        )
+        return self._read(cells, reading)[~faults], int(faults.sum())
+
+    def _read(self, cells: Cells, reading: Reading) -> np.ndarray:
         if self.kind == "category":
             return self._codes(cells.distinct(), reading)
         if self.kind == "date":

@@ -173,12 +173,13 @@ class Schema(WithCaches):
 
         ``numbers`` is what errors call the rows, if not their positions.
         """
-        # The blocks must stay small when a category becomes a column for each common value.
-        widened = sum(min(f.categories, COMPARED_CATEGORIES) or 1 for f in self.features)
-        X = X.limit(block_rows(max(X.width, widened)))
+        X = X.limit(block_rows(max(X.width, len(self.features))))
         like = np.empty((0, len(self.features)))
         places, numbers = self._places(X.like), numbers or X.positions()
-        return X.map(_coded, numbers, self._shared, places, like=like, label="code")
+        coded = X.map(_coded, numbers, self._shared, places, like=like, label="code")
+        # The blocks must stay small when a category becomes a column for each common value.
+        widened = sum(min(f.categories, COMPARED_CATEGORIES) or 1 for f in self.features)
+        return coded.limit(block_rows(widened))
 
     def as_given(self, X: Rows, numbers: Rows | None = None) -> Rows:
         """A table of predictions under the fit's names: numbers, or labels as text."""
@@ -340,7 +341,7 @@ class Schema(WithCaches):
         """The estimators' ``check``, from one pass over X."""
         X = X.limit(block_rows(X.width))
         places = self._places(X.like)
-        tallies = X.map(_tallies, X.positions(), self._shared, places, like=OPAQUE, label="check")
+        tallies = X.map(_tallies, self._shared, places, like=OPAQUE, label="check")
         totals = tallies.total(_added, "checking the columns")
         rows = [
             profile.compared(total, len(X))
@@ -382,12 +383,10 @@ def _as_labels(
     return pd.DataFrame(dict(zip(names, labels, strict=True))).mask(np.isnan(coded))
 
 
-def _tallies(
-    block: Block, positions: np.ndarray, schema: Schema, places: list[int]
-) -> list[np.ndarray]:
+def _tallies(block: Block, schema: Schema, places: list[int]) -> list[np.ndarray]:
     columns = [column for column in schema.columns if column.used]
     return [
-        profile.tally(column.read(column_at(block, place), positions, schema.reading))
+        profile.tally(*column.read_leniently(column_at(block, place), schema.reading))
         for column, profile, place in zip(columns, schema.used_profiles, places, strict=True)
     ]
 

@@ -65,6 +65,7 @@ def test_later_days_and_other_types_are_no_change(schema):
         ("customer", lambda values: values.str[1:], 50),
         ("price", lambda values: None, 50),
         ("paid", lambda values: ~values, 50),
+        ("rate", lambda values: [*values[1:], "high"], 50),
         ("day", lambda values: pd.Timestamp(0), 50),
         ("week", lambda values: values / 100, 200),
     ],

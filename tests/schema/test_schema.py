@@ -105,7 +105,8 @@ def test_unknown_categories_get_codes_that_never_change():
 
 @given(
     st.lists(
-        st.text(max_size=6) | st.from_regex(r"[+-]?[01]{1,3}([.,][01]{0,2})?", fullmatch=True),
+        st.text("aA\u0130\u03a3e\u0301\u00e9\x1f\u00a0 \0", max_size=4)
+        | st.text("01.,-+ ", max_size=4),
         max_size=12,
     )
 )
@@ -141,7 +142,7 @@ def test_hours_are_local():
         "c (weekday)",
         "c (hour)",
     ]
-    expected = np.column_stack([days(*naive), naive.dt.month, naive.dt.weekday, naive.dt.hour])
+    expected = np.column_stack([days(*naive), naive.dt.month, naive.dt.day_of_week, naive.dt.hour])
     for form in forms:
         coded(schema, form)
         np.testing.assert_allclose(schema.code_rows(form.to_frame("c")), expected)
@@ -216,6 +217,11 @@ def test_errors_name_the_column_the_value_and_the_row(known, bad, message):
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.column, error.row) == ("size", 1)
     assert "'size'" in error.sentence("line 3")
+
+
+def test_a_column_with_both_orders_of_dates_is_refused():
+    with pytest.raises(ReadingError, match="'03/25/2024' at row 1: it mixes two spellings"):
+        of_column(["13/01/2024", "03/25/2024", "01/12/2024"])
 
 
 def test_a_stray_word_among_numbers_is_an_error_at_its_row():
