@@ -29,7 +29,7 @@ def _distinct(block: Block, positions: np.ndarray, name: str) -> tuple[np.ndarra
 
 
 def distinct_labels(rows: Rows, name: str) -> np.ndarray:
-    """The labels in the rows, in no order; a few too many if they are past the limit."""
+    """The distinct labels, unsorted. Past ``MOST_CLASSES`` the list is incomplete."""
     found = rows.per_block(_distinct, rows.positions(), name, stage=f"checking {name}")
     raise_first([fault for _, fault in found])
     labels = np.concatenate([labels for labels, _ in found])

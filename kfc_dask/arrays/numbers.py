@@ -11,12 +11,12 @@ from kfc_dask.arrays.blocks import Block, SparseRows
 from kfc_dask.arrays.rows import Rows
 
 RAW_TABLE_ADVICE = (
-    "X has text, dates or gaps. AutoCOBRARegressor and AutoCOBRAClassifier take such a table as "
-    "it is."
+    "X has text, dates or missing values. AutoCOBRARegressor and AutoCOBRAClassifier take such a "
+    "table as it is."
 )
 
 
-def has_text_or_gaps(block: Block) -> bool:
+def has_text_or_missing_values(block: Block) -> bool:
     if isinstance(block, SparseRows):
         return False
     frame = pd.DataFrame(block)
@@ -77,20 +77,23 @@ def raise_first(faults: Sequence[str | None]) -> None:
 
 
 def finite_rows(rows: Rows, name: str | list[str]) -> Rows:
-    """The rows in float64, which fail when used unless finite. Messages use a name, or labels."""
+    """The rows in float64. Computing a block raises an error if a value is not finite.
+
+    ``name`` is what that error calls the table, or a list with a label for each column.
+    """
     labels = column_labels(rows, name) if isinstance(name, str) else name
     like = np.empty((0, *rows.like.shape[1:]))
     return rows.map(as_finite, rows.positions(), labels, like=like)
 
 
-def _passed(block: Block, positions: np.ndarray, labels: list[str]) -> Block:
+def _checked_block(block: Block, positions: np.ndarray, labels: list[str]) -> Block:
     as_finite(block, positions, labels)
     return block
 
 
 def checked_finite(rows: Rows, name: str) -> Rows:
-    """The same check, but the blocks stay as they are."""
-    return rows.map(_passed, rows.positions(), column_labels(rows, name), label="check")
+    """The rows unchanged. Computing a block raises an error if a value is not finite."""
+    return rows.map(_checked_block, rows.positions(), column_labels(rows, name), label="check")
 
 
 def _largest(block: Block, positions: np.ndarray, labels: list[str]) -> tuple[float, str | None]:
@@ -100,7 +103,7 @@ def _largest(block: Block, positions: np.ndarray, labels: list[str]) -> tuple[fl
 
 @contextmanager
 def advising_on_raw_tables() -> Iterator[None]:
-    """Around a check that X is finite numbers: its error says what takes other tables."""
+    """Add to an error about X's text or missing values which estimators take such a table."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -119,9 +122,9 @@ def largest_magnitude(rows: Rows, name: str) -> float:
 
 def _moments(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[Any, ...]:
     # From the first row, so that a constant column has exactly its value and no spread.
-    gaps = numbers - numbers[0]
-    mean = np.average(gaps, axis=0, weights=weights)
-    variance = np.average((gaps - mean) ** 2, axis=0, weights=weights)
+    offsets = numbers - numbers[0]
+    mean = np.average(offsets, axis=0, weights=weights)
+    variance = np.average((offsets - mean) ** 2, axis=0, weights=weights)
     return len(numbers) if weights is None else weights.sum(), numbers[0] + mean, variance
 
 

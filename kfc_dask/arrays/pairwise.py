@@ -13,7 +13,7 @@ import numpy as np
 from kfc_dask.arrays.layers import OPAQUE, Operand, blockwise, merged
 from kfc_dask.arrays.rows import Rows, operands_of
 
-# Half of the 64 MB promised, since a worker holds a few blocks and their encoded copies.
+# A block has 32 MB, half of the documented limit, since a worker also holds its encoded copy.
 _MATRIX_CELLS = 4_000_000
 
 
@@ -53,18 +53,23 @@ def _block_shape(chunks: Any, queries: int, rows: int) -> tuple[int, int]:
         raise ValueError(
             f"chunks must be 'auto', a positive integer or a pair of those, got {chunks!r}."
         )
-    down, across = pair
-    if across == "auto":
-        usual = math.isqrt(_MATRIX_CELLS) if down == "auto" else down
-        across = min(max(_MATRIX_CELLS // min(usual, queries), 1), 250_000)
-    across = min(across, rows)
-    return min(max(_MATRIX_CELLS // across, 1) if down == "auto" else down, queries), across
+    block_queries, block_rows = pair
+    if block_rows == "auto":
+        usual = math.isqrt(_MATRIX_CELLS) if block_queries == "auto" else block_queries
+        block_rows = min(max(_MATRIX_CELLS // min(usual, queries), 1), 250_000)
+    block_rows = min(block_rows, rows)
+    return min(
+        max(_MATRIX_CELLS // block_rows, 1) if block_queries == "auto" else block_queries, queries
+    ), block_rows
 
 
 def pairwise_matrix(
     function: Callable[[Any, Any], np.ndarray], queries: Rows, rows: Rows, chunks: Any, label: str
 ) -> da.Array:
     """The lazy matrix of ``function(block i, block j)``. Unlike a sum's, its blocks take memory."""
-    down, across = _block_shape(chunks, len(queries), len(rows))
-    operands = [Operand(queries.recut(down).operand), Operand(rows.recut(across).operand, "j")]
+    block_queries, block_rows = _block_shape(chunks, len(queries), len(rows))
+    operands = [
+        Operand(queries.recut(block_queries).operand),
+        Operand(rows.recut(block_rows).operand, "j"),
+    ]
     return blockwise(function, operands, "ij", np.empty((0, 0)), label)

@@ -88,7 +88,13 @@ class Workers:
 
 @dataclass(frozen=True)
 class Workload:
-    """The shape of a job: ``width`` columns a point, ``values`` numbers summed for each query."""
+    """The shape of a sum of ``queries`` against calibration ``rows``.
+
+    A point has ``width`` columns and an input row ``input_width``, and ``values`` numbers are
+    summed for each query. The pool has ``estimators`` members of ``estimator_bytes`` in all.
+    ``held_bytes`` of calibration rows travel in the graph. Through a tree, a query costs as much as
+    ``tree_cost`` rows of the exact sum.
+    """
 
     queries: int
     rows: int
@@ -133,6 +139,7 @@ class Workload:
         return self.standing_bytes + workers.threads_each * (task + sums)
 
     def refusal(self, chunks: Chunks, workers: Workers) -> str:
+        """The message for chunks that do not fit the workers, with sizes that would."""
         usual = auto_chunks(self, "auto", "auto", workers)
         remedy = f"query_chunk={usual.query} and calibration_chunk={usual.calibration} would fit."
         if self.peak_bytes(usual, workers) > workers.bytes_each:
@@ -150,7 +157,10 @@ class Workload:
 
 
 def even_chunk(total: int, most: float, multiple: int = 1) -> int:
-    """The chunk that cuts ``total`` into equal blocks of at most ``most``, a multiple in number."""
+    """The size that cuts ``total`` into equal blocks of at most ``most``.
+
+    If there are several blocks, their number is a multiple of ``multiple``.
+    """
     blocks = math.ceil(total / max(most, 1))
     return math.ceil(total / (blocks + -blocks % multiple if blocks > 1 else 1))
 
@@ -171,6 +181,7 @@ def choose_chunks(
 def auto_chunks(
     work: Workload, query: ChunkSetting, calibration: ChunkSetting, workers: Workers
 ) -> Chunks:
+    """Fill in what is ``"auto"`` with sizes that keep the cores busy within the memory."""
     # Finished blocks wait beside the running task.
     free = workers.bytes_each * _USABLE_SHARE - work.standing_bytes
     room = max(free / workers.threads_each / 3, 4e6)

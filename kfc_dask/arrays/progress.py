@@ -1,4 +1,4 @@
-"""Who hears how far a computation has got."""
+"""Progress reports, and the listener that receives them."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -11,14 +11,15 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import shuffled_ranks
 from kfc_dask.state import stored
 
-# Up to this many groups are listed and dealt in turn. More fill every fold by their hashes alone.
+# Up to this many groups are listed, so that the folds get equal numbers of them. With more, their
+# hashes alone fill every fold.
 _MOST_LISTED = 4096
 _RANK_BITS = 40
 _CHECKED_RUNS_A_BLOCK = 20_000
 
 
 def hashed_labels(labels: np.ndarray) -> np.ndarray:
-    """The same for a label in any block and type: 7, 7.0 and an object 7 are one group."""
+    """A hash for each label, whatever its block or type: 7, 7.0 and an object 7 hash alike."""
     if labels.dtype.kind in "mM":
         labels = labels.astype(f"{labels.dtype.kind}8[us]").view(np.int64)
     if labels.dtype.kind in "iub":
@@ -36,7 +37,7 @@ def hashed_labels(labels: np.ndarray) -> np.ndarray:
     return hashes[codes]
 
 
-def _keyed(hashes: np.ndarray, key: int) -> np.ndarray:
+def _hashed_ranks(hashes: np.ndarray, key: int) -> np.ndarray:
     mixed = pd.util.hash_array(hashes ^ np.uint64(key))
     return (mixed >> np.uint64(64 - _RANK_BITS)).astype(np.int64)
 
@@ -49,7 +50,10 @@ def _some_distinct(hashes: np.ndarray) -> np.ndarray:
 @stored("key", "listed", "ranks")
 @dataclass(frozen=True, eq=False)
 class GroupRanks:
-    """From hashed labels to ranks: ``ranks`` for the sorted ``listed``, a keyed hash for others."""
+    """A shuffle of groups: it maps their hashed labels to ranks.
+
+    The sorted hashes in ``listed`` have ``ranks``. Any other is hashed again with ``key``.
+    """
 
     key: int
     listed: np.ndarray
@@ -60,7 +64,7 @@ class GroupRanks:
         key = int(np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1)[0])
         found = np.unique(np.concatenate(groups.per_block(_some_distinct, stage="listing groups")))
         listed = found[:0] if len(found) > _MOST_LISTED else found
-        return cls(key, listed, np.argsort(np.argsort(_keyed(listed, key), kind="stable")))
+        return cls(key, listed, np.argsort(np.argsort(_hashed_ranks(listed, key), kind="stable")))
 
     @property
     def size(self) -> int:
@@ -69,10 +73,10 @@ class GroupRanks:
 
     def __call__(self, hashes: np.ndarray) -> np.ndarray:
         if not len(self.listed):
-            return _keyed(hashes, self.key)
+            return _hashed_ranks(hashes, self.key)
         at = np.minimum(np.searchsorted(self.listed, hashes), len(self.listed) - 1)
         ranks, unknown = self.ranks[at], self.listed[at] != hashes
-        ranks[unknown] = _keyed(hashes[unknown], self.key)
+        ranks[unknown] = _hashed_ranks(hashes[unknown], self.key)
         return ranks
 
 
@@ -81,6 +85,7 @@ def _run_starts(hashes: np.ndarray) -> np.ndarray:
 
 
 def _runs(hashes: np.ndarray) -> tuple[int, np.ndarray, Any]:
+    """The number of runs of one label in a block, their first labels, and the last label."""
     runs = hashes[_run_starts(hashes)]
     return len(runs), runs[:_CHECKED_RUNS_A_BLOCK].copy(), hashes[-1]
 
@@ -91,17 +96,12 @@ def _run_numbers(hashes: np.ndarray, positions: np.ndarray, firsts: dict[int, in
 
 def numbered_runs(groups: Rows) -> tuple[Rows, int]:
     """Each row's group, counted from zero in the rows' order, and the number of groups."""
-    found, firsts, seen, count, last = (
-        groups.per_block(_runs, stage="listing groups"),
-        {},
-        [],
-        0,
-        None,
-    )
+    found = groups.per_block(_runs, stage="listing groups")
+    firsts, seen, count, last = {}, [], 0, None
     for start, (runs, labels, end) in zip(np.cumsum([0, *groups.sizes]), found, strict=False):
-        goes_on = int(labels[0] == last)
-        firsts[int(start)], count, last = count - goes_on, count + runs - goes_on, end
-        seen.append(labels[goes_on:])
+        continues = int(labels[0] == last)
+        firsts[int(start)], count, last = count - continues, count + runs - continues, end
+        seen.append(labels[continues:])
     if not pd.Index(np.concatenate(seen)).is_unique:
         raise ValueError(
             "With split='ordered', groups are periods such as days, whose rows follow one another, "
@@ -140,13 +140,16 @@ class Ranking:
         return cls(ranks, group_ranks.size, ordered, True, group_ranks)
 
     def require(self, folds: int, setting: str) -> None:
-        """In time order there is one more period than folds: the first is only learned from."""
+        """Raise an error that names ``setting`` if there are too few rows or groups for the folds.
+
+        In time order there is one more period than folds, since the first is only learned from.
+        """
         if self.size < folds + self.ordered:
             found = f"groups: {self.size}" if self.grouped else f"rows: n_samples={self.size}"
             raise ValueError(f"Too few {found}, and {setting} needs {folds + self.ordered}.")
 
     def folds(self, count: int) -> Rows:
-        """Dealt in turn from 0 to ``count`` - 1, or in time order periods from 0 to ``count``."""
+        """Each row's fold below ``count``, or in time order its period from 0 to ``count``."""
         if self.ordered:
             return self.ranks.map(_period, count + 1, self.size)
         return self.ranks.map(np.remainder, count)

@@ -65,7 +65,7 @@ class Rows:
     # Other blocks of the same rows.
 
     def with_sizes(self, sizes: Sequence[int]) -> "Rows":
-        """Blocks of these sizes; with a smaller total, the first rows."""
+        """The rows in blocks of these sizes. If the sizes sum to fewer, the first rows."""
         sizes = tuple(int(size) for size in sizes if size)
         return self if sizes == self.sizes else Rows(self.source, sizes, self.like, self.eager)
 
@@ -104,7 +104,7 @@ class Rows:
         return replace(self, eager=False)
 
     def persisted(self) -> "Rows":
-        """Computed once, and held by the workers."""
+        """The same rows, computed once and held by the workers."""
         return self if self.eager else replace(self, source=persist(self.array()))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,6 +114,7 @@ class Rows:
 
     @cached_property
     def operand(self) -> Any:
+        """The blocks as an argument of a blockwise layer: a Dask array, or reads of storage."""
         spans = list(spans_of(self.sizes))
         if isinstance(self.source, InMemory):
             return self.source.array(spans, self.like)
@@ -165,6 +166,7 @@ class Rows:
         return generated(np.arange, self.sizes, self.eager)
 
     def blocks(self, stage: str) -> list[Any]:
+        """Compute every block into this process. ``stage`` names the work in progress reports."""
         if self.eager:
             return [blocks_at(span, [self])[0] for span in spans_of(self.sizes)]
         return compute([self.array()], stage) if self.sizes else []
@@ -180,6 +182,7 @@ class Rows:
         return compute([merged(self.array(), merge, "total")], stage)[0]
 
     def gather(self, stage: str = "gathering") -> Block:
+        """Compute all rows into this process, as one block."""
         whole = self.with_sizes([len(self)]) if self.eager else self
         return concatenate(*whole.blocks(stage) or [self.like])
 

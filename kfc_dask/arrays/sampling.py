@@ -25,7 +25,7 @@ def shuffled_ranks(rows: Rows, seed: int, purpose: str) -> Rows:
 
 
 def lowest_ranks(labels: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """The lowest rank of each distinct label, as indices."""
+    """The index of the row of lowest rank for each distinct label."""
     codes = np.unique(labels, return_inverse=True)[1]
     lowest = np.full(codes.max(initial=-1) + 1, np.iinfo(np.int64).max)
     np.minimum.at(lowest, codes, ranks)
@@ -52,6 +52,7 @@ class Subset:
         return cls.where(ranks.map(_between, low, high))
 
     def of(self, rows: Rows) -> Rows:
+        """The chosen rows of a table that has the mask's length."""
         if sum(self.counts) == len(rows):
             return rows
         return rows.with_sizes(self.mask.sizes).map(take, self.mask, sizes=self.counts)

@@ -29,6 +29,56 @@ from kfc_dask.smoother.embedding import LabelSpace
 from kfc_dask.tuning.folds import Folds, dealt_folds, splitter_folds
 
 
+def fit_smoothing(recipe: Recipe, given: Tables) -> dict[str, Any]:
+    """The fitted attributes: ``model_``, and the views ``X_k_``, ``y_k_`` and ``X_l_``."""
+    if given.whole.P is None:
+        recipe.pool.estimators(recipe.seed)  # checks them before the data is read
+    given, imputer = given_gaps_filled(given, recipe)
+    with Scratch(recipe.store) as scratch:
+        many_passes = recipe.cross_fit or recipe.metric != "fixed"
+        tables = computed_once(given, scratch) if many_passes else given
+
+        # Some rows train the pool, and the others calibrate.
+        split = _split(tables, recipe)
+        targets = Targets.of(tables, recipe.classifier, recipe.numeric)
+        data = _with_predictions(split, targets, recipe, scratch)
+        P_names, predicted = column_names(data.P), None
+        labels = _prediction_labels(data, given.as_predictions)
+        if recipe.imputes and data.pool:
+            data, predicted, imputer = members_gaps_filled(data, recipe, scratch)
+
+        # The calibration rows become points, and the kernel on them is tuned.
+        embedding = recipe.fit_embedding(
+            EmbeddingData(tables, targets, data.P, labels, data.part.weights)
+        )
+        for space in filter(None, (embedding.inputs, embedding.predictions)):
+            recipe.weighting.distance.check_width(len(space.labels))
+        model, learned_metric = fit_smoother(recipe, data, embedding, scratch)
+
+        if data.part.groups is None and not recipe.ordered:
+            _look_for_duplicates(model, data, X_is_at_hand=tables is not given or not given.costly)
+        if imputer is None:
+            model = _with_refit_comparison(model, data, split.training, recipe)
+    if not learned_metric:
+        _calibrate_intervals(model, recipe)
+    model = replace(
+        model,
+        numeric=recipe.numeric,
+        needs_P=not (data.pool or given.as_predictions),
+        P_names=P_names if embedding.inputs else None,
+        lazy_views=given.is_lazy,
+        imputer=imputer,
+        bookkeeping=data.bookkeeping(given.bookkeeping),
+    )
+    # The views are of the user's own data, not of the copy that was kept for the fit.
+    training, calibration = split if tables is given else _split(given, recipe)
+    X_k, y_k, X_l = Split(
+        None if _trains_nothing(given, recipe) else training,
+        calibration.subset(predicted) if predicted else calibration,
+    ).views(given)
+    return {"model_": model, "X_k_": X_k, "y_k_": y_k, "X_l_": X_l}
+
+
 def _trains_nothing(tables: Tables, recipe: Recipe) -> bool:
     """Whether ``split_ratio=0`` asks that all rows calibrate."""
     splits = not (tables.whole.P or tables.calibration or recipe.cross_fit)
@@ -44,13 +94,19 @@ def _trains_nothing(tables: Tables, recipe: Recipe) -> bool:
 
 
 def _split(tables: Tables, recipe: Recipe) -> Split:
-    most, folds = recipe.max_calibration_rows, recipe.cross_fit
     if _trains_nothing(tables, recipe):
         tables = replace(tables, calibration=tables.whole)
-    return split_rows(tables, recipe.seed, most=most, cross_fit=folds, ordered=recipe.ordered)
+    return split_rows(
+        tables,
+        recipe.seed,
+        most=recipe.max_calibration_rows,
+        cross_fit=recipe.cross_fit,
+        ordered=recipe.ordered,
+    )
 
 
 def _folds(part: Part, y: Rows, recipe: Recipe) -> Folds:
+    """The tuning folds: the user's splitter, or else our own by rows, groups or periods."""
     ranking = Ranking.of(y, part.groups, recipe.ordered, recipe.seed, "folds")
     if isinstance(recipe.cv, Integral) and (ranking.grouped or ranking.ordered):
         recipe = replace(recipe, cv=None, n_cv=int(recipe.cv))  # a number of our own folds
@@ -70,71 +126,62 @@ def _folds(part: Part, y: Rows, recipe: Recipe) -> Folds:
     return dealt_folds(ranking, recipe.n_cv)
 
 
+def _with_predictions(
+    split: Split, targets: Targets, recipe: Recipe, scratch: Scratch
+) -> Calibrating:
+    """The calibration part with its folds, and the predictions of the pool that is fitted here."""
+    part, classes = split.calibration, targets.classes
+    if recipe.loss.name == "hinge" and classes is not None and len(classes) > 2:
+        raise ValueError(f"The hinge loss is for two classes, and y has {len(classes)}.")
+    y = targets.coded(part.y)
+    folds = _folds(part, y, recipe)
+    pool, P = pool_and_predictions(
+        recipe.pool,
+        split,
+        classes,
+        recipe.seed,
+        scratch,
+        cross_fit=recipe.cross_fit,
+        chunk=recipe.chunks.query,
+        ordered=recipe.ordered,
+    )
+    return Calibrating(part, P, y, folds, classes, pool)
+
+
+def _prediction_labels(data: Calibrating, as_predictions: bool) -> list[str]:
+    """What messages call each column of the predictions."""
+    if data.pool:
+        return data.pool.labels
+    return column_labels(data.P, "X" if as_predictions else "pred_features")
+
+
+def _with_refit_comparison(
+    model: Model, data: Calibrating, training: Part | None, recipe: Recipe
+) -> Model:
+    """After cross-fitting, intervals allow for the final pool having seen more rows."""
+    if not recipe.cross_fit or training is None or recipe.classifier or recipe.ordered:
+        return model
+    fit = partial(fitted_pool, recipe.pool, None, recipe.seed)
+    return model.with_refit_comparison(
+        refit_comparison(
+            data, training, fit, recipe.cross_fit, model.smoother.embedding, recipe.seed
+        )
+    )
+
+
+def _calibrate_intervals(model: Model, recipe: Recipe) -> None:
+    """One more pass like tuning's. A fit that tuned nothing leaves it to the first interval."""
+    tuned = model.tuning is not None and not np.isnan(model.tuning.search.scores).all()
+    if tuned and not recipe.classifier:
+        calibrate = staged("calibrating intervals")(model.smoother.conformalise)
+        model.smoother.conformal.get(partial(calibrate, recipe.chunks.calibration))
+
+
 def _look_for_duplicates(model: Model, data: Calibrating, X_is_at_hand: bool) -> None:
-    """In X, unless that would compute the user's graph again: then in the stored points."""
+    """Search X, or the stored points if that would compute the user's graph again."""
     X, calibration = data.part.X, model.smoother.calibration
     is_table = isinstance(X.like, np.ndarray | pd.DataFrame) and X.like.ndim == 2
     if data.pool and X_is_at_hand and is_table:
         warn_of_duplicates(X, data.y)
     elif not isinstance(model.space, LabelSpace):
         warn_of_duplicates(calibration.points(), calibration.column("target"))
-
-
-def fit_smoothing(recipe: Recipe, tables: Tables) -> dict[str, Any]:
-    """The fitted attributes: ``model_``, and the views of the data."""
-    seed, present = recipe.seed, None
-    if tables.whole.P is None:
-        recipe.pool.estimators(seed)  # checks them before the data is read
-    tables, imputer = given_gaps_filled(tables, recipe)
-    with Scratch(recipe.store) as scratch:
-        many_passes = recipe.cross_fit or recipe.metric != "fixed"
-        used = computed_once(tables, scratch) if many_passes else tables
-        split = _split(used, recipe)
-        part, targets = split.calibration, Targets.of(used, recipe.classifier, recipe.numeric)
-        classes, y = targets.classes, targets.coded(part.y)
-        if recipe.loss.name == "hinge" and classes is not None and len(classes) > 2:
-            raise ValueError(f"The hinge loss is for two classes, and y has {len(classes)}.")
-        folds = _folds(part, y, recipe)
-
-        how = scratch, recipe.cross_fit, recipe.chunks.query, recipe.ordered
-        pool, P = pool_and_predictions(recipe.pool, split, classes, seed, *how)
-        data = Calibrating(part, P, y, folds, classes, pool)
-        if recipe.imputes and pool:
-            data, present, imputer = members_gaps_filled(data, recipe, scratch)
-        given = "X" if tables.as_predictions else "pred_features"
-        labels = pool.labels if pool else column_labels(P, given)
-        embedding = recipe.fit_embedding(
-            EmbeddingData(used, targets, data.P, labels, data.part.weights)
-        )
-        for space in filter(None, (embedding.inputs, embedding.predictions)):
-            recipe.weighting.distance.check_width(len(space.labels))
-        model, learned = fit_smoother(recipe, data, embedding, scratch)
-        if part.groups is None and not recipe.ordered:
-            _look_for_duplicates(model, data, used is not tables or not tables.costly)
-        allows_for_refit = not (recipe.classifier or recipe.ordered or imputer)
-        if recipe.cross_fit and split.training and allows_for_refit:
-            fit, embedding = partial(fitted_pool, recipe.pool, None, seed), model.smoother.embedding
-            comparison = refit_comparison(
-                data, split.training, fit, recipe.cross_fit, embedding, seed
-            )
-            model = model.with_refit_comparison(comparison)
-
-    # Without a tuning pass over the pairs, intervals wait for their first use.
-    smoother, scores = model.smoother, model.tuning.search.scores if model.tuning else [np.nan]
-    if not (recipe.classifier or learned or np.isnan(scores).all()):
-        calibrate = staged("calibrating intervals")(smoother.conformalise)
-        smoother.conformal.get(partial(calibrate, recipe.chunks.calibration))
-    model = replace(
-        model,
-        numeric=recipe.numeric,
-        needs_P=not (pool or tables.as_predictions),
-        P_names=column_names(P) if embedding.inputs else None,
-        lazy_views=tables.is_lazy,
-        imputer=imputer,
-        bookkeeping=data.bookkeeping(tables.bookkeeping),
-    )
-    # The views are of the user's own data, not of the copy that was kept for the fit.
-    training, part = split if used is tables else _split(tables, recipe)
-    training = None if _trains_nothing(tables, recipe) else training
-    views = Split(training, part.subset(present) if present else part).views(tables)
-    return dict(zip(("model_", "X_k_", "y_k_", "X_l_"), (model, *views), strict=True))

@@ -31,27 +31,30 @@ class Aggregator(ABC):
         return 2
 
     def anchored(self, point: np.ndarray, target: float, split: int) -> Self:
-        """Given a typical calibration row, and the first column of its predictions."""
+        """Adapt to a typical calibration row, whose predictions start at column ``split``."""
         return self
 
     def for_classes(self, count: int) -> Self:
-        """Given the number of classes. An aggregator for labels has a field ``classes``."""
+        """Adapt to the number of classes. An aggregator for labels has a field ``classes``."""
         return replace(self, classes=count)  # type: ignore[call-arg]
 
     @abstractmethod
     def statistics(
         self, points: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
     ) -> np.ndarray:
-        """``weights`` is passed, by name, only where the rows have any."""
+        """Totals that add up over rows. ``weights`` is passed by name, if there are any."""
 
     @abstractmethod
-    def learn(self, statistics: np.ndarray) -> Self: ...
+    def learn(self, statistics: np.ndarray) -> Self:
+        """A copy that has learned from the summed ``statistics`` of the calibration rows."""
 
     @abstractmethod
-    def values(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
+    def values(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """What each calibration row adds to the sums, of shape (rows, ``width``)."""
 
     @abstractmethod
-    def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray: ...
+    def finalize(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
+        """The answers, from each query's kernel sums of the values."""
 
     def unbounded(self, sums: Sums, queries: np.ndarray) -> np.ndarray:
         """The answers before they are held within any bounds."""
@@ -66,6 +69,7 @@ class Aggregator(ABC):
         return sums.totals[..., 0]
 
     def divisor(self, sums: Sums) -> np.ndarray:
+        """What the sums of the values are divided by: the weights' sum, and any prior."""
         return self.mass(sums)
 
     def reached(self, sums: Sums) -> np.ndarray:

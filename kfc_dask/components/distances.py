@@ -64,8 +64,8 @@ class Distance:
     def metric(self, widths: Sequence[int], scales: Sequence[float] = (1.0,)) -> Metric:
         """The compiled form, for one space or for two side by side, each with its scale."""
         self.check_width(min(widths))
-        largest_gap = self.name == "consensus" and not self.p
-        code = codes.CHEBYSHEV if largest_gap else self.code
+        all_columns_agree = self.name == "consensus" and not self.p
+        code = codes.CHEBYSHEV if all_columns_agree else self.code
         return Metric(code, float(self.p), widths[0], *scales)
 
     def prepared(self, rows: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class Divergence:
         return X if self.low is None else np.clip(X, self.low, self.high)
 
     def check_domain(self, low: np.ndarray, high: np.ndarray, labels: list[str]) -> None:
-        """Given each column's extremes."""
+        """Raise if a column, given its least and greatest value, leaves the domain."""
         if self.name == "euclidean" or self.low is not None:
             return
         under = low <= 0 if self.name == "is" else low < 0
@@ -53,7 +53,7 @@ class Divergence:
             )
 
     def __call__(self, X: np.ndarray, centroids: np.ndarray) -> np.ndarray:
-        """Summed over the last axis; the others broadcast."""
+        """The divergence of rows from centroids, summed over the last axis."""
         x, c = self._mapped(X), self._inside(centroids)
         if self.name == "euclidean":
             summands = (x - c) ** 2
@@ -86,7 +86,7 @@ class Divergence:
         return 1.0 if self.name == "logistic" else np.inf
 
     def _inside(self, centroids: np.ndarray) -> np.ndarray:
-        """A centroid on the domain's edge is very far from other rows, but not infinitely."""
+        """The centroids mapped, and kept off the domain's edge, where they are infinitely far."""
         c = self._mapped(centroids)
         return c if self.name == "euclidean" else np.clip(c, _TINY, self._top - _EPSILON)
 

@@ -14,8 +14,8 @@ _EPSILON = float(np.finfo(np.float64).eps)
 Formula = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 
 
-def _huber(y: np.ndarray, guess: np.ndarray, delta: float) -> np.ndarray:
-    size = np.abs(y - guess)
+def _huber(y: np.ndarray, predicted: np.ndarray, delta: float) -> np.ndarray:
+    size = np.abs(y - predicted)
     inner = np.minimum(size, delta)
     return inner * (size - inner / 2)
 
@@ -31,11 +31,11 @@ def _brier(y: np.ndarray, shares: np.ndarray, _: float) -> np.ndarray:
 
 # Classification losses get class codes for y, and class shares on the last axis.
 _FORMULAS: dict[str, Formula] = {
-    "mse": lambda y, guess, _: (y - guess) ** 2,
-    "mae": lambda y, guess, _: np.abs(y - guess),
+    "mse": lambda y, predicted, _: (y - predicted) ** 2,
+    "mae": lambda y, predicted, _: np.abs(y - predicted),
     "huber": _huber,
-    "quantile": lambda y, guess, tau: (y - guess) * (tau - (y < guess)),
-    "mape": lambda y, guess, _: np.abs(y - guess) / np.maximum(np.abs(y), _EPSILON),
+    "quantile": lambda y, predicted, tau: (y - predicted) * (tau - (y < predicted)),
+    "mape": lambda y, predicted, _: np.abs(y - predicted) / np.maximum(np.abs(y), _EPSILON),
     "brier": _brier,
     "log_loss": lambda y, shares, _: -np.log(np.maximum(_true_share(y, shares), _EPSILON)),
     "zero_one": lambda y, shares, _: (shares.argmax(axis=-1) != y).astype(np.float64),
@@ -43,11 +43,11 @@ _FORMULAS: dict[str, Formula] = {
     "hinge": lambda y, shares, _: 2 - 2 * _true_share(y, shares),
 }
 _SLOPES: dict[str, Formula] = {
-    "mse": lambda y, guess, _: 2 * (guess - y),
-    "mae": lambda y, guess, _: np.sign(guess - y),
-    "huber": lambda y, guess, delta: np.clip(guess - y, -delta, delta),
-    "quantile": lambda y, guess, tau: (y < guess) - tau,
-    "mape": lambda y, guess, _: np.sign(guess - y) / np.maximum(np.abs(y), _EPSILON),
+    "mse": lambda y, predicted, _: 2 * (predicted - y),
+    "mae": lambda y, predicted, _: np.sign(predicted - y),
+    "huber": lambda y, predicted, delta: np.clip(predicted - y, -delta, delta),
+    "quantile": lambda y, predicted, tau: (y < predicted) - tau,
+    "mape": lambda y, predicted, _: np.sign(predicted - y) / np.maximum(np.abs(y), _EPSILON),
 }
 
 
@@ -64,25 +64,25 @@ class Loss:
     def has_gradient(self) -> bool:
         return self.name in _SLOPES
 
-    def totals(self, y: np.ndarray, guesses: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The summed loss of each candidate; ``guesses`` is (rows, candidates[, classes])."""
+    def totals(self, y: np.ndarray, predictions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each candidate's summed loss. ``predictions`` is (rows, candidates[, classes])."""
         if self.function is None:
-            return counts @ _FORMULAS[self.name](y[:, None], guesses, self.parameter)
-        truth = y.astype(np.intp) if guesses.ndim == 3 else y
-        losses = [self.function(truth, guess) for guess in guesses.swapaxes(0, 1)]
+            return counts @ _FORMULAS[self.name](y[:, None], predictions, self.parameter)
+        truth = y.astype(np.intp) if predictions.ndim == 3 else y
+        losses = [self.function(truth, predicted) for predicted in predictions.swapaxes(0, 1)]
         if (counts == counts[0]).all():
             return np.array(list(map(np.mean, losses))) * counts.sum()
         if np.shape(losses[0]) != y.shape:
             raise ValueError("With weights, your loss must return one value for each row.")
         return np.array(losses) @ counts
 
-    def each(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    def each(self, y: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         """Each row's loss, for a built-in one."""
-        return _FORMULAS[self.name](y, guess, self.parameter)
+        return _FORMULAS[self.name](y, predicted, self.parameter)
 
-    def slopes(self, y: np.ndarray, guess: np.ndarray) -> np.ndarray:
-        """Each row's derivative with respect to its guess."""
-        return _SLOPES[self.name](y, guess, self.parameter)
+    def slopes(self, y: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Each row's derivative with respect to its prediction."""
+        return _SLOPES[self.name](y, predicted, self.parameter)
 
 
 def _huber_loss(delta: float = 1) -> Loss:

@@ -32,6 +32,7 @@ def build(
 
 
 def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """The value as a float, or an error that names the argument unless it is positive."""
     number = float(value) if isinstance(value, Real) else math.nan
     if not (0 < number < math.inf or (or_zero and number == 0)):
         wanted = "zero or positive" if or_zero else "positive"

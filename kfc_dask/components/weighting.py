@@ -63,6 +63,7 @@ class Weighting:
     squared: bool = False
 
     def scaled(self, *scales: float) -> Self:
+        """A copy with these scales: one bandwidth, or one scale for each of two spaces."""
         return replace(self, scales=tuple(map(float, scales)))
 
     def metric(self, width: int) -> Metric:

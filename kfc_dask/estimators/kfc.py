@@ -1,7 +1,5 @@
 """The KFC estimators."""
 
-import logging
-from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -12,45 +10,23 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import ClassifierTags, RegressorTags, check_scalar
 from sklearn.utils.metaestimators import available_if
 
-from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.numbers import advising_on_raw_tables, column_labels
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.components.registry import look_up, positive
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
-from kfc_dask.estimators.kfc_settings import (
-    combiner_smooths,
-    resolve_combiner,
-    resolve_divergences,
-    resolve_local_model,
-)
+from kfc_dask.estimators.combiners import combiner_smooths, resolve_combiner
 from kfc_dask.estimators.methods import KernelMethods
 from kfc_dask.estimators.mix import MixCOBRARegressor
-from kfc_dask.fitting.data import FitData, Part, Tables
-from kfc_dask.fitting.pools import computed_once
-from kfc_dask.fitting.split import split_rows
-from kfc_dask.fitting.targets import Targets
-from kfc_dask.io.store.scratch import Scratch
-from kfc_dask.kfc.clustering import column_summary, fit_kstep
-from kfc_dask.kfc.local_models import fit_fstep, local_pool
+from kfc_dask.fitting.data import FitData
+from kfc_dask.kfc.clustering import KMeansSettings
+from kfc_dask.kfc.fit import KFCRecipe, fit_kfc, kfc_model, resolve_divergences, resolve_local_model
 from kfc_dask.model.model import Model
-from kfc_dask.pool.members import Pool
-from kfc_dask.smoother.embedding import LabelSpace, Space
 from kfc_dask.state import stored
-
-logger = logging.getLogger("kfc_dask")
-
-
-def _fit_combiner(combiner: Any, pool: Pool, part: Part, dtype: Any) -> Any:
-    P = pool.predict(part.X, dtype=dtype, numbers=part.numbers)
-    P = from_memory(P.gather("predictions")) if part.X.eager else P
-    data = FitData(P, part.y, sample_weight=part.weights, groups=part.groups, numbers=part.numbers)
-    if isinstance(combiner, MixCOBRARegressor):
-        return combiner.fit_data(replace(data, X=part.X, pred_features=P))
-    return combiner.fit_data(replace(data, as_predictions=True))
 
 
 class BaseKFC(KernelMethods, Estimator):
+    """What the KFC estimators share: their arguments, ``fit`` and the methods that answer."""
+
     stored_parts: ClassVar = ("kstep_", "fstep_", "cstep_")
 
     def __init__(
@@ -112,78 +88,30 @@ class BaseKFC(KernelMethods, Estimator):
         look_up("task", {"regression": 0, "classification": 1}, getattr(self, "task", "regression"))
         positive("tol", self.tol, or_zero=True)
         seed, classifier = draw_seed(self.random_state), is_classifier(self)
-        return partial(
-            self._fit_steps,
-            resolve_divergences(self.divergences, self.divergences_params, self.rescale),
-            resolve_local_model(self.local_model, self.local_model_params, classifier, seed),
-            resolve_combiner(self.combiner, self.combiner_params, classifier, seed),
-            seed,
+        combiner = resolve_combiner(self.combiner, self.combiner_params, classifier, seed)
+        recipe = KFCRecipe(
+            divergences=resolve_divergences(
+                self.divergences, self.divergences_params, self.rescale
+            ),
+            k_means=KMeansSettings(self.n_clusters, self.n_init, self.max_iter, self.tol),
+            local_model=resolve_local_model(
+                self.local_model, self.local_model_params, classifier, seed
+            ),
+            combiner=combiner,
+            combiner_takes_X=isinstance(combiner, MixCOBRARegressor),
+            classifier=classifier,
+            split_ratio=self.split_ratio,
+            max_train_rows=self.max_train_rows,
+            n_jobs=self.n_jobs,
+            verbose=bool(self.verbose),
+            seed=seed,
         )
-
-    def _parts(self, tables: Tables, targets: Targets, seed: int) -> tuple[Part, Part]:
-        y, classes = tables.whole.y, targets.classes
-        y = (
-            targets.coded(y)
-            if classes is None
-            else y.map(np.asarray, classes.dtype, like=classes[:0])
-        )
-        tables = replace(tables, whole=replace(tables.whole, y=y), split_ratio=self.split_ratio)
-        training, calibration = split_rows(tables, seed, every_class=classes is not None)
-        assert training is not None
-        if len(training.X) < self.n_clusters:
-            raise ValueError(
-                f"Fewer rows than clusters: n_samples={len(training.X)} in the training part, and "
-                f"n_clusters={self.n_clusters}."
-            )
-        return training, calibration
-
-    def _fit_steps(
-        self, chosen: list[Any], local_model: Any, combiner: Any, seed: int, tables: Tables
-    ) -> dict[str, Any]:
-        say = print if self.verbose else logger.debug
-        with Scratch(getattr(combiner, "store", None)) as scratch:
-            used = computed_once(tables, scratch)
-            with advising_on_raw_tables():
-                low, high, centre = column_summary(used.whole.X)
-            divergences = [each.rescaled(low, high) if wanted else each for each, wanted in chosen]
-            for divergence in divergences:
-                divergence.check_domain(low, high, column_labels(used.whole.X, "X"))
-            targets = Targets.of(used, is_classifier(self))
-            training, calibration = self._parts(used, targets, seed)
-
-            search = self.n_clusters, self.n_init, self.max_iter, self.tol, seed
-            kstep = fit_kstep(training.X, divergences, centre, *search, training.weights)
-            say(f"K-step: distortions {kstep.distortions_}")
-            how = self.max_train_rows, targets.classes, seed, self.n_jobs, training.weights
-            fstep = fit_fstep(training.X, training.y, kstep, local_model, *how)
-            say(f"F-step: training rows {fstep.train_rows_}")
-            pool = local_pool(kstep, fstep)
-            cstep = _fit_combiner(combiner, pool, calibration, fstep.dtype)
-            say(f"C-step: {cstep!r}")
-            if used is not tables and cstep.smooths():
-                scratch.last_as_long_as(cstep.model_.smoother.calibration.rows)
-                # The combiner's view must be of the user's X, not of the copy kept for this fit.
-                X = self._parts(
-                    replace(used, whole=replace(used.whole, X=tables.whole.X)), targets, seed
-                )[1].X
-                cstep.X_l_ = (
-                    X if cstep.model_.needs_P else pool.predict(X, dtype=fstep.dtype)
-                ).to_dask()
-        return {"kstep_": kstep, "fstep_": fstep, "cstep_": cstep}
+        return partial(fit_kfc, recipe)
 
     def shown_attributes(self) -> dict[str, Any]:
-        """The model is the combiner's, with the local models as its pool."""
-        pool, combined = local_pool(self.kstep_, self.fstep_), self.cstep_.model_
-        classes, centroids = combined.classes, list(self.kstep_.centroids_.values())
-        space = Space(pool.labels)
-        if classes is not None:
-            space = LabelSpace(pool.labels, dtype=self.fstep_.dtype, known=classes)
-        checksums = [*np.abs(centroids).sum(axis=(1, 2)).tolist(), *combined.checksums]
-        model = replace(
-            combined, pool=pool, space=space, checksums=checksums, numeric=True, needs_P=False
-        )
+        model = kfc_model(self.kstep_, self.fstep_, self.cstep_.model_)
         shown = {"model_": model, "n_iter_": max(self.kstep_.n_iter_.values())}
-        return shown if classes is None else shown | {"classes_": classes}
+        return shown if model.classes is None else shown | {"classes_": model.classes}
 
     def chunk_settings(self) -> ChunkSettings:
         return self.cstep_.chunk_settings()

@@ -145,9 +145,21 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         -------
         self
         """
-        mode = X_l, y_l, split_ratio, overlap, pred_features, as_predictions
-        rows = {"sample_weight": sample_weight, "groups": groups, "row_ids": row_ids}
-        return self.fit_data(FitData(X, y, *mode, **rows, checkpoint=checkpoint))
+        data = FitData(
+            X,
+            y,
+            X_l,
+            y_l,
+            split_ratio=split_ratio,
+            overlap=overlap,
+            pred_features=pred_features,
+            as_predictions=as_predictions,
+            sample_weight=sample_weight,
+            groups=groups,
+            row_ids=row_ids,
+            checkpoint=checkpoint,
+        )
+        return self.fit_data(data)
 
     def recipe(self) -> Recipe:
         return recipe_of(self, self._embedding, DEFAULT_POOL, self._candidates(), numeric=True)
@@ -237,8 +249,9 @@ class MixCOBRARegressor(RegressorMixin, SmoothingEstimator):
         ndarray or dask.array.Array of shape (queries,)
             Lazy for Dask and Zarr input.
         """
-        overrides = {"pred_X": pred_X, "alpha": alpha, "beta": beta, "bandwidth": bandwidth}
-        return self.answer(Model.predict, X, **overrides)
+        return self.answer(
+            Model.predict, X, pred_X=pred_X, alpha=alpha, beta=beta, bandwidth=bandwidth
+        )
 
     def distances(self, X: Any, pred_X: Any = None, *, chunks: Any = "auto") -> Any:
         """The distances from each query to each calibration row, before alpha and beta.

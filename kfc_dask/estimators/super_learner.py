@@ -103,8 +103,15 @@ class SuperLearner(RegressorMixin, Estimator):
         -------
         self
         """
-        given = {"sample_weight": sample_weight, "groups": groups, "checkpoint": checkpoint}
-        return self.fit_data(FitData(X, y, as_predictions=as_predictions, **given))
+        data = FitData(
+            X,
+            y,
+            as_predictions=as_predictions,
+            sample_weight=sample_weight,
+            groups=groups,
+            checkpoint=checkpoint,
+        )
+        return self.fit_data(data)
 
     def fitter(self) -> Fitter:
         check_scalar(self.n_fold, "n_fold", Integral, min_val=2)
@@ -121,7 +128,9 @@ class SuperLearner(RegressorMixin, Estimator):
             tables = computed_once(tables, scratch)
             y = Targets.of(tables, classifier=False).coded(tables.whole.y)
             split = split_rows(tables, seed, cross_fit=folds)
-            pool, P = pool_and_predictions(base, split, None, seed, scratch, folds)
+            pool, P = pool_and_predictions(
+                base, split, classes=None, seed=seed, scratch=scratch, cross_fit=folds
+            )
             labels = pool.labels if pool else column_labels(P, "X")
             P = finite_rows(P, labels)
             rule: Combiner

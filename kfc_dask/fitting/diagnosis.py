@@ -104,7 +104,10 @@ def _warn_of_a_wrong_scale(tails: Tails, labels: list[str]) -> None:
 
 
 def diagnose(tails: Tails, rows: int, labels: list[str], stacked: bool, rescaled: bool) -> None:
-    """``labels`` names the predictions. A ``rescaled`` space does not care for their units."""
+    """Refuse or warn of outliers in the target and the predictions, which ``labels`` names.
+
+    A ``stacked`` model fits a linear stack, and a ``rescaled`` space ignores units.
+    """
     if rows < _FEWEST_ROWS:
         return
     if stacked:
@@ -114,31 +117,61 @@ def diagnose(tails: Tails, rows: int, labels: list[str], stacked: bool, rescaled
         _warn_of_a_wrong_scale(tails, labels)
 
 
-_MOST_ROWS, _MOST_CELLS, _FEWEST_COMPARED_ROWS, _PROBES = 20_000, 400_000, 200, 100
-# A row's neighbours of these ranks show how dense the rows around it are.
-_NEAR, _FAR = 32, 64
-# A twin is nearer than this share of rows have their nearest by chance.
-_BY_CHANCE, _MANY = 1e-3, 0.2
+_MOST_ROWS, _MOST_CELLS, _FEWEST_COMPARED_ROWS = 20_000, 400_000, 200
+_EXAMINED_ROWS = 100
+# Ranks among an examined row's neighbours. A trend is fitted to enough of them to span many groups.
+_CLOSE, _NEAR, _FAR, _TREND = 16, 32, 64, 192
+# A duplicate is nearer than this share of independent rows have their nearest neighbour.
+_BY_CHANCE = 1e-3
+_WARNED_SHARE = 0.2
+
+
+def _chance_of_so_near(offsets: np.ndarray) -> np.ndarray:
+    """For each row, the chance that its nearest neighbour is so near if rows are independent.
+
+    ``offsets`` has the neighbours' differences from the row, nearest first, in the shape (row,
+    neighbour, column). The number of rows within a radius grows as its power, the dimension.
+    """
+    first, near, far = (offsets[:, [0, _NEAR - 1, _FAR - 1]] ** 2).sum(axis=2).T
+    dimension = 2 * np.log(_FAR / _NEAR) / np.log(far / near).mean()
+    # A column of few values varies among the far neighbours, but adds no dimension close by.
+    varying = np.maximum((offsets[:, :_CLOSE] != 0).any(axis=1).sum(axis=1), 1)
+    return _NEAR * (first / near) ** (np.minimum(dimension, varying) / 2)
+
+
+def _unexplained_square(offsets: np.ndarray, differences: np.ndarray) -> float:
+    """How far a row's target lies from its far neighbours', squared, beyond a linear trend."""
+    design = np.column_stack([offsets, np.ones(len(offsets))])
+    slopes, _, rank, _ = np.linalg.lstsq(design, differences)
+    if 4 * rank > len(design):  # a plane in so many columns would fit the noise too
+        return float(np.mean(differences[_NEAR:_FAR] ** 2))
+    return float(np.mean((differences - offsets @ slopes[:-1])[_NEAR:_FAR] ** 2))
 
 
 def duplicate_share(X: np.ndarray, y: np.ndarray) -> float:
-    """The share of rows with a twin, or 0 if the twins' targets agree no better than others'."""
+    """The share of rows that have a duplicate or near-duplicate in X.
+
+    It is zero unless the duplicates also share their noise: their targets must agree better than
+    those of other neighbours do, after allowing for the local trend.
+    """
     X = (X - X.mean(axis=0)) / np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
-    probes = np.linspace(0, len(X) - 1, _PROBES).astype(np.intp)
-    squares = cdist(X[probes], X, "sqeuclidean")
-    squares[np.arange(_PROBES), probes] = np.inf
-    nearest = np.argpartition(squares, _FAR, axis=1)[:, :_FAR]
+    examined = np.linspace(0, len(X) - 1, _EXAMINED_ROWS).astype(np.intp)
+    squares = cdist(X[examined], X, "sqeuclidean")
+    squares[np.arange(_EXAMINED_ROWS), examined] = np.inf
+    nearest = np.argpartition(squares, _TREND, axis=1)[:, :_TREND]
     order = np.argsort(np.take_along_axis(squares, nearest, 1), axis=1)
     nearest = np.take_along_axis(nearest, order, 1)
-    first, near, far = np.take_along_axis(squares, nearest, 1)[:, [0, _NEAR - 1, -1]].T
-    # Rows among very many equal ones are a coarse table's, and no twins.
-    if not (spaced := near > 0).any() or not (growth := np.log(far[spaced] / near[spaced]).mean()):
+    offsets, differences = X[nearest] - X[examined, None], y[nearest] - y[examined, None]
+    # Very many equal rows are the mark of coarse columns, and not of duplicates.
+    if not (spaced := offsets[:, _NEAR - 1].any(axis=1)).any():
         return 0.0
-    expected = _NEAR * (first[spaced] / near[spaced]) ** (np.log(_FAR / _NEAR) / growth)
-    twins = np.flatnonzero(spaced)[expected < _BY_CHANCE]
-    gaps = (y[nearest[twins]] - y[probes[twins], None]) ** 2
-    agree = len(twins) and gaps[:, 0].mean() < gaps[:, _NEAR:].mean() / 2
-    return len(twins) / _PROBES if agree else 0.0
+    suspects = np.flatnonzero(spaced)[_chance_of_so_near(offsets[spaced]) < _BY_CHANCE]
+    if not len(suspects):
+        return 0.0
+    others = np.mean([_unexplained_square(offsets[i], differences[i]) for i in suspects])
+    beyond_rounding = others > 1e-12 * np.var(y)
+    agree = beyond_rounding and np.mean(differences[suspects, 0] ** 2) < others / 2
+    return len(suspects) / _EXAMINED_ROWS if agree else 0.0
 
 
 def _numbers(block: Block) -> np.ndarray:
@@ -147,17 +180,17 @@ def _numbers(block: Block) -> np.ndarray:
 
 
 def warn_of_duplicates(X: Rows, y: Rows) -> None:
-    """From the numeric columns of the first rows, so that the cost does not grow with the table."""
+    """Warn if many rows have duplicates, judging by the numeric columns of the first rows."""
     count = min(len(X), _MOST_ROWS, max(_MOST_CELLS // X.width, _FEWEST_COMPARED_ROWS))
     if count < _FEWEST_COMPARED_ROWS:
         return
-    block, targets = (rows.window(0, count).gather("looking for twins") for rows in (X, y))
+    block, targets = (rows.window(0, count).gather("looking for duplicates") for rows in (X, y))
     with np.errstate(all="ignore"):
         share = duplicate_share(numbers, targets) if (numbers := _numbers(block)).size else 0.0
-    if share >= _MANY:
+    if share >= _WARNED_SHARE:
         warnings.warn(
-            f"About {share:.0%} of the calibration rows have a twin or near-twin with a similar "
-            "target. If those are rows of one customer, patient or the like, pass groups= "
+            f"About {share:.0%} of the calibration rows have a duplicate or near-duplicate with a "
+            "similar target. If those are rows of one customer, patient or the like, pass groups= "
             "(--groups): without it, scores and intervals are too good for new groups.",
             stacklevel=2,
         )

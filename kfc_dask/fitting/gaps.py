@@ -1,4 +1,4 @@
-"""``missing="impute"`` in a fit: learning to fill gaps in P, and dropping blank rows."""
+"""``missing="impute"`` in a fit: imputing missing predictions, and dropping rows with none."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from kfc_dask.model.imputers import Imputer, LinearImputer, VoteImputer, is_blan
 _SAMPLE_CELLS = 200_000
 
 
-def _learned(P: Rows, labels: list[str], recipe: Recipe) -> Imputer:
+def _fitted_imputer(P: Rows, labels: list[str], recipe: Recipe) -> Imputer:
     size = max(_SAMPLE_CELLS // P.width, 20 * P.width)
     sample = sample_of(P, size, recipe.seed, "gaps").gather("sampling")
     if recipe.classifier and not recipe.pool.soft:
@@ -25,7 +25,7 @@ def _learned(P: Rows, labels: list[str], recipe: Recipe) -> Imputer:
 
 
 def filled(P: Rows, imputer: Imputer) -> tuple[Rows, Subset]:
-    """P without gaps, and its rows that had any prediction."""
+    """P with its missing values imputed, and the rows that had at least one prediction."""
     present = Subset.where(P.map(is_blank).map(np.logical_not))
     if not sum(present.counts):
         raise ValueError("No row has any prediction: there is nothing to impute from.")
@@ -33,16 +33,17 @@ def filled(P: Rows, imputer: Imputer) -> tuple[Rows, Subset]:
 
 
 def filled_part(part: Part, as_predictions: bool, imputer: Imputer) -> Part:
+    """The part with its given predictions imputed, and without the rows that had none."""
     assert part.P is not None
     P, present = filled(part.P, imputer)
     return replace(part, X=P if as_predictions else part.X, P=P).subset(present)
 
 
 def given_gaps_filled(tables: Tables, recipe: Recipe) -> tuple[Tables, Imputer | None]:
-    """Where the user gave the predictions."""
+    """Impute the predictions that the user gave. Without any, the tables stay as they are."""
     if not recipe.imputes or (P := tables.whole.P) is None:
         return tables, None
-    imputer = _learned(
+    imputer = _fitted_imputer(
         P, column_labels(P, "X" if tables.as_predictions else "pred_features"), recipe
     )
     return replace(tables, whole=filled_part(tables.whole, tables.as_predictions, imputer)), imputer
@@ -51,9 +52,9 @@ def given_gaps_filled(tables: Tables, recipe: Recipe) -> tuple[Tables, Imputer |
 def members_gaps_filled(
     data: Calibrating, recipe: Recipe, scratch: Scratch
 ) -> tuple[Calibrating, Subset, Imputer]:
-    """Where the pool made them."""
+    """Impute the pool's own predictions. Also returns the rows that are kept, and the imputer."""
     assert data.pool is not None
     P = scratch.keep_like(data.P, data.part.X, "predicting")
-    imputer = _learned(P, data.pool.labels, recipe)
+    imputer = _fitted_imputer(P, data.pool.labels, recipe)
     P, present = filled(P, imputer)
     return replace(data, P=P).subset(present), present, imputer

@@ -64,9 +64,17 @@ def computed_once(tables: Tables, scratch: Scratch) -> Tables:
 
 
 def fitted_pool(recipe: PoolRecipe, classes: np.ndarray | None, seed: int, part: Part) -> Pool:
+    """Fresh copies of the recipe's estimators, fitted on this part."""
     estimators = recipe.estimators(seed)
-    how = seed, recipe.n_jobs, part.weights
-    pool = fit_pool(estimators, recipe.max_train_rows, part.X, part.y, *how)
+    pool = fit_pool(
+        estimators,
+        recipe.max_train_rows,
+        part.X,
+        part.y,
+        seed,
+        n_jobs=recipe.n_jobs,
+        weights=part.weights,
+    )
     return replace(pool, classes=classes if recipe.soft else None)
 
 
@@ -80,7 +88,11 @@ def pool_and_predictions(
     chunk: ChunkSetting = "auto",
     ordered: bool = False,
 ) -> tuple[Pool | None, Rows]:
-    """The pool, and P for the calibration part: as given, out of fold, or else still lazy."""
+    """The fitted pool, and its predictions P for the calibration part.
+
+    If the user gave P there is no pool. With ``cross_fit``, P is out of fold and already computed;
+    without, it is still lazy.
+    """
     training, calibration = split
     if training is None:
         assert calibration.P is not None
@@ -97,13 +109,22 @@ def pool_and_predictions(
     if cross_fit is None or calibration.folds is None:
         pool = fitted(training)
         return pool, pool.predict(calibration.X, chunk, numbers=calibration.numbers)
-    rows = calibration.X, calibration.numbers, calibration.folds
-    P = out_of_fold(*rows, cross_fit + ordered, fitted_without, scratch)
+    # In time order there is one more period than folds.
+    P = out_of_fold(
+        calibration.X,
+        calibration.numbers,
+        calibration.folds,
+        count=cross_fit + ordered,
+        fit_without=fitted_without,
+        scratch=scratch,
+    )
     return fitted(training), P
 
 
-def _squared_errors(guesses: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    errors = (guesses - y[:, None]) ** 2
+def _squared_errors(
+    predictions: np.ndarray, y: np.ndarray, weights: np.ndarray | None
+) -> np.ndarray:
+    errors = (predictions - y[:, None]) ** 2
     return errors.sum(axis=0) if weights is None else weights @ errors
 
 
@@ -112,10 +133,12 @@ def best_meta_learner(
 ) -> MetaLearner:
     """The candidate of least out-of-fold squared error, fitted on all of ``part``."""
     split = split_rows(Tables(part), seed, cross_fit=folds)
-    pool, guesses = pool_and_predictions(recipe, split, None, seed, scratch, folds)
+    pool, predictions = pool_and_predictions(
+        recipe, split, classes=None, seed=seed, scratch=scratch, cross_fit=folds
+    )
     assert pool is not None
     errors = np.sum(
-        guesses.per_block(_squared_errors, part.y, part.weights, stage="scoring"), axis=0
+        predictions.per_block(_squared_errors, part.y, part.weights, stage="scoring"), axis=0
     )
     name = list(pool.members)[winner(errors)]
     return MetaLearner(Pool({name: pool.members[name]}, {name: pool.train_rows[name]}))

@@ -1,4 +1,7 @@
-"""How much better queries are predicted than cross-fitted rows were, which intervals allow for."""
+"""How much the final pool gains over the pools of cross-fitting, which saw fewer rows.
+
+Intervals are calibrated on out-of-fold errors, and would be too wide without this allowance.
+"""
 
 import math
 from collections.abc import Callable
@@ -25,7 +28,7 @@ _FEWEST_ROWS, _MOST_ROWS = 400, 4000
 
 
 def _in_memory(data: Calibrating, pick: Callable[[Rows], Rows]) -> tuple[Rows, dict[str, Any]]:
-    """Some rows' X, and what they have beside their points."""
+    """X of the picked rows, and their other fields as ``Records`` names them."""
     X, y, folds, weights = (
         None if rows is None else pick(rows).gather("sampling")
         for rows in (data.part.X, data.y, data.folds.rows, data.part.weights)
@@ -34,9 +37,8 @@ def _in_memory(data: Calibrating, pick: Callable[[Rows], Rows]) -> tuple[Rows, d
 
 
 def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -> Records:
-    spread_features = (kept := embedding.spread_features_of(X, P)) and kept.gather(
-        "predicting"
-    ).points
+    features = embedding.spread_features_of(X, P)
+    spread_features = features and features.gather("predicting").points
     return replace(
         embedding.transform(X, P).gather("predicting"), spread_features=spread_features, **columns
     )

@@ -16,6 +16,8 @@ _NO_RANKS = np.empty(0, np.int64)
 
 
 class Split(NamedTuple):
+    """The rows that train the pool, if any do, and the rows that calibrate."""
+
     training: Part | None
     calibration: Part
 
@@ -41,26 +43,29 @@ def _split_points(ranking: Ranking, split_ratio: float, overlap: float) -> tuple
     return end, start
 
 
-def _ends(labels: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _first_and_last_rows(labels: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The label and rank of each class's first and last row in this block."""
     both = np.concatenate([lowest_ranks(labels, ranks), lowest_ranks(labels, -ranks)])
     return labels[both], ranks[both]
 
 
-def _class_ends(y: Rows, ranks: Rows) -> list[np.ndarray]:
+def _first_and_last_ranks(y: Rows, ranks: Rows) -> list[np.ndarray]:
     """The rank of each class's first row in the shuffle, and of its last."""
-    found = y.per_block(_ends, ranks, stage="sampling")
+    found = y.per_block(_first_and_last_rows, ranks, stage="sampling")
     labels, places = (np.concatenate(part) for part in zip(*found, strict=True))
     return [places[lowest_ranks(labels, sign * places)] for sign in (1, -1)]
 
 
-def _chosen(
+def _in_part(
     ranks: np.ndarray, low: int, high: int, always: np.ndarray, never: np.ndarray
 ) -> np.ndarray:
+    """Whether each rank lies from low to high, with the exceptions ``always`` and ``never``."""
     inside = (ranks >= low) & (ranks < high)
     return inside & ~np.isin(ranks, never) | np.isin(ranks, always) if len(always) else inside
 
 
 def _cross_fitted(whole: Part, folds: int, ordered: bool, seed: int) -> Split:
+    """Every row trains and calibrates, but in time order the first period only trains."""
     # The shuffle of the tuning folds: a validation row and its neighbours then come from
     # different base models, as a query and its neighbours will.
     ranking = Ranking.of(whole.X, whole.groups, ordered, seed, "folds")
@@ -72,6 +77,7 @@ def _cross_fitted(whole: Part, folds: int, ordered: bool, seed: int) -> Split:
 
 
 def _capped(part: Part, most: int | None, seed: int) -> Part:
+    """A uniform sample of at most ``most`` of the part's rows."""
     size = len(part.X)
     if size <= (most or size):
         return part
@@ -103,10 +109,10 @@ def split_rows(
         return Split(None if whole.P else whole, _capped(tables.calibration or whole, most, seed))
 
     ranking = Ranking.of(whole.X, whole.groups, ordered, seed, "split")
-    ranks, size, plain = ranking.ranks, ranking.size, not (ordered or ranking.grouped)
+    ranks, size, by_row = ranking.ranks, ranking.size, not (ordered or ranking.grouped)
     end, start = _split_points(ranking, tables.split_ratio, tables.overlap)
-    firsts, lasts = _class_ends(whole.y, ranks) if every_class else (_NO_RANKS, _NO_RANKS)
-    training = whole.subset(Subset.where(ranks.map(_chosen, 0, end, firsts, lasts)))
-    start = max(start, size - (most or size)) if plain else start
-    calibration = whole.subset(Subset.where(ranks.map(_chosen, start, size, lasts, firsts)))
-    return Split(training, calibration if plain else _capped(calibration, most, seed))
+    firsts, lasts = _first_and_last_ranks(whole.y, ranks) if every_class else (_NO_RANKS, _NO_RANKS)
+    training = whole.subset(Subset.where(ranks.map(_in_part, 0, end, firsts, lasts)))
+    start = max(start, size - (most or size)) if by_row else start
+    calibration = whole.subset(Subset.where(ranks.map(_in_part, start, size, lasts, firsts)))
+    return Split(training, calibration if by_row else _capped(calibration, most, seed))

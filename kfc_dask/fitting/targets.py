@@ -16,7 +16,11 @@ from kfc_dask.smoother.calibration import RowBookkeeping
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """A classifier's ``classes``, or else max |y|; and max |X| where X is part of the space."""
+    """What a fit must know of its data beforehand.
+
+    A classifier has its ``classes``, and a regressor the ``largest`` magnitude of y. Where X is
+    part of the space, ``largest_input`` is that of X.
+    """
 
     classes: np.ndarray | None = None
     largest: float = 0.0
@@ -24,7 +28,7 @@ class Targets:
 
     @classmethod
     def of(cls, tables: Tables, classifier: bool, numeric: bool = False) -> "Targets":
-        """With ``numeric``, X is checked too: before a base estimator meets it."""
+        """Check y, and with ``numeric`` also X, before any base estimator meets them."""
         parts = tables.parts.items()
         if classifier:
             found = cls(classes=find_classes([part.y for _, part in parts]))
@@ -36,7 +40,7 @@ class Targets:
         return replace(found, largest_input=inputs[0]) if inputs else found
 
     def coded(self, y: Rows) -> Rows:
-        """As float64: the numbers, or each label's place among the classes."""
+        """y in float64: its numbers, or each label's index among the classes."""
         if self.classes is None:
             return y.map(as_numbers, ["y"], like=np.empty(0))
         return y.map(encode, self.classes, like=np.empty(0))
@@ -53,11 +57,12 @@ def _logarithms(y: np.ndarray, numbers: np.ndarray, offset: float) -> np.ndarray
 
 
 def log_offset(y: Rows) -> float:
-    """0 for a positive target, and 1 for one that has zeros."""
+    """What is added to y before its logarithm: 0 if it is positive, and 1 if it has zeros."""
     return float(min(y.per_block(np.min, stage="checking y")) <= 0)
 
 
 def logged(part: Part, offset: float | None) -> Part:
+    """The part with log(y + offset) as its target, or unchanged if there is no offset."""
     if offset is None:
         return part
     return replace(part, y=part.y.map(_logarithms, part.numbers, offset, like=np.empty(0)))
@@ -67,13 +72,16 @@ def _class_totals(y: np.ndarray, weights: np.ndarray | None, classes: np.ndarray
     return np.bincount(encode(y, classes).astype(np.intp), weights, len(classes))
 
 
-def _by_class(y: np.ndarray, weights: Any, classes: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """A class that the fit did not see has the factor 1."""
+def _row_weights(
+    y: np.ndarray, weights: Any, classes: np.ndarray, factors: np.ndarray
+) -> np.ndarray:
+    """Each row's weight times its class's factor, which is 1 for an unknown class."""
     codes = np.nan_to_num(encode(y, classes), nan=-1).astype(np.intp)
     return np.append(factors, 1.0)[codes] * (1.0 if weights is None else weights)
 
 
 def _class_weights(tables: Tables, class_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, and the factor by which ``class_weight`` multiplies each one's weights."""
     if not (isinstance(class_weight, dict) or str(class_weight) == "balanced"):
         raise ValueError(f"class_weight must be None, 'balanced' or a dict, got {class_weight!r}.")
     parts = tables.parts.values()
@@ -88,7 +96,7 @@ def _class_weights(tables: Tables, class_weight: Any) -> tuple[np.ndarray, np.nd
     return classes, factors
 
 
-def _present(part: Part) -> Part:
+def _without_zero_weights(part: Part) -> Part:
     if part.weights is None:
         return part
     present = Subset.where(part.weights.map(np.greater, 0))
@@ -97,14 +105,16 @@ def _present(part: Part) -> Part:
     return part.subset(present)
 
 
-def _times_classes(part: Part, bookkeeping: RowBookkeeping) -> Part:
+def _with_class_weights(part: Part, bookkeeping: RowBookkeeping) -> Part:
     if bookkeeping.class_weights is None:
         return part
-    how = part.weights, bookkeeping.classes, bookkeeping.class_weights
-    return _present(replace(part, weights=part.y.map(_by_class, *how, like=np.empty(0))))
+    weights = part.y.map(
+        _row_weights, part.weights, bookkeeping.classes, bookkeeping.class_weights, like=np.empty(0)
+    )
+    return _without_zero_weights(replace(part, weights=weights))
 
 
-def _in_units(part: Part, unit: float) -> Part:
+def _with_weights_divided(part: Part, unit: float) -> Part:
     if part.weights is None and unit != 1:
         part = replace(part, weights=part.y.map(np.ones_like, float, like=np.empty(0)))
     return replace(part, weights=part.weights and part.weights.map(np.divide, unit))
@@ -115,12 +125,15 @@ def _range_and_share(weights: np.ndarray, rows: int) -> tuple[float, float, floa
 
 
 def weighted(tables: Tables, class_weight: Any = None) -> Tables:
-    """The data of a fit. Weights that are all equal are none."""
-    tables, bookkeeping = tables.with_parts(_present), tables.bookkeeping
+    """The data of a fit, with class weights applied and the weights scaled to a mean of one.
+
+    Rows of weight zero are dropped, and so are weights that are all equal.
+    """
+    tables, bookkeeping = tables.with_parts(_without_zero_weights), tables.bookkeeping
     if class_weight is not None:
         classes, factors = _class_weights(tables, class_weight)
         bookkeeping = replace(bookkeeping, classes=classes, class_weights=factors)
-        tables = tables.with_parts(lambda part: _times_classes(part, bookkeeping))
+        tables = tables.with_parts(lambda part: _with_class_weights(part, bookkeeping))
     columns = [part.weights for part in tables.parts.values() if part.weights is not None]
     if not columns:
         return tables
@@ -132,11 +145,13 @@ def weighted(tables: Tables, class_weight: Any = None) -> Tables:
     equal = lows.min() == highs.max()
     unit = float(lows[0] if equal else shares.sum())
     tables = tables.with_parts(
-        lambda part: replace(part, weights=None) if equal else _in_units(part, unit)
+        lambda part: replace(part, weights=None) if equal else _with_weights_divided(part, unit)
     )
     return replace(tables, bookkeeping=replace(bookkeeping, weight_unit=unit))
 
 
 def weighted_like(part: Part, bookkeeping: RowBookkeeping) -> Part:
     """The rows of an update, on the scale of the fit's. Without weights each has weight one."""
-    return _in_units(_times_classes(_present(part), bookkeeping), bookkeeping.weight_unit)
+    return _with_weights_divided(
+        _with_class_weights(_without_zero_weights(part), bookkeeping), bookkeeping.weight_unit
+    )

@@ -22,9 +22,23 @@ from kfc_dask.smoother.queries import Answers
 from kfc_dask.state import stored
 
 
+@dataclass(frozen=True)
+class KMeansSettings:
+    """The arguments of scikit-learn's ``KMeans`` that have the same names."""
+
+    n_clusters: int
+    n_init: int
+    max_iter: int
+    tol: float
+
+
 @dataclass(eq=False)
 class Clustering:
-    """``floor`` is the rows' mean divergence from their centre; ``history`` has the distortions."""
+    """One restart of k-means while it runs.
+
+    ``floor`` is the rows' mean divergence from their centre, ``history`` has the distortion of each
+    pass, and ``counts`` the weight of each cluster's rows.
+    """
 
     divergence: Divergence
     centroids: np.ndarray
@@ -37,24 +51,26 @@ def spread_starts(
     sample: np.ndarray, divergence: Divergence, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """k-means++: each start is drawn in proportion to its divergence from the earlier ones."""
-    starts, gaps = [sample[rng.integers(len(sample))]], np.full(len(sample), np.inf)
+    starts, distances = [sample[rng.integers(len(sample))]], np.full(len(sample), np.inf)
     while len(starts) < count:
-        gaps = np.minimum(gaps, np.maximum(divergence(sample, starts[-1]), 0))
-        cumulative = np.cumsum(gaps)
+        distances = np.minimum(distances, np.maximum(divergence(sample, starts[-1]), 0))
+        cumulative = np.cumsum(distances)
         starts.append(sample[np.searchsorted(cumulative, rng.random() * cumulative[-1])])
     return np.array(starts)
 
 
-def _totals(block: np.ndarray, centre: np.ndarray, planes: np.ndarray, weights: Any) -> np.ndarray:
+def _cluster_totals(
+    block: np.ndarray, centre: np.ndarray, planes: np.ndarray, weights: Any
+) -> np.ndarray:
     return cluster_totals(block - centre, planes, weights)
 
 
 def measure(
     rows: Rows, clusterings: Sequence[Clustering], centre: np.ndarray, weights: Rows | None = None
 ) -> np.ndarray:
-    """One pass: note each clustering's distortion and counts, and give its clusters' means."""
+    """Record each clustering's distortion and counts in one pass, and return its new means."""
     planes = np.array([each.divergence.planes(each.centroids, centre) for each in clusterings])
-    blocks = rows.map(_totals, centre, planes, weights, like=OPAQUE)
+    blocks = rows.map(_cluster_totals, centre, planes, weights, like=OPAQUE)
     summed = partial(blocks.total, operator.add, "clustering")
     totals = summed() if rows.eager else Stage.next("pass").result(summed)
     for clustering, own in zip(clusterings, totals, strict=True):
@@ -67,8 +83,10 @@ def _reseed(clustering: Clustering, sample: np.ndarray) -> None:
     """Move each empty cluster onto the sampled row that the others serve worst."""
     placed = clustering.counts > 0
     for empty in np.flatnonzero(~placed):
-        gaps = np.min([clustering.divergence(sample, c) for c in clustering.centroids[placed]], 0)
-        clustering.centroids[empty], placed[empty] = sample[gaps.argmax()], True
+        distances = np.min(
+            [clustering.divergence(sample, c) for c in clustering.centroids[placed]], 0
+        )
+        clustering.centroids[empty], placed[empty] = sample[distances.argmax()], True
 
 
 def iterate(
@@ -160,7 +178,7 @@ def column_summary(X: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return low, high, np.clip(found[:, 2].sum(axis=0) / len(X), low, high)
 
 
-def _floors(
+def _divergences_from_centre(
     block: np.ndarray, weights: Any, divergences: list[Divergence], centre: np.ndarray
 ) -> list[float]:
     """The rows' weight, and then their summed divergences from the centre."""
@@ -173,34 +191,37 @@ def fit_kstep(
     X: Rows,
     divergences: list[Divergence],
     centre: np.ndarray,
-    clusters: int,
-    restarts: int,
-    max_iter: int,
-    tol: float,
+    settings: KMeansSettings,
     seed: int,
     weights: Rows | None = None,
 ) -> KStep:
-    """``centre`` is any point amid the rows: scores are taken from there, so that none cancel."""
-    labels = column_labels(X, "X")
+    """For each divergence, the best of several restarts of k-means.
+
+    ``centre`` is any point amid the rows. Divergences are computed relative to it, so that a large
+    offset costs no digits.
+    """
+    labels, clusters = column_labels(X, "X"), settings.n_clusters
     rows = X.map(as_numbers, labels, like=np.empty((0, X.width)))
     size = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // X.width), 10 * clusters)
     sample = sample_of(rows, size, seed, "starts").gather("sampling")
     groups = []
     for divergence in divergences:
         rng = np.random.default_rng([seed, *divergence.name.encode()])
-        starts = (spread_starts(sample, divergence, clusters, rng) for _ in range(restarts))
+        starts = (spread_starts(sample, divergence, clusters, rng) for _ in range(settings.n_init))
         groups.append([Clustering(divergence, centroids) for centroids in starts])
 
     sampled = weights and from_memory(sample_of(weights, size, seed, "starts").gather("sampling"))
     stages = [(from_memory(sample), sampled), (rows.scheduled(), weights)]
     every = [each for group in groups for each in group]
     for stage, counts in stages[: 1 + (len(sample) < len(rows))]:
-        found = stage.per_block(_floors, counts, divergences, centre, stage="clustering")
+        found = stage.per_block(
+            _divergences_from_centre, counts, divergences, centre, stage="clustering"
+        )
         total, *floors = np.sum(found, axis=0)
         for group, floor in zip(groups, floors, strict=True):
             for clustering in group:
                 clustering.floor, clustering.history = floor / total, []
-        iterate(stage, every, centre, sample, max_iter, tol, counts)
+        iterate(stage, every, centre, sample, settings.max_iter, settings.tol, counts)
 
     best = {}
     for group in groups:

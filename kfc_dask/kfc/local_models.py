@@ -15,8 +15,8 @@ from kfc_dask.arrays.blocks import Block, take
 from kfc_dask.arrays.execute import Configured
 from kfc_dask.arrays.inputs import aligned, as_column, as_table
 from kfc_dask.arrays.layers import OPAQUE, Shared
-from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import shuffled_ranks
+from kfc_dask.fitting.data import Part
 from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.kfc.clustering import KStep
 from kfc_dask.pool.members import Pool, apply_estimator
@@ -92,13 +92,14 @@ def _by_cluster(
     X: Block,
     y: np.ndarray,
     ranks: np.ndarray,
-    weights: Any,
-    labels: np.ndarray,
+    weights: np.ndarray | None,
+    clusters: np.ndarray,
     below: list[int],
     classes: bool,
 ) -> list[Sample]:
+    """Each cluster's rows among those whose rank is below that cluster's limit."""
     rows = Sample(X, y, ranks, weights)
-    return [rows[labels == at].candidates(limit, classes) for at, limit in enumerate(below)]
+    return [rows[clusters == at].candidates(limit, classes) for at, limit in enumerate(below)]
 
 
 def _fit_local(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any, int]:
@@ -110,7 +111,8 @@ def _fit_local(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[
         return None, 0
     try:
         model, seen = fit_one(name, estimator, budget, sample)
-        apply_estimator(name, model, take(X, slice(1)))  # where neighbours find that they lack rows
+        # A nearest-neighbour model finds that it has too few rows only when it predicts.
+        apply_estimator(name, model, take(X, slice(1)))
     except ValueError:  # a fault that is not the cluster's shows again in the global model
         return None, 0
     return model, seen
@@ -118,16 +120,17 @@ def _fit_local(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[
 
 @staged("local models")
 def fit_fstep(
-    X: Rows,
-    y: Rows,
+    training: Part,
     kstep: KStep,
     estimator: Any,
-    max_train_rows: Any,
+    *,
     classes: np.ndarray | None,
+    max_train_rows: Any,
     seed: int,
     n_jobs: int | None,
-    weights: Rows | None = None,
 ) -> FStep:
+    """A copy of the estimator for each cluster, fitted on a uniform sample of its rows."""
+    X, y, weights = training.X, training.y, training.weights
     if weights is not None:
         warn_of_unweighted({name_of(estimator): estimator})
     budget = row_budget(estimator, max_train_rows, len(X), X.width)
@@ -137,9 +140,8 @@ def fit_fstep(
         # The ranks under which a cluster has its budget of rows, all but surely.
         wanted = budget + 6 * math.sqrt(budget) + 6
         below = [math.ceil(len(X) * wanted / max(count, 1)) for count in counts]
-        clusters = kstep.clusters(X, name)
-        columns = y, ranks, weights, clusters
-        parts = X.map(_by_cluster, *columns, below, classes is not None, like=OPAQUE)
+        clusters, has_classes = kstep.clusters(X, name), classes is not None
+        parts = X.map(_by_cluster, y, ranks, weights, clusters, below, has_classes, like=OPAQUE)
         fits = [
             (
                 partial(_fit_local, f"{name} {i}", estimator, budget),

@@ -80,6 +80,7 @@ def _imported(path: str, kind: str | None) -> Any:
 
 
 def _build(spec: Any, kind: str | None) -> tuple[str, Any]:
+    """The name and a fresh estimator for one entry of the user's list."""
     if isinstance(spec, str):
         if "." in spec:
             return spec.lower(), _imported(spec, kind)
@@ -135,10 +136,10 @@ def resolve_estimators(
     return estimators
 
 
-_OTHER_ROWS, _OTHER_BYTES = 1_000_000, 128_000_000
+_USUAL_ROWS, _USUAL_BYTES = 1_000_000, 128_000_000
 
 
-def _slow_kinds() -> list[tuple[tuple[type, ...], int]]:
+def _row_limits_of_slow_estimators() -> list[tuple[tuple[type, ...], int]]:
     from sklearn import ensemble, neighbors, svm  # slow to import, and no prediction needs them
 
     return [
@@ -151,7 +152,7 @@ def _slow_kinds() -> list[tuple[tuple[type, ...], int]]:
 
 
 def row_budget(estimator: Any, budget: Any, rows: int, width: int) -> int:
-    """The rows, of those there are, that one estimator gets."""
+    """How many of the ``rows`` one estimator is trained on, under this ``max_train_rows``."""
     if isinstance(estimator, FrozenEstimator):
         return 0
     if budget is None:
@@ -163,11 +164,16 @@ def row_budget(estimator: Any, budget: Any, rows: int, width: int) -> int:
             "max_train_rows must be 'auto', None, a positive integer or a dict of those by "
             f"estimator name, got {budget!r}."
         )
-    limits = [limit for kinds, limit in _slow_kinds() if isinstance(last_step(estimator), kinds)]
-    return min(rows, *limits or [_OTHER_ROWS, max(_OTHER_BYTES // (8 * width), 1)])
+    limits = [
+        limit
+        for kinds, limit in _row_limits_of_slow_estimators()
+        if isinstance(last_step(estimator), kinds)
+    ]
+    return min(rows, *limits or [_USUAL_ROWS, max(_USUAL_BYTES // (8 * width), 1)])
 
 
 def settings_by_name(estimators: Mapping[str, Any], given: Any) -> dict[str, Any]:
+    """Each estimator's ``max_train_rows``, from one setting for all or a dict by name."""
     if not isinstance(given, Mapping):
         return dict.fromkeys(estimators, given)
     return dict.fromkeys(estimators, "auto") | by_name("max_train_rows", given, list(estimators))

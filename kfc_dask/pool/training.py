@@ -25,7 +25,7 @@ from sklearn.utils.validation import has_fit_parameter
 from kfc_dask.arrays.blocks import Block, concatenate, for_estimators, take
 from kfc_dask.arrays.execute import Configured, active_client, compute, one_thread
 from kfc_dask.arrays.layers import OPAQUE
-from kfc_dask.arrays.numbers import RAW_TABLE_ADVICE, has_text_or_gaps
+from kfc_dask.arrays.numbers import RAW_TABLE_ADVICE, has_text_or_missing_values
 from kfc_dask.arrays.progress import Steps
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import lowest_ranks, shuffled_ranks
@@ -92,6 +92,7 @@ def weight_keyword(estimator: Any) -> str | None:
 
 
 def fit_weighted(estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray | None) -> None:
+    """Fit with the weights, if there are any and the estimator takes them."""
     if weights is None or (keyword := weight_keyword(estimator)) is None:
         estimator.fit(X, y)
         return
@@ -121,12 +122,17 @@ logger = logging.getLogger("kfc_dask")
 _GLOBAL_GENERATOR = threading.Lock()
 
 
-def _candidates(X: Block, y: np.ndarray, ranks: np.ndarray, weights: Any, *how: Any) -> Sample:
-    return Sample(X, y, ranks, weights).candidates(*how)
+def _candidates(
+    X: Block, y: np.ndarray, ranks: np.ndarray, weights: Any, below: int, classes: bool
+) -> Sample:
+    return Sample(X, y, ranks, weights).candidates(below, classes)
 
 
 def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any, int]:
-    """Fit on the ``budget`` lowest ranks, in their input order, and say how many that was."""
+    """A copy of the estimator fitted on the ``budget`` rows of lowest rank, and their number.
+
+    A classifier also gets a row of every class. The rows keep their input order.
+    """
     X, y, ranks, weights = sample.X, sample.y, sample.ranks, sample.weights
     classifier = classifies(estimator)
     if budget < len(y):
@@ -151,7 +157,7 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
             fit_weighted(estimator, for_estimators(X), y, weights)
     except Exception as error:
         error.add_note(f"Raised while fitting the base estimator {name!r} on {len(y):,} rows.")
-        if isinstance(error, ValueError | TypeError) and has_text_or_gaps(X):
+        if isinstance(error, ValueError | TypeError) and has_text_or_missing_values(X):
             error.add_note(RAW_TABLE_ADVICE)
         raise
     return estimator, len(y)
@@ -206,8 +212,8 @@ def fit_pool(
             logger.info("Fitting %s on %d of %d rows (max_train_rows)", name, budget, len(X))
     in_place = learning_in_place(estimators, max_train_rows, lazy=not X.eager)
     for name in [name for name in budgets if name in in_place]:
-        rows = budgets.pop(name), X, y, weights, seed
-        fitted[name], seen[name] = fit_in_place(name, estimators[name], *rows)
+        budget = budgets.pop(name)
+        fitted[name], seen[name] = fit_in_place(name, estimators[name], budget, X, y, weights, seed)
     if not budgets:
         return Pool(fitted, seen)
     classes = any(map(classifies, estimators.values()))

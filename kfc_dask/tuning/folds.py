@@ -35,11 +35,13 @@ class Splits:
     roles: np.ndarray | None = None
 
     def scored(self, split: int) -> np.ndarray:
+        """Which folds this split scores, as a mask."""
         if self.roles is not None:
             return self.roles[split] == SCORED
         return np.arange(len(self.counts)) == split
 
     def seen(self, split: int) -> np.ndarray:
+        """Which folds this split trains on, as a mask."""
         if self.roles is not None:
             return self.roles[split] == SEEN
         folds = np.arange(len(self.counts))
@@ -60,7 +62,7 @@ class Splits:
         return int(self.counts[: self.usable[0]].sum()) if periods else 0
 
     def merged(self, most: int) -> "Splits":
-        """At most this many splits, each of which scores several folds that saw one another."""
+        """At most ``most`` splits, each of which holds out several folds together."""
         if self.ordered or self.roles is not None or len(self.counts) <= most:
             return self
         scored = np.arange(len(self.counts)) % most == np.arange(most)[:, None]
@@ -94,9 +96,8 @@ class Folds:
     """Each calibration row's fold, numbered from zero, and how the folds make ``splits``.
 
     ``units`` numbers the groups or periods whose rows must not learn from each other.
-
-    ``group_ranks``
-    gives a group that comes back in an update its fold. ``own`` says that the user chose the folds.
+    ``group_ranks`` gives a group that comes back in an update its fold. ``own`` says that the user
+    chose the folds.
     """
 
     rows: Rows
@@ -110,13 +111,14 @@ class Folds:
 
 
 def _units(ranking: Ranking) -> Rows | None:
+    """Each row's group, or in time order its short period. Independent rows have neither."""
     if ranking.ordered and not ranking.grouped:
         return ranking.folds(min(_PERIODS, ranking.size - 1))
     return ranking.ranks if ranking.grouped else None
 
 
 def dealt_folds(ranking: Ranking, count: int) -> Folds:
-    """``count`` folds, or as many as there are rows or groups."""
+    """``count`` folds by the ranking, or fewer if there are fewer rows or groups."""
     count = min(count, ranking.size - ranking.ordered)
     splits = Splits(np.zeros(count + ranking.ordered, np.int64), ranking.ordered)
     return Folds(ranking.folds(count), splits, _units(ranking), ranking.group_ranks)
@@ -132,7 +134,7 @@ def _as_partition(pairs: Iterable[Any], size: int) -> np.ndarray | None:
     return None if (folds < 0).any() else folds
 
 
-def _by_roles(pairs: Iterable[Any], size: int) -> tuple[np.ndarray, np.ndarray]:
+def _folds_and_roles(pairs: Iterable[Any], size: int) -> tuple[np.ndarray, np.ndarray]:
     """Folds of the rows that every split treats alike, and each split's role for them."""
     folds, roles = np.zeros(size, np.int64), np.zeros((0, 1), np.int8)
     for train, test in pairs:
@@ -148,7 +150,7 @@ def _by_roles(pairs: Iterable[Any], size: int) -> tuple[np.ndarray, np.ndarray]:
     return folds.astype(np.int32), roles
 
 
-def _checked(pairs: Iterable[Any], size: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+def _checked_splits(pairs: Iterable[Any], size: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
     for pair in pairs:
         train, test = (
             np.flatnonzero(side) if side.dtype == bool else side.astype(np.intp)
@@ -175,11 +177,11 @@ def splitter_folds(
         given["groups"] = pd.factorize(hashes)[0]  # numbered in the rows' order
 
     def pairs() -> Iterable[Any]:
-        return _checked(splitter.split(np.empty((size, 0)), y, **given), size)
+        return _checked_splits(splitter.split(np.empty((size, 0)), y, **given), size)
 
     folds, roles = _as_partition(pairs(), size), None
     if folds is None:
-        folds, roles = _by_roles(pairs(), size)
+        folds, roles = _folds_and_roles(pairs(), size)
     splits = Splits(np.bincount(folds), ranking.ordered and roles is not None, roles)
     if not splits.usable:
         raise ValueError("cv must have at least two folds: a split with training and test rows.")
@@ -194,7 +196,7 @@ def splitter_folds(
                 "cv scores a row against rows of its own group. Use a splitter that keeps groups "
                 "together, such as GroupKFold, or leave cv out."
             )
-    if ranking.ordered and not _looks_back(splits, folds):
+    if ranking.ordered and not _trains_on_earlier_rows(splits, folds):
         raise ValueError(
             "With split='ordered', cv must score rows against earlier ones alone, as "
             "TimeSeriesSplit does."
@@ -209,7 +211,7 @@ def _takes_groups(splitter: Any) -> bool:
     return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
 
 
-def _looks_back(splits: Splits, folds: np.ndarray) -> bool:
+def _trains_on_earlier_rows(splits: Splits, folds: np.ndarray) -> bool:
     pairs = (
         [np.flatnonzero(side[folds]) for side in (splits.seen(split), splits.scored(split))]
         for split in splits.usable

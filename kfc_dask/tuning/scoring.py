@@ -29,17 +29,24 @@ _FEW_WEIGHTS = 2e9
 _CANDIDATES_A_PASS = 1024
 
 
-def _extent(held: Records, block: Records, summands: Summands, ray: Weighting) -> np.ndarray:
-    return ray.extent(held.points, summands.of(block, len(held))[0])
+def _extent(held_out: Records, block: Records, summands: Summands, ray: Weighting) -> np.ndarray:
+    return ray.extent(held_out.points, summands.of(block, len(held_out))[0])
 
 
-def total_losses(sums: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
-    return loss.totals(held.target, aggregator.finalize(sums, held.features), held.weight)
+def total_losses(sums: Sums, held_out: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
+    """The held-out rows' summed loss for each candidate."""
+    return loss.totals(
+        held_out.target, aggregator.finalize(sums, held_out.features), held_out.weight
+    )
 
 
 @dataclass(frozen=True)
-class _Binning:
-    """Bandwidths along one ray. ``extent`` has each held row's nearest and farthest distance."""
+class _BinnedScoring:
+    """Scores many bandwidths in one pass, from each held-out row's binned distances.
+
+    ``ray`` fixes the ratio of the scales, and the bandwidths multiply them. An ``extent`` has each
+    held-out row's nearest and farthest distance.
+    """
 
     ray: Weighting
     bandwidths: np.ndarray
@@ -52,49 +59,61 @@ class _Binning:
         # A logarithm looks at the relative error of tiny shares, which needs finer bins.
         return LogBins(profile, self.bandwidths, extent, 5 if self.loss.name == "log_loss" else 3)
 
-    def moments(self, held: Records, block: Records, summands: Summands, extent: Any) -> np.ndarray:
+    def moments(
+        self, held_out: Records, block: Records, summands: Summands, extent: Any
+    ) -> np.ndarray:
         bins = self.bins(extent)
 
         def routine(some: slice, metric: Metric, *arrays: np.ndarray) -> np.ndarray:
             return bins[some].fill(metric, *arrays)
 
-        parts = self.ray.run(routine, held.points, *summands.of(block, len(held)))
+        parts = self.ray.run(routine, held_out.points, *summands.of(block, len(held_out)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def losses(
-        self, moments: np.ndarray, held: Records, aggregator: Aggregator, extent: Any
+        self, moments: np.ndarray, held_out: Records, aggregator: Aggregator, extent: Any
     ) -> np.ndarray:
         bins = self.bins(extent)
-        at_once = len(held) if self.loss.function or self.ray.kernel.is_compact else _SCORED_AT_ONCE
+        at_once = (
+            len(held_out) if self.loss.function or self.ray.kernel.is_compact else _SCORED_AT_ONCE
+        )
         parts = [
-            total_losses(bins[some].sums(moments[some]), held[some], aggregator, self.loss)
-            for some in spans(len(held), at_once)
+            total_losses(bins[some].sums(moments[some]), held_out[some], aggregator, self.loss)
+            for some in spans(len(held_out), at_once)
         ]
         return np.sum(parts, axis=0)
 
 
 def _candidate_sums(
-    held: Records, block: Records, summands: Summands, weighting: Weighting, scales: np.ndarray
+    held_out: Records, block: Records, summands: Summands, weighting: Weighting, scales: np.ndarray
 ) -> Sums:
-    firsts, groups = group_rows(held.points)
-    sums = weighting.candidate_sums(scales, held.points[firsts], *summands.of(block, len(held)))
-    return sums if len(firsts) == len(held) else sums[groups]
+    firsts, groups = group_rows(held_out.points)
+    sums = weighting.candidate_sums(
+        scales, held_out.points[firsts], *summands.of(block, len(held_out))
+    )
+    return sums if len(firsts) == len(held_out) else sums[groups]
 
 
-def _slope_sums(held: Records, block: Records, summands: Summands, weighting: Weighting) -> Sums:
-    return weighting.slope_sums(held.points, *summands.of(block, len(held)))
+def _slope_sums(
+    held_out: Records, block: Records, summands: Summands, weighting: Weighting
+) -> Sums:
+    return weighting.slope_sums(held_out.points, *summands.of(block, len(held_out)))
 
 
-def _loss_and_gradient(both: Sums, held: Records, aggregator: Aggregator, loss: Loss) -> np.ndarray:
+def _loss_and_gradient(
+    both: Sums, held_out: Records, aggregator: Aggregator, loss: Loss
+) -> np.ndarray:
     totals, *slopes = np.hsplit(both.totals, both.totals.shape[1] // aggregator.width)
     sums = Sums(totals, both.shift)
-    guess = aggregator.finalize(sums, held.features)
-    pull = loss.slopes(held.target, guess) * held.weight
-    gradient = [pull @ aggregator.derivative(sums, slope) for slope in slopes]
-    return np.array([*loss.totals(held.target, guess[:, None], held.weight), *gradient])
+    predictions = aggregator.finalize(sums, held_out.features)
+    loss_slopes = loss.slopes(held_out.target, predictions) * held_out.weight
+    gradient = [loss_slopes @ aggregator.derivative(sums, slope) for slope in slopes]
+    return np.array(
+        [*loss.totals(held_out.target, predictions[:, None], held_out.weight), *gradient]
+    )
 
 
-def _every(positions: np.ndarray, step: int) -> np.ndarray:
+def _is_multiple(positions: np.ndarray, step: int) -> np.ndarray:
     return positions % step == 0
 
 
@@ -126,7 +145,7 @@ class Scorer:
     @cached_property
     def _pilot_points(self) -> np.ndarray:
         sample = self.validation.sample
-        chosen = Subset.where(sample.positions().map(_every, -(-len(sample) // _PILOT_ROWS)))
+        chosen = Subset.where(sample.positions().map(_is_multiple, -(-len(sample) // _PILOT_ROWS)))
         return chosen.of(sample).gather("sampling").points
 
     @staged("scoring")
@@ -135,7 +154,7 @@ class Scorer:
         if self.weighting.kernel.function or self._pattern_pairs * len(bandwidths) <= _FEW_WEIGHTS:
             return self.at(np.outer(bandwidths, direction))
         ray = self.weighting.scaled(*direction)
-        binning = _Binning(ray, bandwidths, self.loss)
+        binning = _BinnedScoring(ray, bandwidths, self.loss)
         extents = None if ray.kernel.is_compact else self._extents_along(ray)
         moments = self.validation.reduce(binning.moments, extents)
         return self.validation.mean(moments, binning.losses, extents)

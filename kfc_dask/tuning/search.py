@@ -68,7 +68,10 @@ def search_range(
     max_steps: int,
     refine: int = _REFINED_POINTS,
 ) -> Search:
-    """Score a log range, widen it while an edge wins, and try ``refine`` values by the best."""
+    """Score the log-spaced ``values``, and extend them while the best lies at an end.
+
+    Then score ``refine`` more values around the best.
+    """
     scores, steps, ratio = score(values), 1, values[1] / values[0]
     outwards = ratio ** np.arange(1, round(_WIDENING_OCTAVES / math.log2(ratio)) + 1)
     refined = False
@@ -90,7 +93,7 @@ def search_range(
 
 
 def resolution(scorer: Scorer) -> tuple[int, int]:
-    """Candidates an octave, and around the winner."""
+    """How many candidates to try in each octave, and how many more around the best one."""
     if not scorer.candidates_are_free:
         return 1, 6
     # Where a pass takes seconds, a fine range at once is cheaper than a second pass.
@@ -98,6 +101,7 @@ def resolution(scorer: Scorer) -> tuple[int, int]:
 
 
 def search_bandwidth(scorer: Scorer, candidates: np.ndarray | None, max_steps: int) -> Search:
+    """Score the user's candidates, or search a range that the data's distances suggest."""
     if candidates is not None:
         return Search("grid", candidates[:, None], scorer.along(candidates))
     per_octave, refined = resolution(scorer)
@@ -113,16 +117,19 @@ _AXES = ((1.0, 0.0), (0.0, 1.0))
 def search_plane(
     scorer: Scorer, alphas: np.ndarray | None, betas: np.ndarray | None, max_steps: int
 ) -> Search:
+    """Search MixCOBRA's two scales. One without a list of candidates is placed by the data."""
     if alphas is None and betas is None:
-        return _along_rays(scorer, max_steps)
+        return _search_rays(scorer, max_steps)
     if alphas is None or betas is None:
-        return _beside_a_list(scorer, [alphas, betas], max_steps)
+        return _search_one_free_scale(scorer, [alphas, betas], max_steps)
     candidates = np.array(list(product(alphas, betas)))
     return Search("grid", candidates, scorer.at(candidates))
 
 
-def _beside_a_list(scorer: Scorer, lists: list[np.ndarray | None], max_steps: int) -> Search:
-    """One scale has candidates, and the data places the other's."""
+def _search_one_free_scale(
+    scorer: Scorer, lists: list[np.ndarray | None], max_steps: int
+) -> Search:
+    """Search the scale that has no candidates, against each candidate of the other."""
     free = 0 if lists[0] is None else 1
     tried, scores = [], []
 
@@ -136,11 +143,11 @@ def _beside_a_list(scorer: Scorer, lists: list[np.ndarray | None], max_steps: in
     best_over_the_list(np.zeros(1))
     placed = placed_range(scorer.pilot_distances(_AXES[free]), 1)
     steps = search_range(best_over_the_list, placed, max_steps).steps
-    return _in_order(np.concatenate(tried), np.concatenate(scores), steps)
+    return _sorted_search(np.concatenate(tried), np.concatenate(scores), steps)
 
 
-def _along_rays(scorer: Scorer, max_steps: int) -> Search:
-    """Along a ray of fixed alpha / beta there is one distance, whose bins score every bandwidth."""
+def _search_rays(scorer: Scorer, max_steps: int) -> Search:
+    """Search rays of fixed alpha / beta. On each, one pass scores every bandwidth."""
     pilots = [scorer.pilot_distances(axis) for axis in _AXES]
     typical = np.array([np.median(pilot) if len(pilot) else 1.0 for pilot in pilots])
     per_octave, refined = resolution(scorer)
@@ -172,9 +179,9 @@ def _along_rays(scorer: Scorer, max_steps: int) -> Search:
         search_ray(best_ratio(), refined)
         steps += 1
     candidates = np.concatenate([ray.candidates for ray in rays.values()])
-    return _in_order(candidates, np.concatenate([ray.scores for ray in rays.values()]), steps)
+    return _sorted_search(candidates, np.concatenate([ray.scores for ray in rays.values()]), steps)
 
 
-def _in_order(candidates: np.ndarray, scores: np.ndarray, steps: int) -> Search:
+def _sorted_search(candidates: np.ndarray, scores: np.ndarray, steps: int) -> Search:
     order = np.lexsort(candidates.T[::-1])
     return Search("grid", candidates[order], scores[order], steps)

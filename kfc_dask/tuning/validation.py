@@ -30,7 +30,7 @@ _SMALL_PAIRS = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class FoldSummands:
-    """The terms for held-out rows: those of the folds that they see, by an aggregator of those."""
+    """What held-out rows sum: the folds that they may see, with an aggregator learned on those."""
 
     aggregator: Aggregator
     statistics: np.ndarray  # a row for each fold
@@ -68,7 +68,7 @@ class HoldOut:
     comparison: RefitComparison | None = None
 
     def sample(self, rows: Rows) -> Rows:
-        """The first rows of the shuffle that deals the folds, so that each fold has its share."""
+        """The rows to score: the first of the shuffle that made the folds, so all folds share."""
         if first := self.splits.first_scored_row:
             rows = rows.window(first, len(rows))
         if self.most is None or self.most >= len(rows):
@@ -79,13 +79,15 @@ class HoldOut:
         return FoldSummands(aggregator, self.statistics, self.splits)
 
 
-def _pair(
+def _fold_sums(
     held: Records, block: Records, summands: FoldSummands, function: Any, *others: Any
 ) -> Any:
     return function(held, block, summands(held), *others)
 
 
-def _finish(sums: Any, held: Records, summands: FoldSummands, function: Any, *others: Any) -> Any:
+def _fold_results(
+    sums: Any, held: Records, summands: FoldSummands, function: Any, *others: Any
+) -> Any:
     return function(sums, held, summands(held).aggregator, *others)
 
 
@@ -93,7 +95,7 @@ def _in_folds(block: Records, wanted: np.ndarray) -> np.ndarray:
     return wanted[block.fold]
 
 
-def _of_split(block: Records, split: int) -> Records:
+def _scored_by(block: Records, split: int) -> Records:
     return replace(block, fold=np.full(len(block), split, np.int32))
 
 
@@ -101,7 +103,7 @@ def _total_weight(block: Records) -> float:
     return float(block.weight.sum())
 
 
-def _weighted(block: Records) -> Records:
+def _with_weights(block: Records) -> Records:
     return replace(block, weight=block.weights)
 
 
@@ -119,7 +121,7 @@ class Validation:
         patterns = count_patterns(sample) if summation.counted and not whole_folds else None
         sample = sample if patterns is None else from_memory(patterns)
         weighted = sample.like.weight is not None
-        self.sample = sample = sample.map(_weighted, like=_weighted(sample.like))
+        self.sample = sample = sample.map(_with_weights, like=_with_weights(sample.like))
         self.summation, self.summands, rows = summation, summands, summation.rows
         small = len(sample) * len(rows) <= _SMALL_PAIRS and calibration_chunk == "auto"
         eager = sample.eager and rows.eager and small
@@ -140,7 +142,7 @@ class Validation:
         folds, splits = [], summands.splits
         for split in splits.usable:
             if len(fold := Subset.where(sample.map(_in_folds, splits.scored(split))).of(sample)):
-                folds.append(fold if splits.roles is None else fold.map(_of_split, split))
+                folds.append(fold if splits.roles is None else fold.map(_scored_by, split))
         if not folds:
             raise ValueError("No validation row is in a test fold: raise max_validation_rows.")
         self.folds = len(splits.usable)
@@ -156,20 +158,22 @@ class Validation:
                 self.calibration = self.calibration.scheduled().persisted()
 
     def parts(self, size: int) -> Iterator["Validation"]:
-        """The held rows, so many at a time. They give ``results``, but no ``mean``."""
+        """The held-out rows in parts of this size. A part gives ``results``, but no ``mean``."""
         for start in range(0, len(self.held), size):
             part = copy(self)
             part.held, part.shares = self.held.window(start, min(start + size, len(self.held))), []
             yield part
 
     def reduce(self, function: Callable[..., Any], *others: Any, merge: Any = operator.add) -> Rows:
-        """``function(held rows, calibration block, terms, *others)``, merged over the blocks."""
+        """``function(held-out rows, calibration block, summands, *others)``, merged over blocks."""
         arguments = self.summands, function, *others
-        return pairwise_reduce(_pair, self.held, self.calibration, *arguments, merge=merge)
+        return pairwise_reduce(_fold_sums, self.held, self.calibration, *arguments, merge=merge)
 
     def results(self, sums: Rows, function: Callable[..., Any], *others: Any, stage: str) -> Any:
-        """``function(sums, held rows, aggregator, *others)`` for each block of held rows."""
-        return sums.per_block(_finish, self.held, self.summands, function, *others, stage=stage)
+        """``function(sums, held-out rows, aggregator, *others)`` for each held-out block."""
+        return sums.per_block(
+            _fold_results, self.held, self.summands, function, *others, stage=stage
+        )
 
     def mean(self, sums: Rows, totals: Callable[..., Any], *others: Any) -> Any:
         """The mean over folds of the mean over rows, from each block's ``totals``."""

@@ -90,6 +90,7 @@ def test_any_chunking(chunk, query_chunk, calibration_chunk):
     np.testing.assert_allclose(lazy, shares(P, y, Q, fitted().bandwidth_), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_on_a_cluster(client):
     model = fitted(da.from_array(P, 70), da.from_array(y, 90))
     np.testing.assert_allclose(model.predict_proba(Q), shares(P, y, Q, model.bandwidth_), atol=1e-9)

@@ -29,6 +29,7 @@ from kfc_dask import (
     SuperLearner,
 )
 from kfc_dask.arrays.ranking import hashed_labels
+from kfc_dask.fitting.diagnosis import duplicate_share
 
 READY = {"as_predictions": True}
 
@@ -88,7 +89,7 @@ def test_kfc_and_the_super_learner_keep_groups_together():
     assert learner.fit(X, y, groups=group).weights_ == pytest.approx([0, 1])
 
 
-def test_intervals_cover_new_groups_and_twins_without_groups_are_reported():
+def test_intervals_cover_new_groups_and_duplicates_without_groups_are_reported():
     (X, y, group), (Q, truth, _) = near_copies(500), near_copies(3000, 1, seed=1)
     model = GradientCOBRA(["ridge", "k_neighbors_regressor"], cross_fit=5, random_state=0)
 
@@ -96,7 +97,7 @@ def test_intervals_cover_new_groups_and_twins_without_groups_are_reported():
         low, high = model.predict_interval(Q).T
         return np.mean((low <= truth) & (truth <= high))
 
-    with pytest.warns(UserWarning, match="near-twin.*groups="):
+    with pytest.warns(UserWarning, match="near-duplicate.*groups="):
         model.fit(X, y)
     assert coverage() < 0.6
     with warnings.catch_warnings(action="error"):
@@ -114,10 +115,24 @@ def test_intervals_cover_new_groups_and_twins_without_groups_are_reported():
         (coarse := np.random.default_rng(0).integers(3, size=(3000, 3)), coarse.sum(axis=1)),
     ],
 )
-def test_ordinary_rows_have_no_twins(X, y):
+def test_ordinary_rows_have_no_duplicates(X, y):
     with warnings.catch_warnings(action="error"):
         GradientCOBRA(["ridge"], bandwidth_list=[1]).fit(X, y)
         KernelSmoother(bandwidth_list=[1]).fit(X, y)
+
+
+@pytest.mark.parametrize(("rows", "codes"), [(400, 5), (2000, 12)])
+def test_independent_rows_with_little_noise_are_no_duplicates(rows, codes):
+    rng = np.random.default_rng(0)
+    x, code, noise = rng.normal(size=rows), rng.integers(codes, size=rows), rng.normal(0, 0.1, rows)
+    levels, grid = rng.normal(0, 10, codes), rng.integers(6, size=(rows, 4)).astype(float)
+    assert duplicate_share(np.column_stack([x, code]), levels[code] + np.sin(x) + noise) < 0.1
+    assert duplicate_share(grid, grid.sum(axis=1) + noise) == 0
+
+
+@pytest.mark.parametrize("copies", [2, 25])
+def test_duplicates_are_found_in_small_and_large_groups(copies):
+    assert duplicate_share(*near_copies(1500 // copies, copies)[:2]) > 0.9
 
 
 def test_a_metric_does_not_learn_to_recognise_the_group():

@@ -88,7 +88,7 @@ def test_euclidean_clustering_is_scikit_learns_lloyd(passes, offset):
     np.testing.assert_allclose(ours.centroids - offset, theirs.cluster_centers_ - offset, atol=1e-8)
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+@pytest.mark.parametrize("scheduler", ["threads", pytest.param("cluster", marks=pytest.mark.slow)])
 def test_chunks_change_nothing(scheduler, request, monkeypatch):
     monkeypatch.setattr(clustering, "_SAMPLE_ROWS", 60)
     model = KFCRegressor(NAMES, max_train_rows=40, random_state=0)

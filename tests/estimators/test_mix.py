@@ -72,6 +72,7 @@ def test_any_chunking(x_chunk, p_chunk, query_chunk, calibration_chunk):
     oracle.assert_close(lazy, oracle.weighted_mean(-mixed(QX, QP, 3, 0.5), y), y)
 
 
+@pytest.mark.slow
 def test_the_search_on_a_cluster_is_the_one_on_threads(request):
     expected = fitted()
     request.getfixturevalue("client")

@@ -87,6 +87,7 @@ def test_a_model_outlives_its_client(friedman):
         np.testing.assert_allclose(each.predict(X), expected, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_large_space_stays_on_the_workers_and_refuses_to_pickle(predictions, client, monkeypatch):
     P, y, Q = predictions
     expected = GradientCOBRA(random_state=0).fit(P, y, as_predictions=True).predict(Q)

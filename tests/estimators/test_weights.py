@@ -61,7 +61,7 @@ def test_every_result_is_the_oracles(seed, kernel, chunk, lazy):
     np.testing.assert_allclose(model.kernel_weights(Q), np.exp(logs) / w[kept].mean(), rtol=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*near-twin")
+@pytest.mark.filterwarnings("ignore:.*near-duplicate")
 @pytest.mark.parametrize(
     "kind, options",
     [
@@ -235,6 +235,7 @@ def test_routing_through_a_pipeline_in_a_search(two_laws):
     assert search.best_score_ > 0.9
 
 
+@pytest.mark.slow
 def test_on_a_cluster_and_through_storage(client, two_laws, tmp_path):
     X, y, w, _ = two_laws
     groups, ids = np.arange(len(y)) // 7, np.char.add("row ", np.arange(len(y)).astype(str))

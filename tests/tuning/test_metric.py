@@ -133,7 +133,7 @@ def test_each_freedom_pays_where_the_target_needs_it(full):
     assert bars.patches[0].get_width() == pytest.approx(np.linalg.norm(full.metric_, axis=0).max())
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+@pytest.mark.parametrize("scheduler", ["threads", pytest.param("cluster", marks=pytest.mark.slow)])
 def test_chunks_and_workers_change_nothing(full, scheduler, request):
     if scheduler == "cluster":
         request.getfixturevalue("client")
@@ -161,13 +161,13 @@ def test_held_out_rows_may_choose_no_correction():
     assert linear[0][0] == pytest.approx(1, abs=0.1)
 
 
-def test_the_folds_of_cv_keep_a_rows_twins_out_of_its_neighbours():
+def test_the_folds_of_cv_keep_a_rows_duplicates_out_of_its_neighbours():
     noise = np.random.default_rng(3).normal(size=300)
-    twins, targets, group = np.repeat(X[:300], 3, axis=0), np.repeat(noise, 3), np.arange(900) // 3
+    copies, targets, group = np.repeat(X[:300], 3, axis=0), np.repeat(noise, 3), np.arange(900) // 3
     model = KernelSmoother(metric="diagonal", random_state=0)
-    assert model.fit(twins, targets).optimization_outputs_["score"] < 0.1
+    assert model.fit(copies, targets).optimization_outputs_["score"] < 0.1
     model.set_params(cv=PredefinedSplit(group % 5))
-    assert model.fit(twins, targets).optimization_outputs_["score"] > 0.7
+    assert model.fit(copies, targets).optimization_outputs_["score"] > 0.7
 
 
 @pytest.mark.slow
