@@ -3,6 +3,7 @@
 There are KILLS kills of each writer, 100 by default, and half as many races. Any bad result raises.
 """
 
+import copy
 import multiprocessing
 import shutil
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import dask
 import numpy as np
+import zarr
 
 import kfc_dask
 from benchmarks.measure import report, timed
@@ -41,7 +43,7 @@ def _run(work, delay):
     with dask.config.set(scheduler="threads", pool=ThreadPoolExecutor(2)):
         try:
             work()
-        except BlockingIOError:
+        except (BlockingIOError, FileExistsError):
             sys.exit(REFUSED)
 
 
@@ -83,7 +85,8 @@ class Trial:
         return partial(self.models[which].predict_to_zarr, self.queries, self.out, **how)
 
     def save(self, which):
-        return partial(self.models[which].save, self.saved)
+        """Of a model that is new to the folder, as a fresh fit is."""
+        return lambda: copy.copy(self.models[which]).save(self.saved)
 
     def whose(self, found):
         same = [np.allclose(found, answers, rtol=1e-9, atol=1e-12) for answers in self.answers]
@@ -97,26 +100,24 @@ class Trial:
         return self.whose(kfc_dask.load(self.saved).predict(self.queries))
 
     def chunk_stamps(self):
-        files = self.out.rglob("c/*")
+        """They stay the same when a chunk of a replacement gets its usual name."""
+        files = [*self.out.glob("c/*"), *self.out.glob("c.*")]
         return {(file.stat().st_ino, file.stat().st_mtime_ns) for file in files}
 
 
-def killed_predictions(trial, count):
-    outcomes, longest = Counter(), duration(trial.predict(0, overwrite=True))
+def killed_overwrites(trial, count):
+    outcomes, longest = Counter(), duration(trial.predict(1, overwrite=True))
     for turn in range(count):
-        old, new = turn % 2, 1 - turn % 2
+        old, new = 1 - turn % 2, turn % 2
         before = trial.chunk_stamps()
         kill_after(trial.rng.uniform(0, 1.4 * longest), trial.predict(new, overwrite=True))
-        finished = trial.chunk_stamps() - before
-        try:
-            outcome = {old: "old whole", new: "new whole"}[trial.in_output()]
-        except ValueError as error:
-            assert "unfinished" in str(error)
-            outcome = "refused as unfinished"
-        outcomes[outcome] += 1
-        trial.predict(new, **{"overwrite" if outcome == "old whole" else "resume": True})()
+        finished, found = trial.chunk_stamps() - before, trial.in_output()
+        assert trial.whose(zarr.open_array(trial.out)[:]) == found
+        outcomes[{old: "old whole", new: "new whole"}[found]] += 1
+        trial.predict(new, **{"resume" if finished else "overwrite": True})()
         assert trial.in_output() == new
         assert finished <= trial.chunk_stamps(), "a finished chunk was made again"
+        assert {file.name for file in trial.out.iterdir()} == {"zarr.json", "c", "receipts"}
     return outcomes
 
 
@@ -144,6 +145,35 @@ def races(trial, count, write, read):
     return outcomes
 
 
+def update_cycle(folder, seed):
+    ids = [f"{seed}-{row}" for row in range(20)]
+    kfc_dask.load(folder).update(*space(20, seed), row_ids=ids).save(folder)
+
+
+def races_of_updates(trial, count):
+    """Two processes load, update and save. The model must have the rows of each that succeeded."""
+    folder = trial.saved.with_name("updated")
+    trial.models[0].save(first := trial.saved.with_name("first"))
+    shutil.copytree(first, folder)
+    outcomes, longest = (
+        Counter(),
+        timed(lambda: ended(started(partial(update_cycle, folder, 9))))[0],
+    )
+    for _ in range(count):
+        shutil.rmtree(folder)
+        shutil.copytree(first, folder)
+        delays = trial.rng.permutation([0, trial.rng.uniform(0, 1.5 * longest)])
+        cycles = [
+            started(partial(update_cycle, folder, i), delay) for i, delay in enumerate(delays)
+        ]
+        saved = [i for i, code in enumerate(map(ended, cycles)) if code == 0]
+        ids = np.asarray(kfc_dask.load(folder).row_ids_)[2000:]
+        assert saved, "both were refused"
+        assert sorted(ids) == sorted(f"{i}-{row}" for i in saved for row in range(20)), "lost rows"
+        outcomes["both counted" if len(saved) == 2 else "one counted, the other refused"] += 1
+    return outcomes
+
+
 def hashing(folder, scale):
     queries = space(2000 * scale, 9)[0]
     for rows, algorithm in ((1000, "exact"), (100 * scale, "exact"), (1000 * scale, "tree")):
@@ -163,10 +193,11 @@ def main(kills=100):
         trial.predict(0)(), trial.save(0)()
         overwrite = partial(trial.predict, overwrite=True)
         for name, run in {
-            "Kills of predict": partial(killed_predictions, trial, kills),
+            "Kills of an overwrite": partial(killed_overwrites, trial, kills),
             "Kills of save": partial(killed_saves, trial, kills),
             "Races of predict": partial(races, trial, count, overwrite, trial.in_output),
             "Races of save": partial(races, trial, count, trial.save, trial.in_model),
+            "Races of load, update and save": partial(races_of_updates, trial, count),
         }.items():
             report(name, "; ".join(f"{n} {outcome}" for outcome, n in sorted(run().items())))
         if kills >= 10:

@@ -2,25 +2,42 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import dask.array as da
 
 from kfc_dask.arrays.inputs import from_zarr
 from kfc_dask.estimators import auto, kernel_smoother  # noqa: F401 (registers stored classes)
-from kfc_dask.io.migrations import format_1, format_2
+from kfc_dask.io.migrations import format_1, format_2, pickles
 from kfc_dask.io.migrations.schemas import attach_schema
 from kfc_dask.io.store.arrays import DamagedError, open_array
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import load_model, read_manifest
 from kfc_dask.io.store.outputs import describe_output
-from kfc_dask.state import FORMAT_1_CLASSES
+
+_MIGRATIONS: dict[int, Any] = {1: format_1, 2: format_2}
+
+
+def _load(where: Location, manifest: dict[str, Any], trusted: list[Any]) -> Any:
+    if (migration := _MIGRATIONS.get(manifest["format"])) is None:
+        return load_model(where, manifest, trusted)
+    estimator = load_model(
+        where,
+        manifest,
+        trusted,
+        tables=migration.tables(where, manifest["contents"]),
+        classes=migration.classes(),
+        renamed=partial(pickles.renamed, manifest["format"]),
+    )
+    return attach_schema(estimator)
 
 
 def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
     """Open a model that ``save`` wrote. Calibration rows of over 64 MB stay in storage.
 
-    Load only models whose source you trust: a crafted file can misuse even the known types.
+    Loading runs no code that the files choose, and reads nothing outside their folder. Even so,
+    use only models whose source you trust: their base estimators run when you predict.
 
     Parameters
     ----------
@@ -38,13 +55,7 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
     manifest, trusted = read_manifest(where), list(trusted or ())
     while True:
         try:
-            if manifest["format"] == 1:
-                return attach_schema(
-                    load_model(where, manifest, trusted, FORMAT_1_CLASSES, format_1.open_table)
-                )
-            if manifest["format"] == 2:
-                return attach_schema(load_model(where, manifest, trusted, format_2.classes()))
-            return load_model(where, manifest, trusted)
+            return _load(where, manifest, trusted)
         except (DamagedError, FileNotFoundError):
             # A save may have replaced the model while it was being read.
             tried, manifest = manifest, read_manifest(where)

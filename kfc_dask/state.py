@@ -28,17 +28,3 @@ def stored(*fields: str) -> Callable[[Class], Class]:
 def is_stored(value: Any) -> bool:
     """False for a user's subclass, which ``load`` would not know."""
     return STORED_CLASSES.get(type(value).__name__) is type(value)
-
-
-# By class name: from the attributes that format 1 stored to today's object.
-FORMAT_1_CLASSES: dict[str, Callable[[dict[str, Any]], Any]] = {}
-
-
-def upgraded_pickle(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """An estimator's pickled attributes, converted if the release of format 1 wrote them."""
-    if "_fitted_names" not in state:
-        return state
-    name = next(
-        kind.__name__ for kind in type(estimator).mro() if kind.__name__ in FORMAT_1_CLASSES
-    )
-    return vars(FORMAT_1_CLASSES[name](state))

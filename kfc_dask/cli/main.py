@@ -14,7 +14,18 @@ from typing import Any, NoReturn
 
 import typer
 
-NAMES = ("fit", "update", "check", "predict", "explain", "score", "inspect", "tune-chunks", "demo")
+NAMES = (
+    "fit",
+    "update",
+    "check",
+    "predict",
+    "explain",
+    "score",
+    "inspect",
+    "tune-chunks",
+    "demo",
+    "upgrade",
+)
 _INTERRUPTED = 130  # the shell's status for Ctrl-C, which Typer also exits with
 
 

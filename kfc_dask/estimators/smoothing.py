@@ -1,5 +1,6 @@
 """What the estimators that average calibration rows share: their methods and attributes."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -15,13 +16,16 @@ from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cobra.fit import fit_smoothing
 from kfc_dask.components.weighting import Weighting
+from kfc_dask.engines.tree.engine import TreeEngine
 from kfc_dask.estimators.base import Estimator, Fitter, copy_of, set_attributes
 from kfc_dask.estimators.methods import KernelMethods
-from kfc_dask.fitting.data import FitData, flattened
+from kfc_dask.fitting.data import FitData, Tables, flattened
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.targets import logged
-from kfc_dask.fitting.updating import update_model
+from kfc_dask.fitting.updating import checked_update, update_model
+from kfc_dask.io.store.writers import turn_of
 from kfc_dask.model.model import Model, Tuning
+from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.embedding import LearnedMetric
 from kfc_dask.tuning.folds import Fold, list_folds
 from kfc_dask.tuning.search import tied
@@ -117,9 +121,26 @@ class SmoothingEstimator(KernelMethods, Estimator):
         -------
         self
         """
-        mode = X_l, y_l, split_ratio, overlap, None, as_predictions
-        rows = {"sample_weight": sample_weight, "groups": groups, "row_ids": row_ids}
-        return self.fit_data(FitData(X, y, *mode, **rows, checkpoint=checkpoint))
+        data = FitData(
+            X,
+            y,
+            X_l,
+            y_l,
+            split_ratio,
+            overlap,
+            as_predictions=as_predictions,
+            sample_weight=sample_weight,
+            groups=groups,
+            row_ids=row_ids,
+            checkpoint=checkpoint,
+        )
+        return self.fit_data(data)
+
+    def fit_data(self, data: FitData, *arguments: Any, **keywords: Any) -> Self:
+        """In time order, periods that are dates or numbers are the rows' times."""
+        if getattr(self, "split", None) == "ordered":
+            data = flattened(data).with_groups_as_times(if_ascending=True)
+        return super().fit_data(data, *arguments, **keywords)
 
     def update(
         self,
@@ -135,8 +156,9 @@ class SmoothingEstimator(KernelMethods, Estimator):
     ) -> Self:
         """Add calibration rows without a new fit. Members, scaling and metric stay.
 
-        The cost follows the rows that come and go, not those that stay. Intervals are calibrated
-        again at their next use. A failure leaves the model as it was.
+        Intervals are calibrated again at their next use. A failure leaves the model as it was, and
+        threads that update one model take turns. These are refused: the very rows of the last
+        update, an id that the model has, a wild target, and weights on another scale.
 
         Parameters
         ----------
@@ -146,7 +168,8 @@ class SmoothingEstimator(KernelMethods, Estimator):
         sample_weight, groups, row_ids : optional
             As for ``fit``. Weights are in the unit of the fit's, and 1 by default.
         keep_last : int, optional
-            Drop all but this many of the latest calibration rows.
+            Drop all but this many of the latest calibration rows: by their times if the model
+            has them, and else by their arrival. The next ``save`` removes them from its folder.
         retune : bool, default=False
             Choose the bandwidth again, and grow a tree anew. This reads all rows.
         pred_features : optional
@@ -167,20 +190,37 @@ class SmoothingEstimator(KernelMethods, Estimator):
         return self.update_data(data, keep_last, retune)
 
     def update_data(self, data: FitData, keep_last: int | None, retune: bool) -> Self:
-        """``update``, for rows that may know their numbers."""
-        model, recipe = self.fitted_model(), self.recipe() if retune else None
+        """``update``, for rows that may know their numbers and times."""
         if keep_last is not None:
             check_scalar(keep_last, "keep_last", Integral, min_val=1)
-        with self.showing_progress():
-            data = flattened(data)
+        with turn_of(self), self.showing_progress():
+            model, data = self.fitted_model(), flattened(data)
+            bookkeeping, before = model.bookkeeping, self.calibration_set(model)
+            assert bookkeeping is not None
+            data = data.with_groups_as_times() if bookkeeping.groups_are_times else data
             tables = replace(data, X=self.model_input(data.X, data.numbers)).opened()
             tables = tables.with_parts(partial(logged, offset=model.log_offset))
-            model = update_model(model, tables, keep_last, self.store, recipe)
-        fresh = copy_of(self)
-        fresh.model_ = replace(model, log_offset=None)
-        vars(fresh).pop("X_l_", None)  # it would show the fit's rows alone
-        set_attributes(fresh, fresh.shown_attributes())
-        return self.take_over(fresh)
+            tables = checked_update(tables, before, bookkeeping, regression=model.classes is None)
+            model = self.updated_model(model, tables, keep_last, retune)
+            dropped_rows = len(before) + len(tables.whole.y) > (keep_last or math.inf)
+            bookkeeping = bookkeeping.after(tables.bookkeeping, dropped_rows)
+            fresh = copy_of(self)
+            fresh.model_ = replace(model, bookkeeping=bookkeeping, log_offset=None)
+            for outdated in ("X_l_", "former_identity_"):
+                vars(fresh).pop(outdated, None)
+            set_attributes(fresh, fresh.shown_attributes())
+            return self.take_over(fresh)
+
+    def calibration_set(self, model: Model) -> CalibrationSet:
+        """The rows that ``update`` compares new ones with. Their ``target`` is the user's y."""
+        return model.smoother.calibration
+
+    def updated_model(
+        self, model: Model, tables: Tables, keep_last: int | None, retune: bool
+    ) -> Model:
+        """The model with these checked rows. The caller counts them in its ``bookkeeping``."""
+        recipe = self.recipe() if retune else None
+        return update_model(model, tables, keep_last, self.store, recipe)
 
     def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
         """Aggregate the targets of the calibration rows that the models predicted alike.
@@ -251,7 +291,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
     def shown_attributes(self) -> dict[str, Any]:
         model, smoother = self.model_, self.model_.smoother
         engine = smoother.engine
-        tree: Any = engine if hasattr(engine, "rms_error") else None
+        tree = engine if isinstance(engine, TreeEngine) else None
         learned = smoother.aggregator.learned
         assert model.tuning is not None
         shown = _tuning_attributes(model.tuning) | {

@@ -1,8 +1,8 @@
 """``predict_to_zarr``: the lazy array of a method, written chunk by chunk."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import zarr
 
@@ -10,47 +10,31 @@ from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.arrays import open_array
-from kfc_dask.io.store.fingerprints import (
-    SAMPLED_ROWS,
-    input_hash,
-    rows_fingerprint,
-    settings_fingerprint,
-)
+from kfc_dask.io.store.fingerprints import input_hash, model_identity, settings_fingerprint
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.outputs import check_same_origin, existing_output, write_output
+from kfc_dask.io.store.outputs import existing_output, resumable, write_output
 from kfc_dask.io.store.writers import sole_writer
 from kfc_dask.smoother.queries import Answers
 
+# By the fitted model, which never changes.
+_identities: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
 
 def identity_of(estimator: Any) -> dict[str, Any]:
-    """What an output remembers of the model that made it."""
-    return {"settings": estimator.fingerprint_, "numbers": estimator.model_.checksums}
+    """What an output remembers of the model that made it.
+
+    A model from an earlier release also has the identity by which that release's outputs know it.
+    """
+    if estimator.model_ not in _identities:
+        _identities[estimator.model_] = model_identity(estimator.to_state())
+    former = getattr(estimator, "former_identity_", None)
+    return _identities[estimator.model_] | ({"former": former} if former else {})
 
 
 def _read_once(rows: Rows, chunk: int) -> Rows:
     """Blocks with keys of their own, so that the hash and the prediction share one read."""
     rows = rows.recut(chunk).scheduled()
     return replace(rows, source=rows.array())
-
-
-def _check_format_1(
-    where: Location,
-    record: dict[str, Any],
-    origin: dict[str, Any],
-    table: Rows,
-    arguments: dict[str, Any],
-) -> None:
-    """Format 1 knows its input by a sample, and counts ``pred_X`` among the arguments."""
-    if "pred_X" in arguments:
-        arguments = arguments | {"pred_X": rows_fingerprint(arguments["pred_X"])}
-    sampled = {"input": rows_fingerprint(table), "arguments": settings_fingerprint(arguments)}
-    check_same_origin(where, record, origin | sampled)
-    if len(table) > SAMPLED_ROWS:
-        warnings.warn(
-            f"{where} has format 1, which records only a sample of its input. Its finished chunks "
-            "are kept: overwrite it if the input has changed.",
-            stacklevel=4,
-        )
 
 
 def predict_to_zarr(
@@ -78,12 +62,8 @@ def predict_to_zarr(
     existing_output(where, resume, overwrite)  # not even a lock goes into a stranger's folder
     with sole_writer(where):
         chunk = result.chunk if isinstance(result, Answers) else result.chunksize[0]
-        if (record := existing_output(where, resume, overwrite)) and resume:
-            if record["format"] == 1:
-                _check_format_1(where, record, origin, table, described)
-            else:
-                check_same_origin(where, record, origin)
-            chunk = open_array(where).chunks[0]
+        if existing_output(where, resume, overwrite) and resume:
+            chunk = resumable(where, origin).chunk_shape[0]
 
         # Again with blocks of one size, so that each is a chunk of the output.
         rows = _read_once(estimator.model_input(table.recut(chunk).scheduled()), chunk)

@@ -50,8 +50,20 @@ def kept_ids(part: Part, store: Any) -> Rows | None:
     return kept(part.ids.map(_numbered, part.numbers, like=like), store, "keeping the ids")
 
 
+def _as_table(times: np.ndarray) -> Records:
+    return Records(np.array(times)[:, None])
+
+
+def kept_times(part: Part, store: Any) -> Rows | None:
+    """The table that ``CalibrationSet.latest`` goes by."""
+    if part.times is None:
+        return None
+    table = part.times.map(_as_table, like=_as_table(part.times.like))
+    return kept(table, store, "keeping the times")
+
+
 def kept_spread_features(spread_features: Rows | None, store: Any) -> Rows | None:
-    return spread_features and kept(spread_features, store, "keeping the traits")
+    return spread_features and kept(spread_features, store, "keeping the spread features")
 
 
 def _inspected(block: Records, embedding: Embedding, tail: int) -> tuple[str | None, Tails | None]:

@@ -1,4 +1,4 @@
-"""What ``fit`` was given: X, y, and the weights, groups and ids of the rows."""
+"""What ``fit`` was given: X, y, and the weights, groups, ids and times of the rows."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -73,6 +73,50 @@ def id_column(given: Any, tables: dict[str, Rows]) -> Rows:
     return rows.map(_id_labels, like=_id_labels(rows.like))
 
 
+def time_kind(rows: Rows) -> str | None:
+    """``"date"`` or ``"number"``, or None for a column that holds neither."""
+    first = rows.window(0, 1).gather("checking times") if rows.like.dtype.kind == "O" else rows.like
+    kind = pd.api.types.infer_dtype(first)
+    if kind in ("datetime64", "datetime", "date", "period"):
+        return "date"
+    return "number" if kind in ("integer", "floating") else None
+
+
+def _as_times(values: np.ndarray, kind: str) -> np.ndarray:
+    """Numbers as they are, and dates as microseconds in UTC."""
+    if kind == "number":
+        return as_numbers(values, ["the times"])
+    if pd.api.types.infer_dtype(values) == "period":
+        values = pd.PeriodIndex(values).to_timestamp()
+    moments = pd.to_datetime(values, utc=True).as_unit("us")
+    return np.where(moments.isna(), np.nan, moments.asi8)
+
+
+def _time_fault(times: np.ndarray, positions: np.ndarray) -> str | None:
+    return first_fault(times, positions, ["the times"])
+
+
+def _ends_if_ascending(values: np.ndarray, kind: str) -> tuple[float, float]:
+    if kind == "number" and pd.api.types.infer_dtype(values) not in ("integer", "floating"):
+        return np.nan, np.nan
+    times = _as_times(values, kind)
+    return (times[0], times[-1]) if (times[1:] >= times[:-1]).all() else (np.nan, np.nan)
+
+
+def _are_ascending(rows: Rows, kind: str) -> bool:
+    ends = np.ravel(rows.per_block(_ends_if_ascending, kind, stage="checking times"))
+    return bool((ends[1:] >= ends[:-1]).all())
+
+
+def time_column(given: Any, tables: dict[str, Rows]) -> Rows:
+    rows = _column(given, "times", tables)
+    if (kind := time_kind(rows)) is None:
+        raise ValueError("The rows' times must be dates or numbers.")
+    rows = rows.map(_as_times, kind, like=np.empty(0))
+    raise_first(rows.per_block(_time_fault, rows.positions(), stage="checking times"))
+    return rows
+
+
 @dataclass(frozen=True)
 class Part:
     """Some rows, their numbers in the user's data, and what else was given for each of them."""
@@ -85,6 +129,7 @@ class Part:
     weights: Rows | None = None
     groups: Rows | None = None  # the labels' hashes
     ids: Rows | None = None
+    times: Rows | None = None  # as numbers
 
     def subset(self, chosen: Subset) -> "Part":
         present = {name: rows for name, rows in vars(self).items() if rows is not None}
@@ -131,7 +176,11 @@ class Tables:
 
 @dataclass(frozen=True)
 class FitData:
-    """The arguments of ``fit``, unread. ``numbers`` says where rows stood among ``total``."""
+    """The arguments of ``fit``, unread.
+
+    ``numbers`` says where the rows stood among the ``total`` of a table. ``times`` has a date or a
+    number for each row, by which ``keep_last`` knows the latest.
+    """
 
     X: Any
     y: Any
@@ -145,6 +194,7 @@ class FitData:
     sample_weight: Any = None
     groups: Any = None
     row_ids: Any = None
+    times: Any = None
     checkpoint: Any = None
     numbers: Rows | None = None
     total: int | None = None
@@ -167,22 +217,47 @@ class FitData:
         elif self.X_l is not None:
             X_l, y_l = as_labelled(self.X_l, self.y_l, ("X_l", "y_l"))
             calibration = Part(X_l, y_l, X_l.positions())
-        shares = self.split_ratio, self.overlap
-        costly = dask.is_dask_collection(self.X)
+        whole, calibration = self._with_columns(whole, calibration)
         bookkeeping = RowBookkeeping(
-            self.total or len((calibration or whole).X), grouped=self.groups is not None
+            self.total or len((calibration or whole).X),
+            grouped=self.groups is not None,
+            time_kind=None if self.times is None else time_kind(as_column(self.times, "times")),
+            groups_are_times=self.times is not None and self.times is self.groups,
         )
-        parts = self._with_columns(whole, calibration)
-        return Tables(*parts, bool(self.as_predictions), *shares, costly, bookkeeping)
+        return Tables(
+            whole,
+            calibration,
+            as_predictions=bool(self.as_predictions),
+            split_ratio=self.split_ratio,
+            overlap=self.overlap,
+            costly=dask.is_dask_collection(self.X),
+            bookkeeping=bookkeeping,
+        )
+
+    def with_groups_as_times(self, if_ascending: bool = False) -> "FitData":
+        """With ``groups`` for its times, if it has no others and they are dates or numbers.
+
+        Numbers that go back at some point may be mere labels, which ``if_ascending`` leaves alone.
+        """
+        if self.times is not None or self.groups is None:
+            return self
+        groups = as_column(self.groups, "groups")
+        if not len(groups) or (kind := time_kind(groups)) is None:
+            return self
+        if if_ascending and not _are_ascending(groups, kind):
+            return self
+        return replace(self, times=self.groups)
 
     def _with_columns(self, whole: Part, calibration: Part | None) -> tuple[Part, Part | None]:
-        """With X_l, weights and groups go on from X's rows to its rows. Ids are its alone."""
+        """Weights, groups and times go on from X's rows to X_l's. Ids are for X_l alone."""
         tables = {"X": whole.X} | ({"X_l": calibration.X} if calibration else {})
         columns: dict[str, Any] = {}
         if self.sample_weight is not None:
             columns["weights"] = weight_column(self.sample_weight, tables)
         if self.groups is not None:
             columns["groups"] = group_column(self.groups, tables)
+        if self.times is not None:
+            columns["times"] = time_column(self.times, tables)
 
         def filled(part: Part, start: int) -> Part:
             stop = start + len(part.X)
@@ -220,6 +295,7 @@ def flattened(data: FitData) -> FitData:
         data = replace(data, X_l=grid.table(), y_l=grid.column(data.y_l, "y_l"))
     if not (grid := _grid(data.X, data.y)):
         return data
-    given = {name: getattr(data, name) for name in ("y", "sample_weight", "groups", "row_ids")}
+    names = ("y", "sample_weight", "groups", "row_ids", "times")
+    given = {name: getattr(data, name) for name in names}
     columns = {name: grid.column(each, name) for name, each in given.items() if each is not None}
     return replace(data, X=grid.table(), **columns)

@@ -21,6 +21,7 @@ _ARGUMENTS = {
     "weights": "sample_weight",
     "groups": "groups",
     "ids": "row_ids",
+    "times": "the rows' times",
     "numbers": "the rows' numbers",
 }
 

@@ -1,13 +1,18 @@
-"""New calibration rows for a fitted model, at a cost that follows the rows that come and go."""
+"""New calibration rows for a fitted model, at a cost that follows the rows that come and go.
+
+``checked_update`` holds the guards for every kind of model, and ``update_model`` adds the rows to
+one that has a smoother.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.labels import MOST_CLASSES, distinct_labels, encode, find_classes
-from kfc_dask.arrays.numbers import finite_rows
+from kfc_dask.arrays.numbers import as_numbers, finite_rows
 from kfc_dask.arrays.ranking import GroupRanks
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
@@ -18,17 +23,142 @@ from kfc_dask.fitting.calibrating import (
     check_rows,
     kept_ids,
     kept_spread_features,
+    kept_times,
     summarise,
 )
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.searching import tune, with_safe_precision
 from kfc_dask.fitting.targets import Targets, weighted_like
+from kfc_dask.io.store.fingerprints import unordered_hash
 from kfc_dask.io.store.scratch import kept
 from kfc_dask.model.model import Model
-from kfc_dask.smoother.calibration import Recoding, RowBookkeeping, Segment
+from kfc_dask.smoother.calibration import CalibrationSet, Recoding, RowBookkeeping, Segment
 from kfc_dask.smoother.embedding import LabelSpace, LearnedMetric
 from kfc_dask.smoother.smoother import Deferred, Smoother
+from kfc_dask.tuning.validation import RefitComparison
+
+# New rows are compared with this many of the latest first, and with all only if they look wrong.
+_LATEST_ROWS = 10_000
+# With fewer rows, a range or a mean says little.
+_FEWEST_ROWS = 50
+# A target is wild if it lies this many times the model's range beyond that range.
+_WILD = 20.0
+# Weights are in another unit if their mean is this many times the model's, or as many times less.
+_OTHER_UNIT = 30.0
+_OTHER_UNIT_THAN_ONE = 10.0
+
+
+def _latest(column: Rows) -> np.ndarray:
+    return column.window(max(len(column) - _LATEST_ROWS, 0), len(column)).gather("checking rows")
+
+
+def _ends(values: np.ndarray) -> tuple[float, float]:
+    return values.min(), values.max()
+
+
+def _range_of(column: Rows) -> tuple[float, float]:
+    return _ends(np.array(column.per_block(_ends, stage="checking rows")))
+
+
+def _farthest(
+    y: np.ndarray, numbers: np.ndarray, low: float, high: float
+) -> tuple[float, float, int]:
+    """How far a target lies outside the range at most, with that target and its row."""
+    y = as_numbers(y, ["y"])
+    beyond = np.where(np.isfinite(y), np.maximum(y - high, low - y), 0.0)
+    return beyond.max(), y[beyond.argmax()], numbers[beyond.argmax()]
+
+
+def check_targets(part: Part, known: Rows) -> None:
+    """Refuse a new target that would outweigh the ``known`` ones in every mean that it enters."""
+
+    def wild(low: float, high: float) -> tuple[float, float, int] | None:
+        found = max(part.y.per_block(_farthest, part.numbers, low, high, stage="checking y"))
+        return found if found[0] > _WILD * (high - low) else None
+
+    if len(known) < _FEWEST_ROWS or not wild(*_ends(_latest(known))):
+        return
+    low, high = _range_of(known)
+    if high > low and (found := wild(low, high)):
+        beyond, target, row = found
+        raise ValueError(
+            f"The target of the new row {row}, {target:.6g}, lies {beyond / (high - low):.3g} "
+            f"times the range of the model's targets ({low:.6g} to {high:.6g}) beyond them, and "
+            "would outweigh them. Mend or drop the row; if it is real, fit the model anew."
+        )
+
+
+def check_weights(
+    part: Part, calibration: CalibrationSet, bookkeeping: RowBookkeeping, were_given: bool
+) -> None:
+    """Refuse new weights, already in the model's unit, that are on another scale than its own."""
+    has_weights = calibration.rows.like.weight is not None
+    if part.weights is None and not has_weights:
+        return
+    known = calibration.column("weight") if has_weights else from_memory(np.ones(1))
+    mean = 1.0
+    if part.weights is not None:
+        mean = sum(part.weights.per_block(np.sum, stage="checking weights")) / len(part.weights)
+    ratio, factor = (
+        mean / _latest(known).mean(),
+        _OTHER_UNIT if were_given else _OTHER_UNIT_THAN_ONE,
+    )
+    if 1 / factor <= ratio <= factor:
+        return
+    # A few rows, or the rows of a rare class, may well have weights that are rare in the model.
+    if (were_given and len(part.y) < _FEWEST_ROWS) or bookkeeping.class_weights is not None:
+        low, high = _range_of(known)
+        if low / 2 <= mean <= high * 2:
+            return
+    what = "The new rows' weights are" if were_given else "Without sample_weight the new rows weigh"
+    raise ValueError(
+        f"{what} {mean * bookkeeping.weight_unit:.3g} on average, and the model's rows weigh "
+        f"{mean * bookkeeping.weight_unit / ratio:.3g}, so that one side would hardly count. Pass "
+        "sample_weight (--weight) in the unit of the fit."
+    )
+
+
+def _with_times(part: Part, calibration: CalibrationSet) -> Part:
+    """Rows that come without times count as the latest."""
+    if part.times is not None or (known := calibration.times()) is None:
+        return part
+    latest = _range_of(known)[1]
+    return replace(part, times=part.numbers.map(np.full_like, latest, float, like=np.empty(0)))
+
+
+def checked_update(
+    tables: Tables, calibration: CalibrationSet, bookkeeping: RowBookkeeping, regression: bool
+) -> Tables:
+    """Refuse rows that the model has already, or that would harm it.
+
+    The result has the rows' hash in its bookkeeping, and times if the model's rows have them.
+    """
+    part, kind = tables.whole, tables.bookkeeping.time_kind
+    if kind and bookkeeping.time_kind and kind != bookkeeping.time_kind:
+        raise ValueError(
+            f"The model's times are {bookkeeping.time_kind}s, and the new rows' are {kind}s."
+        )
+    beside = [rows for rows in (part.y, part.groups, part.ids, part.times) if rows is not None]
+    if (hashed := unordered_hash(part.X, *beside)) == bookkeeping.last_update:
+        raise ValueError(
+            "The model's last update added these very rows, so they would count twice. If they "
+            "are new rows with the same values, give them row_ids (--id) of their own."
+        )
+    counting = weighted_like(part, bookkeeping)
+    if counting.ids is not None and (known := calibration.known_id(counting.ids)) is not None:
+        raise ValueError(
+            f"The model already has a row with the id {str(known)!r}, which would count twice. "
+            "Leave out the rows that it has, or give each row an id of its own."
+        )
+    check_weights(counting, calibration, bookkeeping, were_given=part.weights is not None)
+    if regression:
+        check_targets(counting, calibration.column("target"))
+    return replace(
+        tables,
+        whole=_with_times(part, calibration),
+        bookkeeping=replace(tables.bookkeeping, last_update=hashed),
+    )
 
 
 def with_classes_of(model: Model, y: Rows) -> Model:
@@ -73,6 +203,8 @@ def with_labels_of(model: Model, P: Rows) -> Model:
 
 # In time order each update is a period of its own, unless the last one has fewer rows than this.
 _FEWEST_IN_A_PERIOD = 200
+# The fewest rows that a comparison of refits is kept with.
+_FEWEST_COMPARED_ROWS = 100
 # Statistics are summed anew where taking the dropped rows' away would cost more than two digits.
 _MOST_CANCELLED = 100.0
 
@@ -141,19 +273,38 @@ def _renumbered(part: Part, bookkeeping: RowBookkeeping) -> Part:
     return replace(part, numbers=part.numbers.map(np.add, bookkeeping.rows))
 
 
+def _has_target(block: Records, targets: np.ndarray) -> np.ndarray:
+    return np.isin(targets, block.target)
+
+
+def comparison_without(comparison: RefitComparison | None, dropped: Rows) -> RefitComparison | None:
+    """Its rows have no numbers, so every row goes that has the target of a dropped one."""
+    if comparison is None:
+        return None
+    targets = np.unique(comparison.better.target)
+    gone = targets[np.any(dropped.per_block(_has_target, targets, stage="dropping rows"), axis=0)]
+    better, worse = (
+        rows[~np.isin(rows.target, gone)] for rows in (comparison.better, comparison.worse)
+    )
+    if len(gone) and len(better) < _FEWEST_COMPARED_ROWS:
+        return None
+    return replace(comparison, better=better, worse=worse)
+
+
 def _with_rows(
-    smoother: Smoother, segment: Segment, folds: int, keep_last: int | None
-) -> tuple[Smoother, list[float]]:
-    """The smoother with these rows added and the oldest dropped, and the new rows' checksums."""
+    smoother: Smoother, segment: Segment, folds: int, keep_last: int | None, store: Any
+) -> Smoother:
+    """The smoother with these rows added and the oldest dropped."""
     holdout, aggregator = smoother.holdout, smoother.aggregator
-    statistics, counts, checksums = summarise(segment.rows, aggregator, folds)
-    known = slice(len(holdout.statistics))
+    added = summarise(segment.rows, aggregator, folds)
+    statistics, counts, known = added.statistics, added.counts, slice(len(holdout.statistics))
     statistics[known] += holdout.statistics
     counts[known] += holdout.splits.counts
-    calibration, dropped, exact = smoother.calibration.appended(segment), None, True
-    if surplus := max(len(calibration) - (keep_last or len(calibration)), 0):
-        dropped, calibration = calibration.first(surplus).rows, calibration.without_first(surplus)
-        if exact := surplus < len(calibration):
+    calibration, dropped = smoother.calibration.appended(segment).latest(keep_last, store)
+    exact = True
+    if dropped is not None:
+        holdout = replace(holdout, comparison=comparison_without(holdout.comparison, dropped))
+        if exact := len(dropped) < len(calibration):
             gone = summarise(dropped, aggregator, folds)
             statistics, counts = statistics - gone.statistics, counts - gone.counts
             statistics[counts == 0] = 0.0
@@ -163,7 +314,7 @@ def _with_rows(
     smoother = replace(smoother, calibration=calibration, holdout=holdout, engine=engine)
     smoother = smoother if exact else _recounted(smoother)
     aggregator = aggregator.learn(smoother.holdout.statistics.sum(axis=0))
-    return replace(smoother.uncalibrated(), aggregator=aggregator), checksums
+    return replace(smoother.uncalibrated(), aggregator=aggregator)
 
 
 def _retuned(model: Model, recipe: Recipe) -> Model:
@@ -190,11 +341,9 @@ def update_model(
 ) -> Model:
     """Members, scaling and metric stay. Intervals are calibrated again at their first use."""
     part, bookkeeping, before = tables.whole, model.bookkeeping, model.classes
-    if bookkeeping is None:  # format 1 knows neither the next row's number nor its folds' sizes
-        bookkeeping = RowBookkeeping(
-            int(_last_row(model.smoother).number[0]) + 1, classes=model.classes
-        )
-        model = replace(model, combiner=_recounted(model.smoother))
+    assert bookkeeping is not None
+    if model.smoother.holdout.splits.counts.sum() != len(model.smoother.calibration):
+        model = replace(model, combiner=_recounted(model.smoother))  # the folds' sizes are unknown
     if bookkeeping.grouped and part.groups is None and not model.smoother.holdout.splits.ordered:
         raise ValueError("This model was fitted with groups: pass the new rows' groups too.")
     if model.needs_P and part.P is None:
@@ -207,15 +356,13 @@ def update_model(
     if model.classes is None and not isinstance(embedding.projection, LearnedMetric):
         stacked = isinstance(smoother.aggregator, ResidualMean)
         check_rows(rows, embedding, True, stacked, rescaled=True)
-    ids = kept_ids(_renumbered(part, bookkeeping), store)
-    segment = Segment(rows, ids, spread_features=kept_spread_features(new.spread_features, store))
-    smoother, checksums = _with_rows(smoother, segment, folds, keep_last)
-    bookkeeping = replace(bookkeeping, rows=bookkeeping.rows + tables.bookkeeping.rows)
-    model = replace(model, combiner=smoother, bookkeeping=bookkeeping)
-    model = (
-        _retuned(model, retuning)
-        if retuning
-        else replace(model, combiner=with_safe_precision(smoother))
+    segment = Segment(
+        rows,
+        ids=kept_ids(_renumbered(part, bookkeeping), store),
+        spread_features=kept_spread_features(new.spread_features, store),
+        times=kept_times(part, store),
     )
-    earlier = float(np.sum(model.checksums)), len(smoother.calibration)
-    return replace(model, checksums=[*model.smoother.weighting.scales, *earlier, *checksums])
+    smoother = _with_rows(smoother, segment, folds, keep_last, store)
+    if retuning:
+        return _retuned(replace(model, combiner=smoother), retuning)
+    return replace(model, combiner=with_safe_precision(smoother))

@@ -184,6 +184,8 @@ def test_a_killed_command_goes_on_with_its_seed(tmp_path):
     table.assign(y=Y).to_csv(tmp_path / "t.csv", index=False)
     command = [sys.executable, "-c", "from kfc_dask.cli.main import main; main()", "fit", "t.csv"]
     command += [
+        "--estimator",
+        "gradient",
         "--set",
         "cross_fit=3",
         "--set",

@@ -8,12 +8,21 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from conftest import flip_a_byte, free_port, noisy_labels, noisy_predictions, stamps, start_cluster
+from conftest import flip_a_byte, noisy_labels, noisy_predictions, stamps, start_cluster
 from distributed import Client
+from lightgbm import LGBMRegressor
+from sklearn.linear_model import LinearRegression
 
 import kfc_dask
-from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor, open_predictions
-from kfc_dask.io.store.fingerprints import input_hash
+from kfc_dask import (
+    CombinedClassifier,
+    GradientCOBRA,
+    KernelSmoother,
+    MixCOBRARegressor,
+    open_predictions,
+)
+from kfc_dask.estimators.streaming import identity_of
+from kfc_dask.io.store.fingerprints import input_hash, model_identity, same_model
 
 P, y = noisy_predictions(300)
 Q = noisy_predictions(200, seed=1)[0]
@@ -126,6 +135,57 @@ def test_another_job_is_refused(change, message, tmp_path):
     assert stamps(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    "model",
+    [KernelSmoother(bandwidth_list=[2]), GradientCOBRA([LinearRegression()], bandwidth_list=[2])],
+)
+def test_scalers_and_members_are_part_of_the_model(model, tmp_path):
+    """In another unit, X gives the same calibration points. One column is huge beside it."""
+    X = P * [1e9, 1e-4, 1, 1] if isinstance(model, KernelSmoother) else P
+    model.set_params(random_state=0).fit(X * [1, 100, 1, 1], y).predict_to_zarr(X, tmp_path)
+    with pytest.raises(ValueError, match="another model"):
+        model.fit(X, y).predict_to_zarr(X, tmp_path, resume=True)
+
+
+def test_a_model_stays_the_same_through_use_a_save_and_a_repeated_fit(friedman, client, tmp_path):
+    X, target = friedman
+
+    def fit(X, threads, **options):
+        members = [
+            "ridge",
+            "k_neighbors_regressor",
+            ("random_forest_regressor", {"n_estimators": 2}),
+            LGBMRegressor(n_estimators=3, verbose=-1, n_jobs=threads),
+        ]
+        model = MixCOBRARegressor(members, alpha_list=[1, 2], beta_list=[1], **options)
+        return model.set_params(aggregator="residual_mean", random_state=0).fit(X, target)
+
+    recorded = identity_of(model := fit(X, 1))
+    model.predict_quantiles(X[:9], [0.5])
+    model.save(tmp_path)
+    again = fit(da.from_array(X, 90), 2, calibration_chunk=70, n_jobs=2)
+    assert all(same_model(recorded, identity_of(each)) for each in (kfc_dask.load(tmp_path), again))
+
+
+def test_each_kind_of_stored_value_counts():
+    def state(scale=0.5, text="a", count=1, trees="x\nend of trees\n[num_threads: 1]"):
+        return {"scale": scale, "names": np.array([text] * 99, object), "n": count, "trees": trees}
+
+    changes = [{"scale": 0.5001}, {"text": "b"}, {"count": 2}, {"trees": "y\nend of trees\n"}]
+    harmless = state(0.5 + 1e-14, trees="x\nend of trees\n[num_threads: 8]")
+    recorded = model_identity(state())
+    assert not any(same_model(recorded, model_identity(state(**each))) for each in changes)
+    assert same_model(recorded, model_identity(harmless))
+
+
+def test_one_changed_number_among_many_is_another_model():
+    points, targets = noisy_predictions(50_000)
+    model = GradientCOBRA(bandwidth_list=[1], random_state=0)
+    recorded = identity_of(model.fit(points, targets, as_predictions=True))
+    points[31_000, 2] += 1e-3
+    assert not same_model(recorded, identity_of(model.fit(points, targets, as_predictions=True)))
+
+
 def test_pred_x_is_part_of_the_input(tmp_path):
     model = MixCOBRARegressor(alpha_list=[1], beta_list=[1]).fit(P, y, pred_features=P)
     model.predict_to_zarr(Q, tmp_path, pred_X=Q)
@@ -153,27 +213,6 @@ def test_labels_open_in_zarr_dask_and_xarray(names, tmp_path):
     assert stored[:].tolist() == da.from_zarr(str(tmp_path)).compute().tolist() == expected
     labelled = xr.DataArray(open_predictions(tmp_path), dims=stored.metadata.dimension_names)
     assert labelled.isel(row=slice(None)).values.tolist() == expected
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "testing")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    try:
-        s3fs.S3FileSystem.clear_instance_cache()  # they remember the last server's port
-        s3 = s3fs.S3FileSystem(use_listings_cache=False)
-        s3.mkdirs("bucket", exist_ok=True)
-        yield s3
-    finally:
-        server.stop()
 
 
 @pytest.mark.slow

@@ -1,13 +1,16 @@
 """Saved models."""
 
 import json
+import ntpath
 import pickle
 import shutil
 from pathlib import Path
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
+import zarr
 from conftest import flip_a_byte, noisy_labels, snapshot
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor
@@ -17,6 +20,8 @@ from sklearn.preprocessing import FunctionTransformer
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, DamagedError, GradientCOBRA, MixCOBRARegressor
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.io.store import locations, models, records, scratch
 
 FEW_TREES = {"random_forest_regressor": {"n_estimators": 3}}
@@ -132,8 +137,8 @@ def test_other_versions(saved):
     file.write_text(json.dumps(manifest | {"versions": {"scikit-learn": "1.3.2"}}))
     with pytest.warns(UserWarning, match=f"1.3.2 .* {running}"):
         kfc_dask.load(saved[0])
-    file.write_text(json.dumps(manifest | {"format": 3}))
-    with pytest.raises(ValueError, match="has format 3"):
+    file.write_text(json.dumps(manifest | {"format": 4}))
+    with pytest.raises(ValueError, match="has format 4"):
         kfc_dask.load(saved[0])
 
 
@@ -165,3 +170,104 @@ def test_a_folder_that_is_not_ours(saved, tmp_path):
     with pytest.raises(FileExistsError, match="not a saved model"):
         kfc_dask.load(saved[0]).save(tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_what_we_own_is_plain_data_and_long_values_are_files(saved, tmp_path):
+    keys = np.array([f"shop {i} \u00fc\x00" for i in range(5000)] + [None], object)
+    table = Records(
+        np.arange(9, dtype=np.uint64)[:, None] + 2**63, number=np.arange(9, dtype=">i8")
+    )
+    values = {
+        "text": "tree\n" * 9000,
+        "bytes": [bytes(range(256)) * 40, b""],
+        "keys": keys,
+        "names": keys[:-1].tolist(),
+        "dates": np.arange(99).astype("M8[D]"),
+        "by_class": {0: 1.0, (1, "a"): np.float32(2)},
+        "big-endian": np.arange(99, dtype=">f8"),
+    }
+    model = kfc_dask.load(saved[0])
+    model.feature_names_in_ = values | {"tables": [from_memory(table), from_memory(table[:0])]}
+    model.save(tmp_path / "new")
+    found = kfc_dask.load(tmp_path / "new").feature_names_in_
+    whole, empty = found.pop("tables")
+    np.testing.assert_equal(found, values)
+    np.testing.assert_equal(whole.gather().arrays, table.arrays)
+    assert (whole.like.points.dtype, len(empty)) == (np.uint64, 0)
+    assert not list(tmp_path.rglob("*.skops"))
+    assert "shop" not in (tmp_path / "new/model.json").read_text()
+    flip_a_byte(file := next(tmp_path.glob("new/*/bytes-0.zst")))
+    with pytest.raises(DamagedError, match=file.name):
+        kfc_dask.load(tmp_path / "new")
+
+
+def test_big_endian_input_and_the_users_zarr_settings(predictions, tmp_path):
+    P, y, Q = predictions
+    ids = np.arange(1000, 1300).astype(">i8")
+    with zarr.config.set({"default_zarr_format": 2}):
+        model = GradientCOBRA(bandwidth_list=[2], store=tmp_path / "store")
+        model.fit(P.astype(">f8"), y.astype(">f8"), row_ids=ids, as_predictions=True)
+        model.save(tmp_path / "model")
+        loaded = kfc_dask.load(tmp_path / "model")
+        stored = loaded.predict_to_zarr(pd.DataFrame(Q).to_numpy(">f8"), tmp_path / "out")
+    np.testing.assert_array_equal(loaded.row_ids_, ids)
+    np.testing.assert_array_equal(loaded.y_l_, y)
+    np.testing.assert_allclose(stored[:], model.predict(Q), rtol=1e-12)
+
+
+def test_paths_have_slashes_on_windows(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(locations, "os", type("os", (), {"path": ntpath, "sep": "\\", "fspath": str}))
+        where = locations.Location.of("C:\\models\\first")
+    assert (where.url, where.name, where.parent.name) == ("C:/models/first", "first", "models")
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_empty(saved, monkeypatch):
+    def deny(path, **_):
+        raise PermissionError(13, "Permission denied", path)
+
+    where = locations.Location.of(saved[0])
+    for function, look in [("stat", (where / "model.json").is_file), ("scandir", where.files)]:
+        with monkeypatch.context() as patch, pytest.raises(PermissionError):
+            patch.setattr(locations.os, function, deny)
+            look()
+
+
+def rewrite(folder, change):
+    """Change a model's contents, and give them a checksum that fits."""
+    manifest = json.loads((folder / "model.json").read_text())
+    change(manifest["contents"])
+    manifest["checksum"] = models._checksum(manifest["contents"])
+    (folder / "model.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda contents: contents.update(folder=f"../other/{contents['folder']}"),
+        lambda contents: contents["files"].update({"../../other/model.json": ""}),
+        lambda contents: (piece := contents["tables"][0][0]).update(
+            where=f"../other/{piece['where']}"
+        ),
+        lambda contents: contents["tables"][0][0]["dtypes"].update({"../../../other": "<f8"}),
+        lambda contents: contents.update(model={"zarr": "0.zarr/../../../other"}),
+    ],
+)
+def test_a_model_names_no_path_outside_its_folder(change, saved):
+    model, other = kfc_dask.load(saved[0]), shutil.copytree(saved[0], saved[0].with_name("other"))
+    before = snapshot(other)
+    rewrite(saved[0], change)
+    with pytest.raises(ValueError, match=r"outside|not a number"):
+        kfc_dask.load(saved[0])
+    model.fit(*noisy_labels(50), as_predictions=True).save(saved[0])
+    assert snapshot(other) == before
+
+
+def test_nor_does_it_follow_a_link_to_a_folder_outside(saved):
+    parts = next(saved[0].glob("parts-*"))
+    parts.symlink_to(outside := shutil.move(parts, saved[0].with_name("outside")))
+    before = snapshot(outside)
+    with pytest.raises(DamagedError, match="leads outside"):
+        kfc_dask.load(saved[0])
+    GradientCOBRA().fit(*noisy_labels(50), as_predictions=True).save(saved[0])
+    assert snapshot(outside) == before

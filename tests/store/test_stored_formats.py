@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from conftest import stamps
 from fixtures import recording
 
 import kfc_dask
+from kfc_dask.cli.upgrade import upgrade
+from kfc_dask.estimators.streaming import identity_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.filterwarnings(
@@ -19,8 +22,8 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-def each(pattern):
-    paths = sorted(FIXTURES.glob(f"format-*/{pattern}"))
+def each(pattern, formats="format-*"):
+    paths = sorted(FIXTURES.glob(f"{formats}/{pattern}"))
     assert paths
     names = [f"{path.relative_to(FIXTURES).parts[0]}-{path.name.split('.')[0]}" for path in paths]
     return pytest.mark.parametrize("path", paths, ids=names)
@@ -30,7 +33,27 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def assert_keeps_its_promise(model, case):
+    """A stored tree answers by today's walk, so the exact sum is its measure."""
+    X = np.array(case["X"])
+    exact = model.predict(X, bandwidth=model.bandwidth_ * (1 + 1e-12))
+    errors = np.abs(model.predict(X) - exact) / np.sqrt(model.optimization_outputs_["score"])
+    assert np.sqrt(np.mean(errors**2)) <= model.approx_tol
+    assert errors.max() <= 10 * model.approx_tol
+    if "answers" in case:
+        assert exact.tolist() == pytest.approx(case["answers"]["predict"], abs=case["tolerance"])
+        return
+    assert not recording.differences(recording.attributes(model, X), case["attributes"])
+    # Support and shares through a tree are within 5%; the neighbours are the same rows.
+    results = recording.answers(model, X, case["methods"])
+    assert not recording.differences(results, case["results"], 0.05)
+    assert results["neighbors"] == case["results"]["neighbors"]
+
+
 def assert_as_recorded(model, case):
+    if getattr(model, "algorithm_", None) == "tree":
+        assert_keeps_its_promise(model, case)
+        return
     # The oldest cases hold whole answers, and no attributes.
     for method, expected in case.get("answers", {}).items():
         found = getattr(model, method)(case["X"]).ravel().tolist()
@@ -43,24 +66,7 @@ def assert_as_recorded(model, case):
         assert not recording.differences(results, case["results"], case["tolerance"])
 
 
-@each("*.json")
-def test_stored_models_of_every_format_still_answer(path):
-    before = stamps(path.with_suffix(""))
-    assert_as_recorded(kfc_dask.load(path.with_suffix("")), read(path))
-    assert stamps(path.with_suffix("")) == before
-
-
-@each("*.json")
-def test_stored_models_answer_alike_when_saved_again(path, tmp_path):
-    old = shutil.copytree(path.with_suffix(""), tmp_path / "old")
-    kfc_dask.load(old).save(tmp_path / "new")
-    shutil.rmtree(old)
-    assert_as_recorded(kfc_dask.load(tmp_path / "new"), read(path))
-
-
-@each("*.json")
-def test_stored_models_have_reasons_and_quantiles_or_sets(path):
-    model, case = kfc_dask.load(path.with_suffix("")), read(path)
+def assert_has_reasons_and_quantiles_or_sets(model, case):
     if not model.smooths():
         assert not hasattr(model, "explain")
         return
@@ -77,6 +83,20 @@ def test_stored_models_have_reasons_and_quantiles_or_sets(path):
         assert np.mean((low < guess) & (guess < high)) > 0.8
 
 
+@each("*.json")
+def test_stored_models_answer_as_they_did_and_when_saved_again(path, tmp_path):
+    old = shutil.copytree(path.with_suffix(""), tmp_path / "old")
+    before, model = stamps(old), kfc_dask.load(old)
+    model.save(tmp_path / "new")
+    assert_as_recorded(model, read(path))
+    assert_has_reasons_and_quantiles_or_sets(model, read(path))
+    assert stamps(old) == before
+    shutil.rmtree(old)
+    again = kfc_dask.load(tmp_path / "new")
+    assert_as_recorded(again, read(path))
+    assert identity_of(again) == identity_of(model)
+
+
 @each("tree-blocks.json")
 def test_a_stored_model_can_be_saved_over_itself(path, tmp_path):
     folder = shutil.copytree(path.with_suffix(""), tmp_path / "model")
@@ -84,10 +104,31 @@ def test_a_stored_model_can_be_saved_over_itself(path, tmp_path):
     assert_as_recorded(kfc_dask.load(folder), read(path))
 
 
+def test_rows_that_format_2_only_hid_leave_with_the_next_save(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-2/updated", tmp_path / "model")
+    (model := kfc_dask.load(folder)).save(folder)
+    stored = [zarr.open_array(path)[:] for path in folder.rglob("target")]
+    assert sum(map(len, stored)) == len(np.asarray(model.y_l_)) == 50
+
+
 @each("pickles/*.pickle.gz")
-def test_pickles_still_answer(path):
-    model = pickle.loads(gzip.decompress(path.read_bytes()))
-    assert_as_recorded(model, read(path.parents[1] / path.name.replace(".pickle.gz", ".json")))
+def test_old_pickles_are_upgraded(path, tmp_path):
+    with pytest.raises((ModuleNotFoundError, AttributeError)):
+        pickle.loads(gzip.decompress(path.read_bytes()))
+    upgrade(str(path), str(tmp_path / "new"))
+    case = read(path.parents[1] / path.name.replace(".pickle.gz", ".json"))
+    assert_as_recorded(kfc_dask.load(tmp_path / "new"), case)
+
+
+def test_the_upgrade_command(run, tmp_path):
+    old, case = FIXTURES / "format-1/kfc-mean", read(FIXTURES / "format-1/kfc-mean.json")
+    assert run("upgrade", old, tmp_path / "new")["format"] == 3
+    assert "choose a new path" in run("upgrade", old, tmp_path / "new", fails=True)
+    run("upgrade", old.parent / "pickles/kfc-mean.pickle.gz", tmp_path / "new.pkl")
+    assert_as_recorded(pickle.loads((tmp_path / "new.pkl").read_bytes()), case)
+    run("upgrade", tmp_path / "new.pkl", tmp_path / "again")
+    assert_as_recorded(kfc_dask.load(tmp_path / "again"), case)
+    assert "not a pickle" in run("upgrade", old.with_suffix(".json"), tmp_path / "x", fails=True)
 
 
 def origin(path):
@@ -111,7 +152,7 @@ def test_stored_outputs_open_only_if_finished(path):
             kfc_dask.open_predictions(path.with_suffix(".zarr"))
 
 
-@each("outputs/*.json")
+@each("outputs/*.json", "format-2")
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_stored_outputs_resume_and_keep_their_finished_chunks(path, saved_again, tmp_path):
     output, (model, X) = shutil.copytree(path.with_suffix(".zarr"), tmp_path / "out"), origin(path)
@@ -124,13 +165,21 @@ def test_stored_outputs_resume_and_keep_their_finished_chunks(path, saved_again,
     assert finished.items() <= stamps(output / "c").items()
 
 
-@each("outputs/unfinished.json")
+@each("outputs/unfinished.json", "format-2")
 def test_stored_outputs_refuse_another_model_or_input(path, tmp_path):
     output, (model, X) = shutil.copytree(path.with_suffix(".zarr"), tmp_path / "out"), origin(path)
     other, method = kfc_dask.load(path.parents[1] / "gradient-fixed"), read(path)["method"]
-    # Format 2 knows each chunk's input, and refuses only another number of rows.
-    changed = X[::-1] if path.parents[1].name == "format-1" else X[1:]
     with pytest.raises(ValueError, match="another input"):
-        model.predict_to_zarr(changed, output, method, resume=True)
-    with pytest.raises(ValueError, match="another model"):
-        other.predict_to_zarr(X, output, method, resume=True)
+        model.predict_to_zarr(X[1:], output, method, resume=True)
+    for changed in (other, model.update(X, np.ones(len(X)))):
+        with pytest.raises(ValueError, match="another model"):
+            changed.predict_to_zarr(X, output, method, resume=True)
+
+
+@each("outputs/unfinished.json", "format-1")
+def test_an_output_without_receipts_is_overwritten_and_not_resumed(path, tmp_path):
+    output, (model, X) = shutil.copytree(path.with_suffix(".zarr"), tmp_path / "out"), origin(path)
+    with pytest.raises(ValueError, match=r"early release.*Overwrite it"):
+        model.predict_to_zarr(X, output, read(path)["method"], resume=True)
+    model.predict_to_zarr(X, output, read(path)["method"], overwrite=True)
+    assert_holds(output, read(path))

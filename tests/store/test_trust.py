@@ -1,7 +1,10 @@
 """scikit-learn's and LightGBM's models load without ``trusted=``, and little else does."""
 
+import io
+import json
 import os
 from functools import partial
+from zipfile import ZipFile
 
 import joblib
 import lightgbm
@@ -21,10 +24,11 @@ from sklearn import (
 )
 from sklearn.gaussian_process import kernels
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import get_scorer
 from sklearn.pipeline import make_pipeline, make_union
 
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.io.store.foreign import dump_objects, load_objects
+from kfc_dask.io.store.foreign import _with_schema, dump_objects, load_objects
 from kfc_dask.pool.members import apply_estimator
 from kfc_dask.pool.specs import known_estimators, resolve_estimators
 from kfc_dask.pool.training import fit_pool
@@ -217,3 +221,75 @@ def test_other_functions_need_trust(function):
     data = dump_objects([preprocessing.FunctionTransformer(function)])
     with pytest.raises(ValueError, match="trusted="):
         load_objects(data, [], False)
+
+
+CALLS = []
+
+
+def marker(*arguments):
+    """Harmless, and shows whether loading has called it."""
+    CALLS.append(arguments)
+    return {}
+
+
+def as_node(thing):
+    with ZipFile(io.BytesIO(dump_objects([thing]))) as archive:
+        return json.loads(archive.read("schema.json"))["content"][0]
+
+
+def as_key_type(thing):
+    return lambda node: node["key_types"].update(content=[as_node(thing)])
+
+
+def as_class(node):
+    node.update(__module__=marker.__module__, __class__="marker")
+
+
+def under_the_identity_of_a_key_type(node):
+    (first, second) = node["content"]
+    first["__id__"] = second["key_types"]["content"][0]["__id__"]
+
+
+@pytest.mark.parametrize(
+    ("thing", "change"),
+    [
+        ({"key": 1}, as_key_type(marker)),
+        ({"key": 1}, as_key_type(partial(marker, 1))),
+        ({"key": 1}, as_key_type(get_scorer("r2"))),
+        ([marker, {"key": 1}], under_the_identity_of_a_key_type),
+        ([np.ones(1)], as_class),
+        (np.ones(1), as_class),
+        ({"key": 1}, as_class),
+        (partial(marker), lambda node: node["content"].update(func=as_node(get_scorer("r2")))),
+        (
+            get_scorer("r2"),
+            lambda node: node["content"]["content"].update(_response_method=as_node("fit")),
+        ),
+    ],
+)
+def test_loading_calls_nothing_that_the_file_names_even_if_it_is_trusted(thing, change):
+    data = dump_objects([thing])
+    with ZipFile(io.BytesIO(data)) as archive:
+        schema = json.loads(archive.read("schema.json"))
+    change(schema["content"][0])
+    for trusted in ([], [marker]):
+        with pytest.raises(ValueError, match=r"could run code|trusted="):
+            load_objects(_with_schema(data, schema), trusted, False)
+    assert not CALLS
+
+
+def test_a_known_name_is_known_only_in_its_own_role():
+    data = dump_objects([np.ones(1)])
+    with ZipFile(io.BytesIO(data)) as archive:
+        schema = json.loads(archive.read("schema.json"))
+    schema["content"][0].update(__module__="sklearn.utils.validation", __class__="check_array")
+    with pytest.raises(ValueError, match=r"check_array.*trusted="):
+        load_objects(_with_schema(data, schema), [], False)
+
+
+def test_a_partial_of_the_users_function_opens_with_trust_in_that_function():
+    data = dump_objects([partial(marker, 1)])
+    with pytest.raises(ValueError, match=r"\['test_trust.marker'\]"):
+        load_objects(data, [], False)
+    assert load_objects(data, [marker], False)[0].args == (1,)
+    assert not CALLS

@@ -1,22 +1,31 @@
 """New rows for a fitted model: the same as one fit, and stored beside the old ones."""
 
+import copy
 import pickle
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import dask.array as da
 import numpy as np
 import oracle
 import pandas as pd
 import pytest
+import zarr
 from conftest import flip_a_byte, noisy_labels, noisy_predictions, stamps
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kfc_dask
 from kfc_dask import AutoCOBRAClassifier, CombinedClassifier, GradientCOBRA, MixCOBRARegressor
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.io.store import records
+from kfc_dask.smoother import calibration
 
 READY = {"as_predictions": True}
 SIZES = st.lists(st.integers(1, 80), min_size=1, max_size=3)
@@ -176,6 +185,10 @@ def test_ids_follow_their_rows(predictions, tmp_path):
         (lambda X, y: {"y": y[1:]}, "inconsistent numbers"),
         (lambda X, y: {"sample_weight": [1]}, "sample_weight has 1 values"),
         (lambda X, y: {"row_ids": [1]}, "row_ids has 1 values"),
+        (lambda X, y: {"y": np.r_[y[:3], 999_999_999, y[4:]]}, "new row 3, 1e.09, lies"),
+        (lambda X, y: {"y": y * 1000}, "fit the model anew"),
+        (lambda X, y: {"sample_weight": y * 1000}, "in the unit of the fit"),
+        (lambda X, y: {"sample_weight": y / 1000}, "in the unit of the fit"),
         (lambda X, y: {"keep_last": 0}, "keep_last"),
         (lambda X, y: {"keep_last": 1, "retune": True}, "Too few rows to tune"),
     ],
@@ -190,29 +203,145 @@ def test_a_failed_update_changes_nothing(change, message, predictions):
     assert all(value is before[name] for name, value in vars(model).items())
 
 
+def test_weights_that_would_not_count_are_refused(predictions):
+    P, y, _ = predictions
+    weights = np.r_[10, np.linspace(5e3, 15e3, 199)]
+    model = GradientCOBRA(bandwidth_list=[2]).fit(P[:200], y[:200], sample_weight=weights, **READY)
+    with pytest.raises(ValueError, match="Without sample_weight the new rows weigh 1 "):
+        model.update(P[200:], y[200:])
+    model.update(P[200:201], y[200:201], sample_weight=[12])  # as light as one that it has
+    assert len(model.update(P[201:], y[201:], sample_weight=np.full(99, 4e3)).y_l_) == 300
+
+
+def test_rows_that_the_model_has_are_refused(predictions, tmp_path):
+    P, y, _ = predictions
+    model = GradientCOBRA(bandwidth_list=[2]).fit(P[:200], y[:200], row_ids=range(200), **READY)
+    model.update(P[200:250], y[200:250]).save(tmp_path)
+    model, again = kfc_dask.load(tmp_path), slice(249, 199, -1)
+    for X in (P[again], da.from_array(P[again], 7)):
+        with pytest.raises(ValueError, match="these very rows"):
+            model.update(X, y[again], retune=True)
+    for ids in ([900, 17], ["new", "17"]):
+        with pytest.raises(ValueError, match="has a row with the id '17'"):
+            model.update(P[250:252], y[250:252], row_ids=ids)
+    # Equal values under other ids, rows without an id, and the id of a row that was dropped.
+    for ids in (["a", ""], ["b", ""], [17, 18]):
+        model.update(P[250:252], y[250:252], row_ids=ids, keep_last=200)
+    assert np.asarray(model.row_ids_)[-6:].tolist() == ["a", "", "b", "", "17", "18"]
+
+
+def test_a_save_never_undoes_an_update(predictions, tmp_path):
+    P, y, _ = predictions
+    fitted = GradientCOBRA(bandwidth_list=[2]).fit(P[:100], y[:100], **READY)
+    fitted.save(tmp_path / "model")
+    (tmp_path / "link").symlink_to("model")
+    first, second = kfc_dask.load(tmp_path / "model"), kfc_dask.load(tmp_path / "link")
+    for start in (100, 150):
+        first.update(P[start : start + 50], y[start : start + 50]).save(tmp_path / "model")
+    for late in (fitted, copy.deepcopy(second), second):
+        with pytest.raises(FileExistsError, match="Load it again and repeat your update"):
+            late.update(P[200:], y[200:]).save(tmp_path / "model")
+    assert len(kfc_dask.load(tmp_path / "model").y_l_) == 200
+    second.save(tmp_path / "elsewhere")
+    second.fit(P, y, **READY).save(tmp_path / "model")  # a new fit replaces any model
+    with pytest.raises(FileExistsError, match="has changed"):
+        first.save(tmp_path / "model")
+
+
+def test_threads_that_update_one_model_take_turns(predictions, monkeypatch):
+    P, y, _ = predictions
+    model = GradientCOBRA(bandwidth_list=[2]).fit(P[:100], y[:100], **READY)
+    updated_model, both_inside = GradientCOBRA.updated_model, threading.Barrier(2)
+
+    def wait_for_the_other(*arguments):
+        with suppress(threading.BrokenBarrierError):
+            both_inside.wait(0.2)
+        return updated_model(*arguments)
+
+    monkeypatch.setattr(GradientCOBRA, "updated_model", wait_for_the_other)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(model.update, [P[100:200], P[200:]], [y[100:200], y[200:]]))
+    assert sorted(model.y_l_) == sorted(y)
+
+
+@pytest.mark.filterwarnings("ignore:The new rows are all older")
+@given(st.integers(0, 99), SIZES, st.integers(1, 200), st.integers(1, 300), st.integers(3, 90))
+def test_the_latest_rows_go_by_time_and_then_by_arrival(seed, sizes, count, days, chunk):
+    times = np.random.default_rng(seed).integers(days, size=sum(sizes)) - 9.0
+    rows = from_memory(Records(times[:, None], number=np.arange(len(times)))).recut(chunk)
+    parts = [rows.window(*span) for span in pairwise(np.cumsum([0, *sizes]).tolist())]
+    whole = calibration.CalibrationSet(tuple(calibration.Segment(p, times=p) for p in parts))
+    with patch.object(calibration, "_CANDIDATES_A_BLOCK", 2):
+        left, dropped = whole.latest(count)
+    order = np.argsort(times, kind="stable")
+    assert left.rows.gather().number.tolist() == sorted(order[-count:])
+    assert (dropped.gather().number.tolist() if dropped else []) == sorted(order[:-count])
+
+
+@pytest.mark.parametrize("dates", [False, True])
+def test_late_rows_do_not_push_out_newer_ones(dates, predictions, tmp_path):
+    P, y, Q = predictions
+    days = np.arange(300) // 5
+    days = pd.Series(pd.to_datetime(days, unit="D", utc=True)).to_numpy() if dates else days
+    model = GradientCOBRA(bandwidth_list=[2], split="ordered")
+    model.fit(P[150:], y[150:], groups=days[150:], **READY).save(tmp_path)
+    model, late = kfc_dask.load(tmp_path), np.random.default_rng(0).permutation(np.arange(50, 150))
+    model.update(da.from_array(P[late], 30), y[late], groups=days[late], keep_last=200)
+    oracle.assert_close(model.predict(Q), expected_mean(model, P[100:], y[100:], Q), y)
+    with pytest.warns(UserWarning, match="all older than the latest 150"):
+        model.update(P[:50], y[:50], groups=days[:50], keep_last=150)
+    with pytest.raises(ValueError, match="The model's times are"):
+        model.update(P[:1], y[:1], groups=[7] if dates else pd.to_datetime(["2020-01-01"]))
+    model.update(P[:1], y[:1], keep_last=150)  # a row without a time counts as the latest
+    assert np.asarray(model.y_l_).tolist() == [*y[151:], y[0]]
+
+
+def values_on_disk(folder, name):
+    return np.concatenate([zarr.open_array(path)[:] for path in folder.rglob(name)])
+
+
 def table_files(folder):
     return {path: stamp for path, stamp in stamps(folder).items() if "table-" in str(path)}
 
 
 @pytest.mark.parametrize("loaded_bytes", [100, 10**8], ids=["stored", "held"])
 @pytest.mark.parametrize("reloaded", [False, True])
-def test_a_save_writes_only_the_new_rows(
+def test_a_save_writes_only_the_chunks_that_change_and_keeps_no_dropped_row(
     loaded_bytes, reloaded, predictions, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(records, "LOADED_BYTES", loaded_bytes)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 25 * 56)  # 25 rows
     P, y, Q = predictions
-    model = GradientCOBRA(bandwidth_list=[2.0]).fit(P[:100], y[:100], **READY)
+    ids = np.array([f"patient {i}" for i in range(300)])
+    model = GradientCOBRA(bandwidth_list=[2.0]).fit(P[:100], y[:100], row_ids=ids[:100], **READY)
     model.save(tmp_path)
-    for start in (100, 150):
+    first = sorted(tmp_path.glob("parts-*/table-0.zarr/target/c/*"))
+    for stop, unchanged in [(150, 4), (200, 2), (250, 0)]:
         before, model = table_files(tmp_path), kfc_dask.load(tmp_path) if reloaded else model
-        model.update(P[start : start + 50], y[start : start + 50], keep_last=180).save(tmp_path)
-        assert before.items() < table_files(tmp_path).items()
+        new, left = slice(stop - 50, stop), slice(max(stop - 170, 0), stop)
+        model.update(P[new], y[new], row_ids=ids[new], keep_last=170).save(tmp_path)
+        after = table_files(tmp_path)
+        assert sum(after.get(chunk, 0) == before.get(chunk) for chunk in first) == unchanged
+        assert stop > 150 or before.items() < after.items()
+        assert set(values_on_disk(tmp_path, "target")) & set(y) == set(y[left])
+        assert set(values_on_disk(tmp_path, "label")) - {""} == set(ids[left])
     for each in (model, pickle.loads(pickle.dumps(model)), kfc_dask.load(tmp_path)):
-        oracle.assert_close(each.predict(Q), expected_mean(model, P[20:200], y[20:200], Q), y)
-    assert len(list(tmp_path.glob("parts-*/table-*"))) == 3
-    model.update(P[200:], y[200:], keep_last=100).save(tmp_path)
-    model.save(tmp_path)  # the generation that loaded models may read goes with the next save
-    assert len(list(tmp_path.glob("parts-*/*"))) == 1
+        oracle.assert_close(each.predict(Q), expected_mean(model, P[left], y[left], Q), y)
+        assert np.asarray(each.row_ids_).tolist() == ids[left].tolist()
+
+
+def test_dropped_rows_leave_the_spread_features_and_the_comparison_of_refits(tmp_path):
+    X, y = noisy_predictions(1300)
+    model = GradientCOBRA(["ridge"], cross_fit=3, metric="diagonal", random_state=0)
+    model.fit(X[:1290], y[:1290]).save(tmp_path)
+    assert np.isin(model.model_.smoother.holdout.comparison.better.target, y[:600]).any()
+    model.update(X[1290:], y[1290:], keep_last=700).save(tmp_path)
+    smoother = kfc_dask.load(tmp_path).model_.smoother
+    for rows in (smoother.holdout.comparison.better, smoother.holdout.comparison.worse):
+        assert np.isin(rows.target, y[600:]).all()
+    points = [zarr.open_array(path)[:] for path in tmp_path.rglob("points")]
+    assert sum(np.isfinite(each[:, 0]).sum() for each in points) == 2 * 700
+    assert (np.diff(model.predict_quantiles(X[:9], [0.1, 0.9])) > 0).all()
 
 
 def test_a_save_mends_a_table_that_was_damaged(predictions, tmp_path):

@@ -1,5 +1,6 @@
 """Outputs that would harm an input, and two writers in one place."""
 
+import errno
 import subprocess
 import sys
 import threading
@@ -131,6 +132,16 @@ def test_without_locks_the_later_save_wins(tmp_path, monkeypatch):
     np.testing.assert_array_equal(kfc_dask.load(tmp_path).predict(Q), later.predict(Q))
 
 
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_a_file_system_without_locks_can_be_written(number, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(number, "no locks here")
+
+    monkeypatch.setattr(writers.fcntl, "flock", refuse)
+    fitted().save(tmp_path)
+    np.testing.assert_array_equal(kfc_dask.load(tmp_path).predict(Q), fitted().predict(Q))
+
+
 def test_saves_take_turns(tmp_path):
     both, together = [fitted(), fitted(-y)], threading.Barrier(2)
 
@@ -190,4 +201,4 @@ def test_a_few_kills_and_races_of_real_processes():
     command = [sys.executable, "-m", "benchmarks.safety", "4"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) == 4
+    assert len(done.stdout.splitlines()) == 5

@@ -1,19 +1,29 @@
 """Calibration stores and outputs."""
 
+import csv
 import pickle
+from itertools import count
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
+import xarray as xr
 import zarr
-from conftest import noisy_predictions, snapshot
+from conftest import noisy_predictions, snapshot, stamps
 from sklearn.base import clone
 
-from kfc_dask import GradientCOBRA
+from kfc_dask import GradientCOBRA, open_predictions
 from kfc_dask.arrays import execute
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.io.store import records
+from kfc_dask.io.store.datasets import write_dataset
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.writers import Writer
+from kfc_dask.io.tables.export import write_table
 
 
 @pytest.fixture
@@ -59,6 +69,104 @@ def test_an_output_is_replaced_only_on_request(model, predictions, tmp_path):
     np.testing.assert_array_equal(out[:], model.predict(Q[:5], bandwidth=9))
     assert {file.name for file in path.iterdir()} == {"zarr.json", "c", "receipts"}
     assert len(snapshot(path)) == 3
+
+
+def test_a_failed_overwrite_keeps_the_old_output_and_can_be_resumed(model, predictions, tmp_path):
+    Q = predictions[2]
+    old, bad = model.predict_to_zarr(Q[:40], tmp_path)[:], Q.copy()
+    bad[35] = np.nan
+    with pytest.raises(ValueError, match="NaN"), dask.config.set(scheduler="synchronous"):
+        model.predict_to_zarr(bad, tmp_path, "prediction_space", overwrite=True)
+    np.testing.assert_array_equal(open_predictions(tmp_path), old)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[:], old)
+    finished = {stamp for path, stamp in stamps(tmp_path).items() if path.name.startswith("c.")}
+    model.predict_to_zarr(Q, tmp_path, "prediction_space", resume=True)
+    np.testing.assert_allclose(open_predictions(tmp_path), Q)
+    assert set() < finished < set(stamps(tmp_path / "c").values())
+    assert {file.name for file in tmp_path.iterdir()} == {"zarr.json", "c", "receipts"}
+
+
+def interruptions(monkeypatch, write):
+    """Runs ``write`` until it gets through, stopping it one written file later each time."""
+    check = Writer.check
+    for allowed in count():
+        steps = count()
+
+        def stop(writer, allowed=allowed, steps=steps):
+            if next(steps) >= allowed:
+                raise KeyboardInterrupt
+            check(writer)
+
+        with monkeypatch.context() as patch, dask.config.set(scheduler="synchronous"):
+            patch.setattr(Writer, "check", stop)
+            try:
+                write()
+                return
+            except KeyboardInterrupt:
+                pass
+        yield
+
+
+def test_an_overwrite_that_stops_at_any_step_leaves_old_or_new(model, tmp_path, monkeypatch):
+    old, new = noisy_predictions(40)[0], noisy_predictions(20, seed=1)[0]
+    results, seen = [model.predict(old), new], set()
+    model.predict_to_zarr(old, tmp_path)
+    for _ in interruptions(
+        monkeypatch,
+        lambda: model.predict_to_zarr(new, tmp_path, "prediction_space", overwrite=True),
+    ):
+        found = open_predictions(tmp_path).compute()
+        np.testing.assert_allclose(found, results[found.ndim - 1])
+        seen.add(found.ndim)
+        model.predict_to_zarr(old, tmp_path, overwrite=True)
+        assert len(snapshot(tmp_path)) == 7
+    assert seen == {1, 2}
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_so_does_that_of_a_dataset(tmp_path, monkeypatch):
+    old, new = {"a": [1.0, 2.0], "b": [3.0, 4.0]}, {"b": [5.0], "c": [6.0]}
+
+    def write(columns):
+        rows = {name: from_memory(np.array(values)) for name, values in columns.items()}
+        write_dataset(rows, Location.of(tmp_path), {"method": "predict"})
+
+    def read():
+        return {name: column.values.tolist() for name, column in xr.open_zarr(tmp_path).items()}
+
+    write(old)
+    seen = []
+    for _ in interruptions(monkeypatch, lambda: write(new)):
+        seen.append([old, new].index(read()))
+        write(old)
+        assert len(snapshot(tmp_path)) == 7
+    assert set(seen) == {0, 1}
+    assert read() == new
+    assert {file.name for file in tmp_path.iterdir()} == {"zarr.json", "b", "c"}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_and_that_of_a_table(name, tmp_path):
+    rows, where = from_memory(pd.DataFrame({"a": [1, 2]})), Location.of(tmp_path / name)
+    (tmp_path / f"{name}.{'0' * 32}.partial").write_text("of a killed run")
+    write_table(rows, where)
+    before = snapshot(tmp_path)
+    with pytest.raises(KeyError):
+        write_table(rows.scheduled().map(lambda block: block[["b"]]), where)
+    assert snapshot(tmp_path) == before == {tmp_path / name: where.read_bytes()}
+
+
+def test_text_in_a_csv_file_stays_one_cell_and_starts_no_formula(tmp_path):
+    plain = ["a\r=1+1", "a\r\n=b", 'say "x"\r\n', "a\n@b", "-1.5", "+3e5", "", "a,=b"]
+    formulas = ["=1+1", "+a", "-1+1", "@a", "\t=a", "\r=a", " =a", "\n=a", "-1\n", "\uff1da"]
+    text = plain + formulas
+    frame = pd.DataFrame({"=a": text, "b\r=c": pd.Categorical(text), "c": -1.5})
+    write_table(from_memory(frame), Location.of(tmp_path / "out.csv"))
+    with open(tmp_path / "out.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["'=a", "b\r=c", "c"]
+    assert rows == [[cell, cell, "-1.5"] for cell in plain + [f"'{cell}" for cell in formulas]]
+    assert b"5\r" not in (tmp_path / "out.csv").read_bytes()
 
 
 @pytest.mark.parametrize("kind", ["folder", "file", "zarr", "ours with a guest"])

@@ -1,7 +1,8 @@
 """Models of format 1, converted as they are read.
 
 Format 1 stored each object's private attributes, and the calibration rows as one float64 matrix:
-the point, then the target, the fold, and the row's number or, in tree order, the splits.
+the point, then the target, the fold, and the row's number. A second matrix in the order
+of a tree is of no use today.
 """
 
 from dataclasses import dataclass
@@ -23,16 +24,15 @@ from kfc_dask.io.migrations import format_2, schemas, trees  # noqa: F401 (they 
 from kfc_dask.io.store.arrays import check_present, read_rows
 from kfc_dask.io.store.encoding import Decoder
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.models import SUMMARISED
+from kfc_dask.io.store.models import SUMMARISED, confined
 from kfc_dask.io.store.records import held_if_small
 from kfc_dask.model.model import Combiner, Model, Tuning
 from kfc_dask.model.rules import MetaLearner, WeightedSum
-from kfc_dask.old_modules import ESTIMATORS
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.embedding import Space
 from kfc_dask.smoother.smoother import Deferred, Smoother
-from kfc_dask.state import FORMAT_1_CLASSES, STORED_CLASSES
+from kfc_dask.state import STORED_CLASSES
 from kfc_dask.tuning.folds import Splits
 from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import HoldOut
@@ -41,6 +41,7 @@ State = dict[str, Any]
 
 
 def _records(matrix: np.ndarray, last: str) -> Records:
+    """``last`` names the last column: a row's number, or the weight of a counted pattern."""
     points, (target, fold, extra) = matrix[:, :-3], matrix[:, -3:].T
     extra = extra.astype(np.int64 if last == "number" else np.float64)
     return Records(
@@ -51,27 +52,30 @@ def _records(matrix: np.ndarray, last: str) -> Records:
 @dataclass(frozen=True)
 class MatrixReader:
     where: Location
-    last: str
 
     def read(self, start: int, stop: int) -> Records:
-        return _records(read_rows(self.where, start, stop), self.last)
+        return _records(read_rows(self.where, start, stop), "number")
 
     def __call__(self, start: int, stop: int) -> Any:
         return partial(self.read, start, stop)
 
 
-def open_table(parts: Location, index: int, layout: State) -> State:
-    where = parts / f"table-{index}.zarr"
-    check_present(where, -(-layout["shape"][0] // layout["chunk"]), has_columns=True)
-    return layout | {"where": where}
+def tables(where: Location, contents: State) -> list[State]:
+    """The matrices' layouts, once their chunks are known to be there."""
+    found = []
+    for index, layout in enumerate(contents["tables"]):
+        matrix = confined(where, f"{contents['folder']}/table-{index}.zarr")
+        check_present(matrix, range(-(-layout["shape"][0] // layout["chunk"])), has_columns=True)
+        found.append(layout | {"where": matrix})
+    return found
 
 
-def _rows(table: Any, last: str) -> Rows:
+def _rows(table: Any) -> Rows:
     if isinstance(table, np.ndarray):  # from a pickle
-        return from_memory(_records(table, last), "calibration")
+        return from_memory(_records(table, "number"), "calibration")
     layout = table if isinstance(table, dict) else vars(table)
-    (length, width), reader = layout["shape"], MatrixReader(layout["where"], last)
-    like = _records(np.empty((0, width)), last)
+    (length, width), reader = layout["shape"], MatrixReader(layout["where"])
+    like = _records(np.empty((0, width)), "number")
     rows = Rows(reader, uniform_sizes(length, 8 * layout["chunk"]), like)
     return held_if_small(rows) if layout is table else rows  # a pickle only names its store
 
@@ -81,7 +85,7 @@ def _engine(old: State) -> Engine:
         return PatternEngine(_records(old["_patterns"], "weight"))
     if not old.get("_forest"):
         return ExactEngine()
-    return trees.of_format_1(old, _rows(old["_forest_table"], "splits"))
+    return trees.of_format_1(old)
 
 
 def _smoothing_model(old: State) -> Model:
@@ -97,7 +101,7 @@ def _smoothing_model(old: State) -> Model:
     splits = Splits(np.ones(len(statistics), np.int64))  # an update counts the folds' rows
     smoother = Smoother(
         embedding,
-        CalibrationSet.of(_rows(old["_table"], "number")),
+        CalibrationSet.of(_rows(old["_table"])),
         weighting,
         old["aggregator_"],
         HoldOut(old["_seed"], statistics, old["max_validation_rows"], splits),
@@ -120,6 +124,7 @@ def _smoothing_model(old: State) -> Model:
         numeric=embedding.inputs is not None,
         needs_P=not (pool or old["as_predictions_"]),
         P_names=old.get("_prediction_names"),
+        bookkeeping=format_2.bookkeeping_of(smoother.calibration, classes),
         lazy_views=old["_lazy_input"],
         store_path=old["store_path_"],
     )
@@ -143,17 +148,37 @@ def _estimator(name: str, old: State) -> Any:
         parts["fingerprint_"] = old["_identity"]["settings"]
         if "cstep_" not in old:
             parts["model_"] = _smoothing_model(old) if "_table" in old else _rule_model(old)
-    return kind.from_state({"params": params, "parts": parts})
+    estimator = kind.from_state({"params": params, "parts": parts})
+    if "_identity" not in old:
+        return estimator
+    sums = None if "cstep_" in old else old["_identity"]["numbers"]
+    return format_2.with_former_identity(estimator, old["_identity"]["settings"], sums)
 
 
 def _unchanged(name: str, old: State) -> Any:
     return format_2.converted(name, old)
 
 
-def _coded(kind: type, old: State) -> Any:
-    component: Any = object.__new__(kind)
-    component.__setstate__(old)
-    return component
+# Kernels and distances were stored by number. Any other stands for the user's own function.
+_KERNELS = dict(enumerate(["exponential", "reverse_cosh", "cauchy", "polynomial", "step"]))
+_DISTANCES = {
+    0: "euclidean",
+    1: "sqeuclidean",
+    2: "manhattan",
+    3: "chebyshev",
+    4: "minkowski",
+    5: "cosine",
+    6: "hamming",
+    8: "consensus",
+}
+
+
+def _kernel(old: State) -> Kernel:
+    return Kernel(_KERNELS.get(old["code"], "own"), old["p"], old["function"])
+
+
+def _distance(old: State) -> Distance:
+    return Distance(_DISTANCES.get(old["code"], "own"), old["p"], old["function"])
 
 
 def _kstep(old: State) -> Any:
@@ -175,34 +200,30 @@ _UNCHANGED = [
     *("Embedding", "Space", "LabelSpace", "Conformal", "Spread", "Preprocessing", "Divergence"),
     *("Loss", "WeightedMean", "ResidualMean", "WeightedVote"),
 ]
-FORMAT_1_CLASSES.update(
-    {name: partial(_estimator, name) for names in ESTIMATORS.values() for name in names}
-    | {name: partial(_unchanged, name) for name in _UNCHANGED},
-    Kernel=partial(_coded, Kernel),
-    Distance=partial(_coded, Distance),
-    KStep=_kstep,
-    FStep=_fstep,
-    Forest=_Attributes,
-    Optimizer=_Attributes,
-)
-
-
-def _become(stand_in: Any, old: State) -> None:
-    converted = FORMAT_1_CLASSES[type(stand_in).__name__](old)
-    vars(stand_in).update(vars(converted))
-    stand_in.__class__ = type(converted)
 
 
 @cache
-def class_for(name: str) -> type:
-    """For a pickle of that release. Each object converts itself as it is unpickled."""
-    if any(name in names for names in ESTIMATORS.values()):
-        return STORED_CLASSES[name]
-    return type(name, (), {"__setstate__": _become})
+def classes() -> dict[str, format_2.Conversion]:
+    """By class name: from the attributes that format 1 stored to today's object."""
+    return {
+        **{name: partial(_estimator, name) for name in format_2.ESTIMATORS},
+        **{name: partial(_unchanged, name) for name in _UNCHANGED},
+        **dict.fromkeys(("Forest", "Optimizer", "StoredTable"), _Attributes),
+        "Kernel": _kernel,
+        "Distance": _distance,
+        "KStep": _kstep,
+        "FStep": _fstep,
+    }
+
+
+def summary_of(manifest: State) -> State:
+    """What ``kfc-dask inspect`` shows of a model of any format."""
+    contents = manifest["contents"]
+    return summary(contents) if manifest["format"] == 1 else Decoder({}, {})(contents["summary"])
 
 
 def summary(contents: State) -> State:
-    """What format 2 keeps as ``summary``, from the JSON alone."""
+    """What later formats keep as ``summary``, from the JSON alone."""
     state, decode = contents["model"]["object"]["state"], Decoder({}, {})
     found: State = {}
     if "preprocessing_" in state:

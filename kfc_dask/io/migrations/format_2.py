@@ -4,14 +4,30 @@ A class whose meaning changed registers a conversion with ``@migrates``. One tha
 name, or other names for its fields, is listed here.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.models import open_tables
+from kfc_dask.io.store.records import window_of
+from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping, Segment
 from kfc_dask.state import STORED_CLASSES
 
 State = dict[str, Any]
 Conversion = Callable[[State], Any]
+
+ESTIMATORS = {
+    *("GradientCOBRA", "MixCOBRARegressor", "CombinedClassifier", "KernelSmoother", "SuperLearner"),
+    *("AutoCOBRARegressor", "AutoCOBRAClassifier", "KFCRegressor", "KFCClassifier", "KFCProcedure"),
+    *("Mean", "LeastSquares", "MajorityVote", "StackedRegression", "StackedClassification"),
+}
+# How far the sums by which an output knew its model may differ, as a share.
+_ROUNDING = 1e-10
 
 _CLASS_NAMES = {
     "Intake": "RowBookkeeping",
@@ -28,6 +44,7 @@ _FIELD_NAMES = {
     "trait_metric": "spread_metric",
 }
 _CONVERSIONS: dict[str, Conversion] = {}
+_PREPARATIONS: defaultdict[str, list[Callable[[State], State]]] = defaultdict(list)
 
 
 def migrates(name: str) -> Callable[[Conversion], Conversion]:
@@ -35,12 +52,67 @@ def migrates(name: str) -> Callable[[Conversion], Conversion]:
     return partial(_CONVERSIONS.setdefault, name)
 
 
+def prepares(name: str) -> Callable[[Callable[[State], State]], Callable[[State], State]]:
+    """Register a change to an old class's fields, made before its conversion. It may have many."""
+
+    def register(change: Callable[[State], State]) -> Callable[[State], State]:
+        _PREPARATIONS[name].append(change)
+        return change
+
+    return register
+
+
 def converted(name: str, state: State) -> Any:
     """Today's object for one of format 2, whose parts are already converted."""
     state = {_FIELD_NAMES.get(field, field): value for field, value in state.items()}
-    if name in _CONVERSIONS:
-        return _CONVERSIONS[name](state)
-    return STORED_CLASSES[_CLASS_NAMES.get(name, name)].from_state(state)
+    for change in _PREPARATIONS[name]:
+        state = change(state)
+    parts = state["parts"] if name in ESTIMATORS else {}
+    sums = vars(parts["model_"]).pop("former_sums") if "model_" in parts else None
+    make = _CONVERSIONS.get(name) or STORED_CLASSES[_CLASS_NAMES.get(name, name)].from_state
+    made = make(dict(state))
+    if name == "Model":
+        vars(made)["former_sums"] = state["checksums"]  # until its estimator is converted
+    return (
+        with_former_identity(made, parts["fingerprint_"], sums) if "fingerprint_" in parts else made
+    )
+
+
+def with_former_identity(estimator: Any, settings: str, sums: list[float] | None) -> Any:
+    """Note what outputs of format 2 remember of this estimator, so that they can be resumed."""
+    if sums is None:  # a KFC estimator, which had its centroids' sums before its combiner's
+        centroids = np.abs(list(estimator.kstep_.centroids_.values())).sum(axis=(1, 2))
+        sums = [*centroids.tolist(), *estimator.cstep_.former_identity_["numbers"]]
+    allowances = (_ROUNDING * np.abs(sums)).tolist()
+    estimator.former_identity_ = {"settings": settings, "numbers": sums, "allowances": allowances}
+    return estimator
+
+
+def bookkeeping_of(calibration: CalibrationSet, classes: np.ndarray | None) -> RowBookkeeping:
+    """For a model of format 1, which did not count the rows that it was given."""
+    last = calibration.rows.window(len(calibration) - 1, len(calibration))
+    return RowBookkeeping(int(last.gather("reading the model").number[0]) + 1, classes=classes)
+
+
+@prepares("Model")
+def _with_bookkeeping(state: State) -> State:
+    """A model that came from format 1 was saved without any."""
+    if state["bookkeeping"] is not None or not hasattr(state["combiner"], "calibration"):
+        return state
+    return state | {"bookkeeping": bookkeeping_of(state["combiner"].calibration, state["classes"])}
+
+
+@migrates("Segment")
+def _segment(state: State) -> Segment:
+    """A segment kept the rows that it had dropped, and their count."""
+    dropped = state.pop("dropped")
+    return Segment(**state).with_tables(lambda rows: window_of(rows, dropped, len(rows)))
+
+
+def tables(where: Location, contents: State) -> list[Rows]:
+    """Each table was one whole group."""
+    whole = [[each | {"start": 0, "stop": each["length"]}] for each in contents["tables"]]
+    return open_tables(where, whole)
 
 
 def classes() -> dict[str, Conversion]:

@@ -1,7 +1,7 @@
 """Checksummed Zarr arrays, written one whole chunk a task and never read back as zeros."""
 
+import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -27,9 +27,9 @@ def create_array(
 ) -> zarr.Array:
     # An unwritten chunk reads as the fill value, which should look like no result.
     kind, fill = np.dtype(dtype).kind, None
-    if kind in "OUT":
-        dtype = str  # of any length: a fixed one would cut longer labels
-    elif kind in "fiu":
+    # Text has any length, since a fixed one would cut longer labels.
+    dtype = str if kind in "OUT" else np.dtype(dtype).newbyteorder("<")
+    if kind in "fiu":
         fill = np.nan if kind == "f" else np.iinfo(dtype).min or np.iinfo(dtype).max
     codecs = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()]
     return zarr.create_array(
@@ -39,23 +39,26 @@ def create_array(
         dtype=dtype,
         fill_value=fill,
         compressors=codecs,
+        zarr_format=3,  # whatever the user's Zarr configuration says
         **options,
     )
 
 
-def array_metadata(*layout: Any, **options: Any) -> bytes:
+def array_metadata(
+    shape: tuple[int, ...], chunks: tuple[int, ...], dtype: Any, **options: Any
+) -> dict[str, Any]:
     """The ``zarr.json`` that ``create_array`` would write."""
     files: dict[str, Any] = {}
-    create_array(files, *layout, **options)
-    return files["zarr.json"].to_bytes()
+    create_array(files, shape, chunks, dtype, **options)
+    return json.loads(files["zarr.json"].to_bytes())
 
 
-def encoded_chunk(metadata: bytes, place: tuple[int, ...], block: np.ndarray) -> bytes:
+def encoded_chunk(metadata: dict[str, Any], place: tuple[int, ...], block: np.ndarray) -> bytes:
     """The file that holds this block in the array that ``metadata`` describes."""
-    files: dict[str, Any] = {"zarr.json": Buffer.from_bytes(metadata)}
+    files: dict[str, Any] = {"zarr.json": Buffer.from_bytes(json.dumps(metadata).encode())}
     array = zarr.open_array(files, mode="r+", zarr_format=3)
     array.with_config({"write_empty_chunks": True}).set_block_selection(place, block)
-    return files[chunk_name(place)].to_bytes()
+    return files[array.metadata.encode_chunk_key(place)].to_bytes()
 
 
 def open_array(where: Location, mode: Literal["r", "r+"] = "r") -> zarr.Array:
@@ -64,23 +67,18 @@ def open_array(where: Location, mode: Literal["r", "r+"] = "r") -> zarr.Array:
     return array.with_config({"write_empty_chunks": True})
 
 
-def chunk_name(place: Sequence[int]) -> str:
-    return "/".join(["c", *map(str, place)])
+def chunk_name(place: Sequence[int], separator: str = "/") -> str:
+    return separator.join(["c", *map(str, place)])
 
 
-def present_chunks(where: Location) -> set[tuple[int, ...]]:
-    names = (name.split("/") for name in (where / "c").files())
-    return {tuple(map(int, name)) for name in names if name[-1].isdigit()}
-
-
-def intact_chunks(where: Location, places: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Those of the chunks that match their checksums."""
-    array, intact = open_array(where), []
-    for place in places:
-        with suppress(ValueError, RuntimeError):
-            array.get_block_selection(place)
-            intact.append(place)
-    return intact
+def present_chunks(where: Location, separator: str = "/") -> set[tuple[int, ...]]:
+    files = [f"c/{name}" for name in (where / "c").files()] if separator == "/" else where.names()
+    names = (name.split(separator) for name in files)
+    return {
+        tuple(map(int, place))
+        for prefix, *place in names
+        if prefix == "c" and place and all(map(str.isdigit, place))
+    }
 
 
 def write_whole(array: np.ndarray, where: Location) -> None:
@@ -118,7 +116,7 @@ def read_numbers(
     Its two codecs run directly. Zarr's own pipeline takes ten times as long, and a tree reads much.
     """
     first, last = start // chunk, -(-stop // chunk)
-    chunks = np.empty((last - first, chunk, *like.shape[1:]), like.dtype)
+    chunks = np.empty((last - first, chunk, *like.shape[1:]), like.dtype.newbyteorder("<"))
     for index, rows in enumerate(chunks, first):
         file = where / chunk_name((index, *[0] * (like.ndim - 1)))
         try:
@@ -130,8 +128,8 @@ def read_numbers(
     return chunks.reshape(-1, *like.shape[1:])[start - first * chunk : stop - first * chunk]
 
 
-def check_present(where: Location, chunks: int, has_columns: bool) -> None:
+def check_present(where: Location, chunks: range, has_columns: bool) -> None:
     present = present_chunks(where)
-    for index in range(chunks):
+    for index in chunks:
         if (place := (index, *[0] * has_columns)) not in present:
             raise DamagedError(f"The chunk {where / chunk_name(place)} is missing.")

@@ -1,12 +1,23 @@
-"""Base estimators and the user's own objects, stored by skops."""
+"""Base estimators and the user's own objects, stored by skops.
+
+skops trusts a name wherever it stands in an archive, and it calls some of what it loads: a
+dictionary's key types, and the class of an array or a container. So a name is accepted here only in
+the role that it has in a real model, and those places must hold what they claim to.
+"""
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 from zipfile import ZipFile
+
+import numpy as np
+
+# One value of an archive's `schema.json`. Its `__loader__` says how skops builds it.
+Node: TypeAlias = dict[str, Any]
 
 # What a saved model may hold without ``trusted=``, beyond the types that skops trusts itself.
 #
@@ -27,88 +38,182 @@ _FAMILIES = {
     "sklearn.multiclass": ["BaseEstimator"],
     "sklearn.neural_network._stochastic_optimizers": ["BaseOptimizer"],
 }
-_OTHERS = {
+# These are restored from their attributes, and never called: Booster(...) can open a file.
+_OBJECTS = {
     "builtins.object",
-    "collections.OrderedDict",
-    "collections.defaultdict",
-    "functools.partial",  # its function is judged like any other
-    "numpy.dtype",
-    "scipy._external.array_api_compat.numpy._aliases.asarray",
-    "scipy._lib.array_api_compat.numpy._aliases.asarray",
-    "scipy.interpolate._bsplines.BSpline",
-    "scipy.interpolate._bsplines._BSpline",
-    "sklearn.compose._column_transformer.make_column_selector",
-    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-    "sklearn.feature_selection._mutual_info.mutual_info_classif",
-    "sklearn.feature_selection._mutual_info.mutual_info_regression",
-    "sklearn.feature_selection._univariate_selection.chi2",
-    "sklearn.feature_selection._univariate_selection.f_classif",
-    "sklearn.feature_selection._univariate_selection.f_regression",
-    "sklearn.feature_selection._univariate_selection.r_regression",
-    "sklearn.model_selection._split._CVIterableWrapper",
-    "sklearn.neighbors._ball_tree.BallTree",
-    "sklearn.neighbors._kd_tree.KDTree",
-    "sklearn.tree._tree.Tree",
-    "sklearn.utils._bunch.Bunch",
-    "sklearn.utils._metadata_requests.MetadataRequest",
-    "sklearn.utils._metadata_requests.MethodMetadataRequest",
-    "sklearn.utils.validation.check_array",
-}
-# Trusted as stored objects but not as something to call: Booster(...) can open a file.
-_ONLY_AS_OBJECTS = {
     "lightgbm.basic.Booster",
     "lightgbm.dask.DaskLGBMClassifier",
     "lightgbm.dask.DaskLGBMRegressor",
     "lightgbm.sklearn.LGBMClassifier",
     "lightgbm.sklearn.LGBMRegressor",
+    "scipy.interpolate._bsplines.BSpline",
+    "scipy.interpolate._bsplines._BSpline",
+    "sklearn.compose._column_transformer.make_column_selector",
+    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    "sklearn.model_selection._split._CVIterableWrapper",
+    "sklearn.neighbors._ball_tree.BallTree",
+    "sklearn.neighbors._kd_tree.KDTree",
+    "sklearn.utils._metadata_requests.MetadataRequest",
+    "sklearn.utils._metadata_requests.MethodMetadataRequest",
     "xgboost.core.Booster",
     "xgboost.dask.DaskXGBClassifier",
     "xgboost.dask.DaskXGBRegressor",
     "xgboost.sklearn.XGBClassifier",
     "xgboost.sklearn.XGBRegressor",
 }
+_FUNCTIONS = {
+    "scipy._external.array_api_compat.numpy._aliases.asarray",
+    "scipy._lib.array_api_compat.numpy._aliases.asarray",
+    "sklearn.feature_selection._mutual_info.mutual_info_classif",
+    "sklearn.feature_selection._mutual_info.mutual_info_regression",
+    "sklearn.feature_selection._univariate_selection.chi2",
+    "sklearn.feature_selection._univariate_selection.f_classif",
+    "sklearn.feature_selection._univariate_selection.f_regression",
+    "sklearn.feature_selection._univariate_selection.r_regression",
+    "sklearn.utils.validation.check_array",
+}
+_KEY_TYPES = {f"builtins.{name}" for name in ("str", "int", "float", "bool")} | {
+    f"numpy.{kind.__name__}" for kind in np.sctypeDict.values()
+}
+_RESPONSE_METHODS = {"predict", "predict_proba", "predict_log_proba", "decision_function"}
+# The nodes that only look a name up. All others make an instance of it.
+_REFERENCES = ("FunctionNode", "TypeNode")
 
 
 def full_name(thing: Any) -> str:
     return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
 
 
+def _name(node: Node) -> str:
+    return f"{node.get('__module__')}.{node.get('__class__')}"
+
+
 @cache
-def _known() -> frozenset[str]:
+def _known() -> dict[str, set[str]]:
+    """The names that need no trust, by the loader of the nodes that may have them."""
     from sklearn.metrics import get_scorer, get_scorer_names
 
-    names = {full_name(get_scorer(name)._score_func) for name in get_scorer_names()}
+    metrics = {full_name(get_scorer(name)._score_func) for name in get_scorer_names()}
+    parts = set()
     for module, base_names in _FAMILIES.items():
         things = vars(import_module(module))
         bases = tuple(things[name] for name in base_names if name in things)
         classes = (thing for thing in things.values() if isinstance(thing, type))
-        names |= {full_name(kind) for kind in classes if issubclass(kind, bases)}
-    return frozenset(names | _OTHERS)
+        parts |= {full_name(kind) for kind in classes if issubclass(kind, bases)}
+    compiled_losses = {name for name in parts if name.startswith("sklearn._loss._loss.")}
+    return {
+        "ObjectNode": _OBJECTS | parts,
+        "FunctionNode": _FUNCTIONS | metrics,
+        "TypeNode": {"builtins.object", "builtins.dict", "collections.OrderedDict"},
+        "LossNode": compiled_losses,
+        "ConstructorFromReduceNode": compiled_losses,
+        "TreeNode": {"sklearn.tree._tree.Tree"},
+        "DTypeNode": {"numpy.dtype"},
+        "DictNode": {"sklearn.utils._bunch.Bunch"},
+        "DefaultDictNode": {"collections.defaultdict"},
+        "PartialNode": {"functools.partial"},
+    }
 
 
-def _nodes(part: Any) -> Iterator[dict[str, Any]]:
+def _nodes(part: Any) -> Iterator[Node]:
     if isinstance(part, dict):
-        yield part
+        if isinstance(part.get("__loader__"), str):
+            yield part
         part = list(part.values())
     if isinstance(part, list):
         for item in part:
             yield from _nodes(item)
 
 
-def not_known(names: set[str], data: bytes) -> set[str]:
-    """Those of these names from a skops archive that need the user's word."""
-    unknown = names - _known() if names - _OTHERS else set()
-    if not unknown & _ONLY_AS_OBJECTS:
-        return unknown
+def _outline(node: Node) -> tuple[Any, ...]:
+    """What the checks of a node's parents rely on: its kind, and a list's items."""
+    items = node["content"] if node["__loader__"] == "ListNode" else ()
+    return node["__loader__"], _name(node), [(item["__loader__"], _name(item)) for item in items]
+
+
+def _is_plain_scorer(scorer: Node) -> bool:
+    """Whether it scores by a named function, on one of an estimator's predictions."""
+    attributes = scorer["content"]["content"]
+    if "_score_func" not in attributes:
+        return True
+    methods = [node for node in _nodes(attributes["_response_method"]) if node.get("is_json")]
+    return attributes["_score_func"]["__loader__"] == "FunctionNode" and all(
+        json.loads(method["content"]) in _RESPONSE_METHODS for method in methods
+    )
+
+
+def _fault(node: Node) -> str | None:
+    """What is wrong with a node that holds something to call."""
+    if node["__loader__"] == "DictNode":
+        keys = node["key_types"]
+        is_list = (keys["__loader__"], _name(keys)) == ("ListNode", "builtins.list")
+        if not (is_list and all(_name(kind) in _KEY_TYPES for kind in keys["content"])):
+            return "a dictionary whose keys are not text or numbers"
+        if any(kind["__loader__"] != "TypeNode" for kind in keys["content"]):
+            return "a dictionary whose keys are made by a call"
+    if node["__loader__"] == "PartialNode" and (
+        node["content"]["func"]["__loader__"] not in _REFERENCES
+        or _name(node["content"]["func"]) == "builtins.map"
+    ):
+        return "a functools.partial of something else than a named function"
+    is_scorer = node["__loader__"] == "ObjectNode" and "metrics._scorer." in _name(node)
+    if is_scorer and not _is_plain_scorer(node):
+        return "a scorer that calls something else than a named function and a prediction"
+    return None
+
+
+def _refuse(fault: str) -> None:
+    raise ValueError(f"The model holds {fault}, which could run code. It is never loaded.")
+
+
+def _check_structure(nodes: list[Node]) -> None:
+    # skops builds the first node of each identity, and puts it in the place of all the others.
+    by_identity = defaultdict(list)
+    for node in nodes:
+        if fault := _fault(node):
+            _refuse(fault)
+        if "__id__" in node:
+            by_identity[node["__id__"]].append(_outline(node))
+    if any(outline != same[0] for same in by_identity.values() for outline in same):
+        _refuse("different objects under one identity")
+
+
+def _check_roles(nodes: list[Node], untrusted: set[str], trusted: set[str]) -> None:
+    """``untrusted`` are the names that skops does not accept by itself."""
+    doubtful = [node for node in nodes if _name(node) in untrusted]
+    unknown = untrusted - set(map(_name, doubtful))  # such as the names of bound methods
+    for node in doubtful:
+        if _name(node) not in _known().get(node["__loader__"], ()):
+            unknown.add(_name(node))
+    if unknown - trusted:
+        raise ValueError(
+            f"The model holds types that are not on the known list: {sorted(unknown - trusted)}. "
+            "Loading imports them; if you trust its source, pass that list as trusted= (or each "
+            "with --trust)."
+        )
+
+
+def _check_only_classes_are_called(nodes: list[Node], names: set[str]) -> None:
+    """Trust in a function lets a model hold it, and does not let the file call it."""
+    for node in nodes:
+        if _name(node) in names and node["__loader__"] not in (*_REFERENCES, "MethodNode"):
+            thing = getattr(import_module(node["__module__"]), node["__class__"])
+            if not isinstance(thing, type):
+                _refuse(f"a call of the function {_name(node)}")
+
+
+def _schema(data: bytes) -> Node:
     with ZipFile(io.BytesIO(data)) as archive:
-        schema = json.loads(archive.read("schema.json"))
-    used_otherwise = {
-        f"{node.get('__module__')}.{node.get('__class__')}"
-        for node in _nodes(schema)
-        if node.get("__loader__") != "ObjectNode"
-    }
-    return unknown - (_ONLY_AS_OBJECTS - used_otherwise)
+        return json.loads(archive.read("schema.json"))
+
+
+def _with_schema(data: bytes, schema: Node) -> bytes:
+    stream = io.BytesIO()
+    with ZipFile(io.BytesIO(data)) as old, ZipFile(stream, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, json.dumps(schema) if name == "schema.json" else old.read(name))
+    return stream.getvalue()
 
 
 def _round_trip(objects: list[Any]) -> bytes:
@@ -119,6 +224,7 @@ def _round_trip(objects: list[Any]) -> bytes:
         if "<" in getattr(getattr(thing, "func", thing), "__qualname__", ""):
             raise TypeError("it is a lambda or a local function")
     data = skops.io.dumps(objects)
+    _check_structure(list(_nodes(_schema(data))))
     skops.io.loads(data, skops.io.get_untrusted_types(data=data))
     return data
 
@@ -139,16 +245,28 @@ def dump_objects(objects: list[Any]) -> bytes:
         raise
 
 
-def load_objects(data: bytes, trusted: Iterable[Any], foreign_version: bool) -> list[Any]:
-    """``foreign_version`` says that another version of scikit-learn saved them."""
+def load_objects(
+    data: bytes,
+    trusted: Iterable[Any],
+    foreign_version: bool,
+    renamed: Callable[[str, str], tuple[str, str]] | None = None,
+) -> list[Any]:
+    """``foreign_version`` says that another version of scikit-learn saved them.
+
+    ``renamed`` gives today's module and name for those of a type that may have moved.
+    """
     import skops.io
 
-    found = skops.io.get_untrusted_types(data=data)
-    if unknown := sorted(not_known(set(found) - set(map(full_name, trusted)), data)):
-        raise ValueError(
-            f"The model holds types that are not on the known list: {unknown}. Loading imports "
-            "them; if you trust its source, pass that list as trusted= (or each with --trust)."
-        )
+    schema, trusted = _schema(data), set(map(full_name, trusted))
+    nodes, found = list(_nodes(schema)), skops.io.get_untrusted_types(data=data)
+    _check_structure(nodes)
+    _check_roles(nodes, set(found), trusted)
+    if renamed and (own := [node for node in nodes if _name(node) in trusted]):
+        for node in own:
+            node["__module__"], node["__class__"] = renamed(node["__module__"], node["__class__"])
+        data, trusted = _with_schema(data, schema), set(map(_name, own))
+        found = skops.io.get_untrusted_types(data=data)
+    _check_only_classes_are_called(nodes, trusted)
     if not foreign_version:
         return skops.io.loads(data, found)
     from kfc_dask.io.store.sklearn_versions import upgrade_archive, upgrade_estimators

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,13 +14,26 @@ from typing import Any
 import fsspec
 from dask.base import tokenize
 
-_REMOVALS_AT_ONCE = 32
+REQUESTS_AT_ONCE = 32
 _SIGNS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "updated")
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def _with_slashes(path: str) -> str:
+    return path.replace(os.sep, "/")
 
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute path or an fsspec URL, which means the same on every worker."""
+    """An absolute path or an fsspec URL, which means the same on every worker.
+
+    Its separator is the slash on every system. A path that may not be read raises an error, and
+    never counts as absent.
+    """
 
     url: str
 
@@ -28,7 +41,9 @@ class Location:
     def of(cls, path: str | os.PathLike[str]) -> "Location":
         text = os.fspath(path).removeprefix("file://")
         remote = "://" in text
-        return cls(text.rstrip("/") if remote else os.path.abspath(os.path.expanduser(text)))
+        if remote:
+            return cls(text.rstrip("/"))
+        return cls(_with_slashes(os.path.abspath(os.path.expanduser(text))))
 
     def __str__(self) -> str:
         return self.url
@@ -48,21 +63,22 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.url
 
-    def _canonical(self) -> "Location":
+    def canonical(self) -> "Location":
+        """The one name of this place, with links followed."""
         if self.is_local:
-            return Location(os.path.realpath(self.url))
+            return Location(_with_slashes(os.path.realpath(self.url)))
         filesystem, path = self._resolve()
         return Location.of(filesystem.unstrip_protocol(path))
 
     def ancestors(self) -> Iterator["Location"]:
         """The folders above, nearest first, with links followed."""
-        here = self._canonical()
+        here = self.canonical()
         while "/" in here.url.rpartition("://")[2].strip("/"):
             yield (here := here.parent)
 
     def is_within(self, other: "Location") -> bool:
         """Whether this is ``other`` or lies below it, under whatever names."""
-        line, other = [self._canonical(), *self.ancestors()], other._canonical()
+        line, other = [self.canonical(), *self.ancestors()], other.canonical()
         if line[0].is_local and os.path.exists(other.url):
             return any(os.path.exists(a.url) and os.path.samefile(a.url, other.url) for a in line)
         return other in line
@@ -72,19 +88,28 @@ class Location:
         filesystem.invalidate_cache()  # other processes write here too
         return filesystem, path
 
-    def is_file(self) -> bool:
+    def _kind(self) -> str | None:
+        """``"file"``, ``"directory"``, or None. fsspec's ``isfile`` would swallow any error."""
         filesystem, path = self._resolve()
-        return bool(filesystem.isfile(path))
+        try:
+            return filesystem.info(path)["type"]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
 
     def files(self) -> list[str]:
         """All files below, relative to here; a file that stands here itself is listed as ''."""
         filesystem, path = self._resolve()
+        if (kind := self._kind()) is None:
+            return []
         if self.is_local:
             # Unlike fsspec's, this walk is not upset by a file that goes while it is listed.
-            below = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
-            return [""] if os.path.isfile(path) else sorted(n[len(path) + 1 :] for n in below)
-        if not filesystem.exists(path):
-            return []
+            walk = () if kind == "file" else os.walk(path, onerror=_raise_unless_gone)
+            below = (os.path.join(top, name) for top, _, names in walk for name in names)
+            relative = sorted(_with_slashes(name[len(path) + 1 :]) for name in below)
+            return [""] if kind == "file" else relative
         # An object store marks a folder with an empty object whose name ends in a slash.
         found = filesystem.find(path, detail=True)
         names = (n for n in found if found[n]["type"] != "directory" and not n.endswith("/"))
@@ -105,6 +130,11 @@ class Location:
         found = filesystem.find(path, detail=True)
         # Not the time of a change of status, which a copy by hard links or a backup also moves.
         return tokenize([(name, *map(found[name].get, _SIGNS_OF_CHANGE)) for name in sorted(found)])
+
+    def size(self) -> int:
+        """The bytes of all files below."""
+        filesystem, path = self._resolve()
+        return int(filesystem.du(path))
 
     def read_bytes(self) -> bytes:
         filesystem, path = self._resolve()
@@ -153,6 +183,18 @@ class Location:
             filesystem.cp_file(path, target._resolve()[1])
             self.remove_file()
 
+    def copy_to(self, target: "Location") -> None:
+        """Copy a file that never changes to a new name, by a hard link where there are any."""
+        if not self.is_local:
+            filesystem, path = self._resolve()
+            filesystem.cp_file(path, target._resolve()[1])
+            return
+        try:
+            os.link(self.url, target.url)
+        except OSError:  # as on FAT and many FUSE mounts
+            shutil.copyfile(self.url, target.url)
+            target.sync()
+
     def sync(self, below: bool = False) -> None:
         """Wait until this file or folder is on the disk, and with ``below`` all that it holds."""
         if not self.is_local:
@@ -178,12 +220,17 @@ class Location:
         with suppress(FileNotFoundError):
             filesystem.rm_file(path)
 
+    def remove_files(self, names: Iterable[str]) -> None:
+        """Remove these files below, several at a time, as an object store needs."""
+        with ThreadPoolExecutor(1 if self.is_local else REQUESTS_AT_ONCE) as pool:
+            list(pool.map(Location.remove_file, [self / name for name in names]))
+
     def remove(self) -> None:
         """Remove a file or a folder. A link goes, and what it points to stays."""
         filesystem, path = self._resolve()
         if not self.is_local:
             # One by one, because fsspec's `rm` takes [, * and ? in a name for a glob.
-            with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
                 list(pool.map(filesystem.rm_file, filesystem.find(path)))
         elif os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)

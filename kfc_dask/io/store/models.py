@@ -1,26 +1,32 @@
 """Saved models: ``model.json`` and the folder of parts that it names.
 
 A save writes a new folder, then replaces ``model.json`` in one step, then removes older parts.
-Tables stay where they are if the new model has them too, or if loaded models still read them.
+Chunks of tables stay where they are if the new model has them too.
 """
 
 import json
 import re
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
+import pandas as pd
+from numcodecs import Zstd
+
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.io.store import records
 from kfc_dask.io.store.arrays import DamagedError, read_rows, write_whole
 from kfc_dask.io.store.encoding import Decoder, Encoder
 from kfc_dask.io.store.foreign import dump_objects, load_objects
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.overlap import PARTS_FOLDER, check_not_nested
-from kfc_dask.io.store.records import SavedTable, are_held, checked_bytes, digest, saved_in
-from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer
+from kfc_dask.io.store.overlap import PARTS_FOLDER, check_not_nested, reachable
+from kfc_dask.io.store.records import Piece, are_held, checked_bytes, digest, remember, rows_of
+from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer, turn_of
 from kfc_dask.state import STORED_CLASSES, is_stored
 
 FORMAT = 3
@@ -42,6 +48,10 @@ SUMMARISED = (
 _MANIFEST, _OBJECTS = "model.json", "objects.skops"
 _LEFTOVER = re.compile(rf"{PARTS_FOLDER.pattern}|model\.json\.[0-9a-f]{{32}}\.partial")
 _LIBRARIES = ("kfc-dask", "scikit-learn", "skops", "numpy", "zarr", "dask")
+_PLAIN_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+# An estimator's attribute with a `_Revision` for each folder that it was loaded from or saved to.
+# Like other fitted attributes it passes to copies and through updates, and a new fit drops it.
+_REVISIONS = "_revisions_"
 
 
 def _checksum(contents: Any) -> str:
@@ -84,6 +94,10 @@ def check_destination(where: Location) -> None:
             )
 
 
+def _as_scalar(value: Any) -> Any:
+    return value if isinstance(value, int | float | str) or pd.isna(value) else str(value)
+
+
 def _summary(estimator: Any) -> dict[str, Any]:
     found = {}
     if hasattr(estimator, "preprocessing_"):
@@ -96,32 +110,96 @@ def _summary(estimator: Any) -> dict[str, Any]:
         }
         found["log_offset"] = estimator.preprocessing_.log_offset
         found = {name: value for name, value in found.items() if value is not None}
+    if hasattr(estimator, "input_schema_"):
+        table = estimator.schema_.reset_index().astype(object).map(_as_scalar)
+        found["schema"] = json.loads(table.to_json(orient="records", double_precision=15))
     if estimator.smooths():
         found["calibration_rows"] = len(estimator.model_.smoother.calibration)
     values = {name.rstrip("_"): getattr(estimator, name, None) for name in SUMMARISED}
     values["classes"] = None if values["classes"] is None else values["classes"].tolist()
     values["cv_score"] = getattr(estimator, "optimization_outputs_", {}).get("score")
     plain = {k: v for k, v in values.items() if isinstance(v, str | int | float | list | dict)}
-    return Encoder()(found | plain)
+    return Encoder(inline=True)(found | plain)
 
 
 def _current_classes() -> dict[str, Any]:
     return {name: kind.from_state for name, kind in STORED_CLASSES.items()}
 
 
-def _is_stored_in(rows: Rows, where: Location) -> bool:
-    return hasattr(rows.source, "where") and rows.source.where.is_within(where)
+def confined(folder: Location, path: Any) -> Location:
+    """A path that a model names, once it is known to lead nowhere but into ``folder``."""
+    if not (isinstance(path, str) and _PLAIN_PATH.fullmatch(path)):
+        raise DamagedError(f"The model names the path {path!r}, which is outside {folder}.")
+    # A file may be a link, as in version control for data. It is only read, and is checksummed.
+    place = folder / path
+    if place.is_local and not place.is_file() and not place.is_within(folder):
+        raise DamagedError(f"The model has the link {place}, which leads outside {folder}.")
+    return place
 
 
-def _tables_here(where: Location) -> tuple[list[dict[str, Any]], set[str]]:
-    """The tables of the model that is here, and the paths that loaded models still read."""
-    try:
-        contents = read_manifest(where)["contents"]
-    except (FileNotFoundError, ValueError):
-        return [], set()
-    layouts = contents["tables"]
-    in_use = {each.get("where", contents["folder"]) for each in layouts}
-    return layouts, set() if are_held(layouts) else in_use
+def _pieces(where: Location, layouts: list[dict[str, Any]]) -> list[Piece]:
+    for layout in layouts:
+        group = confined(where, layout["where"])
+        for name in (*layout["files"], *layout["dtypes"]):
+            confined(group, name)
+    return [Piece.described(where, layout) for layout in layouts]
+
+
+@dataclass(frozen=True)
+class _Revision:
+    """What a folder held when an estimator last saw it.
+
+    Models of one ``lineage`` come from one first save there, by updates.
+    """
+
+    checksum: str
+    lineage: str
+    was_loaded: bool
+
+
+def _lineage(manifest: dict[str, Any]) -> str:
+    """The name of the parts folder of the first save."""
+    return manifest["contents"].get("lineage", manifest["contents"]["folder"])
+
+
+def _note_revision(model: Any, where: Location, manifest: dict[str, Any], was_loaded: bool) -> None:
+    revision = _Revision(manifest["checksum"], _lineage(manifest), was_loaded)
+    setattr(model, _REVISIONS, getattr(model, _REVISIONS, {}) | {where.canonical().url: revision})
+
+
+def _revision_to_follow(
+    model: Any, where: Location, present: dict[str, Any] | None
+) -> _Revision | None:
+    """The revision that is here, if the model comes from it. Refuses to undo another's work."""
+    seen = getattr(model, _REVISIONS, {}).get(where.canonical().url)
+    if seen is None or present is None:
+        return None
+    if seen.checksum == present["checksum"]:
+        return seen
+    if seen.was_loaded or seen.lineage == _lineage(present):
+        raise FileExistsError(
+            f"The model at {where} has changed since this one was loaded or saved, and saving "
+            "would undo that change. Load it again and repeat your update, or save to another path."
+        )
+    return None
+
+
+def _drops(model: Any) -> int:
+    """How many of the model's updates have dropped rows."""
+    return getattr(model.model_.bookkeeping, "drops", 0)
+
+
+def _still_read(where: Location, present: dict[str, Any] | None) -> set[str]:
+    """The paths of the model here that those who have loaded it go on reading."""
+    if present is None:
+        return set()
+    if present["format"] == FORMAT:
+        tables = [_pieces(where, layouts) for layouts in present["contents"]["tables"]]
+        held = are_held(list(map(rows_of, tables)))
+        return set() if held else {piece.place for pieces in tables for piece in pieces}
+    # Without its layout, a model is judged by its size on the disk, where rows are compressed.
+    is_large = where.size() > records.LOADED_BYTES / 16
+    return set(filter(PARTS_FOLDER.fullmatch, where.names())) if is_large else set()
 
 
 def _remove_unused(where: Location, old: set[str], used: set[str]) -> None:
@@ -135,77 +213,53 @@ def _remove_unused(where: Location, old: set[str], used: set[str]) -> None:
                     (where / name / part).remove()
 
 
-def save_model(model: Any, where: Location) -> Any:
-    """Save, and if the model's rows were in files that are replaced, give it anew."""
+def _loses_files(rows: Rows, pieces: list[Piece], where: Location, new_folder: str) -> bool:
+    """Whether these rows read files of the folder that their saved pieces do not keep."""
+    is_rewritten = any(piece.place.startswith(new_folder) for piece in pieces)
+    if rows.eager or not is_rewritten:
+        return False
+    return any(source.is_within(where) for source in set(reachable(rows.source, Location)))
+
+
+def save_model(model: Any, where: Location) -> None:
+    """Save an estimator. If it read files that the save removes, it then reads the new ones."""
     if not is_stored(model):
         raise ValueError(
             f"Cannot save the subclass {type(model).__name__}: load would not know it."
         )
     check_destination(where)
-    encoder = Encoder()
-    state = encoder(model)
-    objects = dump_objects(encoder.foreign) if encoder.foreign else None
-
-    with sole_writer(where, wait=True) as writer:
-        # Listed now, so that the parts of a writer who takes over later are not among them.
-        old, (layouts, in_use) = (
-            set(filter(_LEFTOVER.fullmatch, where.names())),
-            _tables_here(where),
-        )
-        staying = [saved_in(rows, where, layouts) for rows in encoder.tables]
-        pairs = zip(encoder.tables, staying, strict=True)
-        is_moved = any(_is_stored_in(rows, where) and not table for rows, table in pairs)
-        tables = _write_model(writer, encoder, staying, objects, _summary(model), state)
-        _remove_unused(where, old, in_use | {table.layout["where"] for table in tables})
-        if not is_moved:
-            for table, rows in zip(tables, encoder.tables, strict=True):
-                table.stands_for(rows)
-            return None
-        held = are_held([table.layout for table in tables])
-        lists: dict[str, list[Any]] = {
-            "table": [table.rows(held) for table in tables],
-            "zarr": encoder.arrays,
-            "skops": encoder.foreign,
-        }
-    return Decoder(_current_classes(), {k: items.__getitem__ for k, items in lists.items()})(state)
+    with turn_of(model):
+        encoder = Encoder()
+        state = encoder(model)
+        objects = dump_objects(encoder.foreign) if encoder.foreign else None
+        with sole_writer(where, wait=True) as writer:
+            _replace_model(writer, model, state, encoder, objects)
 
 
-def _write_model(
-    writer: Writer,
-    encoder: Encoder,
-    staying: list[SavedTable | None],
-    objects: bytes | None,
-    summary: Any,
-    state: Any,
-) -> list[SavedTable]:
-    where, folder = writer.folder, f"parts-{uuid.uuid4().hex}"
-    parts = where / folder
-    try:
-        tables = [
-            staying[i] or SavedTable.write(rows, parts / f"table-{i}.zarr")
-            for i, rows in enumerate(encoder.tables)
-        ]
-        for i, array in enumerate(encoder.arrays):
-            write_whole(array, parts / f"array-{i}.zarr")
-        if objects is not None:
-            (parts / _OBJECTS).write_bytes(objects)
-        files = (name for name in parts.files() if not name.startswith("table-"))
-        unchecked = [name for name in files if name.endswith(("zarr.json", _OBJECTS))]
-        contents = {
-            "folder": folder,
-            "files": {name: digest((parts / name).read_bytes()) for name in unchecked},
-            "tables": [table.layout for table in tables],
-            "summary": summary,
-            "model": state,
-        }
-        if parts.names():
-            parts.sync(below=True)
-        where.sync()
-    except Exception:
-        with suppress(OSError):
-            parts.remove()
-        writer.check()
-        raise
+def _replace_model(
+    writer: Writer, model: Any, state: Any, encoder: Encoder, objects: bytes | None
+) -> None:
+    where, folder, present, spared = writer.folder, f"parts-{uuid.uuid4().hex}", None, set()
+    # Listed now, so that the parts of a writer who takes over later are not among them.
+    old = set(filter(_LEFTOVER.fullmatch, where.names()))
+    with suppress(FileNotFoundError, ValueError):  # a damaged model is replaced as a whole
+        present = read_manifest(where)
+        spared = _still_read(where, present)
+    followed = _revision_to_follow(model, where, present)
+    # A large model that is being served outlives one save, but rows that were dropped do not.
+    if present and _drops(model) > (present["contents"].get("drops", 0) if followed else 0):
+        spared = set()
+
+    tables, files = _write_parts(writer, where / folder, encoder, objects)
+    contents = {
+        "folder": folder,
+        "lineage": followed.lineage if followed else folder,
+        "drops": _drops(model),
+        "files": files,
+        "tables": [[piece.layout for piece in pieces] for pieces in tables],
+        "summary": _summary(model),
+        "model": state,
+    }
     manifest = {
         "kind": "kfc_dask model",
         "format": FORMAT,
@@ -214,8 +268,67 @@ def _write_model(
         "contents": contents,
     }
     writer.put(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
+    _note_revision(model, where, manifest, was_loaded=bool(followed and followed.was_loaded))
     where.sync()
-    return tables
+
+    all_pieces = [piece for pieces in tables for piece in pieces]
+    _remove_unused(where, old, spared | {piece.place for piece in all_pieces})
+    records.remove_other_chunks(all_pieces)
+    tables = [[piece.stamped() for piece in pieces] for pieces in tables]
+    saved = list(zip(encoder.tables, tables, strict=True))
+    for rows, pieces in saved:
+        remember(rows, pieces)
+    if any(_loses_files(rows, pieces, where, folder) for rows, pieces in saved):
+        stored: dict[str, Any] = {
+            "table": _opened(tables).__getitem__,
+            "zarr": encoder.arrays.__getitem__,
+            "bytes": encoder.blobs.__getitem__,
+            "skops": encoder.foreign.__getitem__,
+        }
+        reopened = Decoder(_current_classes(), stored)(state)
+        setattr(reopened, _REVISIONS, getattr(model, _REVISIONS))
+        model.take_over(reopened)
+
+
+def _write_parts(
+    writer: Writer, parts: Location, encoder: Encoder, objects: bytes | None
+) -> tuple[list[list[Piece]], dict[str, str]]:
+    """Gives each table's pieces, and the checksums of the files that do not carry their own."""
+    groups = (parts / f"table-{i}.zarr" for i in count())
+    try:
+        tables = [
+            records.save_table(rows, writer.folder, groups.__next__) for rows in encoder.tables
+        ]
+        for i, array in enumerate(encoder.arrays):
+            write_whole(array, parts / f"array-{i}.zarr")
+        for i, blob in enumerate(encoder.blobs):
+            (parts / f"bytes-{i}.zst").write_bytes(Zstd().encode(blob) if blob else blob)
+        if objects is not None:
+            (parts / _OBJECTS).write_bytes(objects)
+        names = (name for name in parts.files() if not name.startswith("table-"))
+        unchecked = [name for name in names if name.endswith(("zarr.json", ".zst", _OBJECTS))]
+        files = {name: digest((parts / name).read_bytes()) for name in unchecked}
+        if parts.names():
+            parts.sync(below=True)
+        writer.folder.sync()
+    except Exception:
+        with suppress(OSError):
+            parts.remove()
+        writer.check()
+        raise
+    return tables, files
+
+
+def _opened(tables: list[list[Piece]]) -> list[Rows]:
+    opened = list(map(rows_of, tables))
+    if are_held(opened):
+        opened = list(map(records.held_if_small, opened))
+    return list(map(remember, opened, tables))
+
+
+def open_tables(where: Location, tables: list[list[dict[str, Any]]]) -> list[Rows]:
+    """The tables that ``model.json`` lists, checked. Small ones are read into memory."""
+    return _opened([[piece.checked() for piece in _pieces(where, each)] for each in tables])
 
 
 def _is_another_scikit_learn(recorded: str) -> bool:
@@ -235,25 +348,31 @@ def load_model(
     where: Location,
     manifest: dict[str, Any],
     trusted: Iterable[Any],
-    classes: dict[str, Any] | None = None,
-    open_table: Callable[[Location, int, dict[str, Any]], Any] | None = None,
+    tables: list[Any] | None = None,
+    classes: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
+    renamed: Callable[[str, str], tuple[str, str]] | None = None,
 ) -> Any:
-    """An older format brings its own ``classes`` and ``open_table``."""
+    """An older format brings its own ``tables``, ``classes``, and ``renamed`` for skops's types."""
     another = _is_another_scikit_learn(manifest["versions"]["scikit-learn"])
     contents = manifest["contents"]
-    parts = where / contents["folder"]
-    files = {name: checked_bytes(parts / name, sha) for name, sha in contents["files"].items()}
-    objects = load_objects(files[_OBJECTS], trusted, another) if _OBJECTS in files else []
-    layouts, held = contents["tables"], are_held(contents["tables"])
+    parts = confined(where, contents["folder"])
+    files = {
+        name: checked_bytes(confined(parts, name), checksum)
+        for name, checksum in contents["files"].items()
+    }
+    objects = load_objects(files[_OBJECTS], trusted, another, renamed) if _OBJECTS in files else []
+    tables = open_tables(where, contents["tables"]) if tables is None else tables
 
-    def table(index: int) -> Any:
-        if open_table:
-            return open_table(parts, index, layouts[index])
-        return SavedTable.open(where, layouts[index]).rows(held)
+    def blob(index: int) -> bytes:
+        data = files[f"bytes-{index}.zst"]
+        return bytes(Zstd().decode(data)) if data else data
 
     stored: dict[str, Any] = {
-        "table": table,
-        "zarr": lambda i: read_rows(parts / f"array-{i}.zarr"),
+        "table": tables.__getitem__,
+        "zarr": lambda index: read_rows(confined(parts, f"array-{index}.zarr")),
+        "bytes": blob,
         "skops": objects.__getitem__,
     }
-    return Decoder(classes or _current_classes(), stored)(contents["model"])
+    model = Decoder(classes or _current_classes(), stored)(contents["model"])
+    _note_revision(model, where, manifest, was_loaded=True)
+    return model

@@ -1,12 +1,20 @@
-"""Results streamed into a Zarr array, which a later run can finish."""
+"""Results streamed into a Zarr array, which a later run can finish.
+
+An output that replaces another is written beside it, in the same folder. Zarr allows two ways to
+name a chunk, ``c/0/1`` and ``c.0.1``. The output uses the first, and its replacement the second,
+with its metadata in ``replacement.json``. Once that is whole, one write of ``zarr.json`` switches
+from the old result to the new, on any storage. The chunks then get their usual names.
+"""
 
 import json
 import re
 import uuid
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import dask
@@ -20,18 +28,100 @@ from kfc_dask.io.store.arrays import (
     array_metadata,
     chunk_name,
     encoded_chunk,
-    intact_chunks,
     open_array,
     present_chunks,
 )
 from kfc_dask.io.store.fingerprints import same_model
-from kfc_dask.io.store.locations import Location
+from kfc_dask.io.store.locations import REQUESTS_AT_ONCE, Location
 from kfc_dask.io.store.overlap import check_not_nested, check_not_read_by
 from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer
 
 Place: TypeAlias = tuple[int, ...]
 
+FORMAT = 3
 _CHECKED_A_TASK = 32
+_METADATA, _REPLACEMENT = "zarr.json", "replacement.json"
+# Zarr itself writes a file under a name that ends in `.partial`, which a killed process leaves.
+_OUR_FILE = re.compile(
+    r"(zarr(\.json)?|replacement\.json|c([/.]\d+)+|receipts/(new)?[\d.]+)(\.[0-9a-f]+\.partial)?"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """An output or its replacement, as the Zarr ``metadata`` describes it."""
+
+    metadata: dict[str, Any]
+
+    @classmethod
+    def new(cls, result: da.Array, origin: dict[str, Any]) -> "Layout":
+        """Its ``generation`` tells its chunks from those of an output that was there before."""
+        record = {"kind": "output", "format": FORMAT, "complete": False}
+        metadata = array_metadata(
+            result.shape,
+            result.chunksize,
+            result.dtype,
+            attributes={"kfc_dask": record | {"generation": uuid.uuid4().hex} | origin},
+            dimension_names=["row", "column"][: result.ndim],
+        )
+        return cls(metadata)
+
+    @classmethod
+    def read(cls, file: Location) -> "Layout | None":
+        """None if the file is not the metadata of an output of ours."""
+        metadata = file.read_json()
+        record = metadata.get("attributes", {}).get("kfc_dask")
+        if not (isinstance(record, dict) and record.get("kind") == "output"):
+            return None
+        if record["format"] > FORMAT:
+            raise ValueError(
+                f"The output {file.parent} has the newer format {record['format']}: upgrade."
+            )
+        return cls(metadata)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the output says of itself."""
+        return self.metadata["attributes"]["kfc_dask"]
+
+    @property
+    def separator(self) -> str:
+        return self.metadata["chunk_key_encoding"]["configuration"]["separator"]
+
+    @property
+    def is_replacement(self) -> bool:
+        return self.separator == "."
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return tuple(self.metadata["chunk_grid"]["configuration"]["chunk_shape"])
+
+    @property
+    def places(self) -> list[Place]:
+        sizes = zip(self.metadata["shape"], self.chunk_shape, strict=True)
+        return list(product(*(range(-(-size // chunk)) for size, chunk in sizes)))
+
+    def chunk_name(self, place: Place) -> str:
+        return chunk_name(place, self.separator)
+
+    def receipt_name(self, place: Place) -> str:
+        return "receipts/" + "new." * self.is_replacement + ".".join(map(str, place))
+
+    def with_separator(self, separator: str) -> "Layout":
+        encoding = {"name": "default", "configuration": {"separator": separator}}
+        return Layout(self.metadata | {"chunk_key_encoding": encoding})
+
+    def marked(self, writer: Writer, **changes: Any) -> "Layout":
+        """With these changes to its record, which are also written."""
+        attributes = self.metadata["attributes"] | {"kfc_dask": self.record | changes}
+        changed = Layout(self.metadata | {"attributes": attributes})
+        if changed.record != self.record:
+            changed.put(writer, _REPLACEMENT if self.is_replacement else _METADATA)
+        return changed
+
+    def put(self, writer: Writer, name: str) -> None:
+        writer.put(name, json.dumps(self.metadata, indent=2).encode())
+        writer.folder.sync()
 
 
 class Receipt(NamedTuple):
@@ -42,86 +132,64 @@ class Receipt(NamedTuple):
     fell_back: int
 
 
-def _receipt_name(place: Place) -> str:
-    return "receipts/" + ".".join(map(str, place))
-
-
 @dataclass(frozen=True)
 class Chunks:
-    """Writes and checks the chunks of the array that the ``zarr.json`` in ``metadata`` describes.
-
-    ``generation`` tells them from those of an output that was here before.
-    """
+    """Writes and checks an output's chunks, each with a receipt."""
 
     writer: Writer
-    metadata: bytes
-    generation: str
+    layout: Layout
 
     def write(self, block: np.ndarray, place: Place, hashed: str, fell_back: int) -> Receipt:
-        data = encoded_chunk(self.metadata, place, block)
+        data = encoded_chunk(self.layout.metadata, place, block)
         receipt = Receipt(hashed, len(block), fell_back)
         # The receipt goes first, so that a chunk which is there never has to be made again.
-        self._put_receipt(place, receipt, data)
-        self.writer.put(chunk_name(place), data)
+        text = json.dumps(receipt._asdict() | {"chunk": self._seal(data)})
+        self.writer.put(self.layout.receipt_name(place), text.encode(), durable=False)
+        self.writer.put(self.layout.chunk_name(place), data)
         return receipt
 
     def _seal(self, data: bytes) -> str:
-        return f"{self.generation}-{zlib.crc32(data):08x}"
-
-    def _put_receipt(self, place: Place, receipt: Receipt, data: bytes) -> None:
-        text = json.dumps(receipt._asdict() | {"chunk": self._seal(data)})
-        self.writer.put(_receipt_name(place), text.encode(), durable=False)
+        return f"{self.layout.record['generation']}-{zlib.crc32(data):08x}"
 
     def _verified(self, places: Sequence[Place]) -> dict[Place, Receipt]:
         folder, found = self.writer.folder, {}
         for place in places:
-            fields = (folder / _receipt_name(place)).read_json()
+            fields = (folder / self.layout.receipt_name(place)).read_json()
             with suppress(TypeError):  # a damaged receipt
-                data = (folder / chunk_name(place)).read_bytes()
+                data = (folder / self.layout.chunk_name(place)).read_bytes()
                 if fields.pop("chunk", None) == self._seal(data):
                     found[place] = Receipt(**fields)
         return found
 
-    def _adopted(self, places: Sequence[Place], hashes: Sequence[str]) -> dict[Place, Receipt]:
-        folder, found = self.writer.folder, {}
-        intact = intact_chunks(folder, places)
-        for place, hashed in zip(places, hashes, strict=True):
-            if place in intact:
-                found[place] = Receipt(hashed, 0, 0)  # no row of it was counted
-                self._put_receipt(place, found[place], (folder / chunk_name(place)).read_bytes())
-        return found
-
     def receipts(self, places: Sequence[Place]) -> dict[Place, Receipt]:
         """The receipts of those chunks that are intact."""
-        return _in_groups(self._verified, places)
-
-    def adopt(self, places: Sequence[Place], hashes: Sequence[str]) -> dict[Place, Receipt]:
-        """Give receipts to the intact chunks of format 1, which has none."""
-        return _in_groups(self._adopted, places, hashes)
-
-
-def _in_groups(check: Any, *lists: Sequence[Any]) -> dict[Place, Receipt]:
-    tasks = [
-        dask.delayed(check)(*(items[i : i + _CHECKED_A_TASK] for items in lists))
-        for i in range(0, len(lists[0]), _CHECKED_A_TASK)
-    ]
-    groups = compute(tasks, "checking finished chunks") if tasks else []
-    return {place: receipt for group in groups for place, receipt in group.items()}
+        tasks = [
+            dask.delayed(self._verified)(places[start : start + _CHECKED_A_TASK])
+            for start in range(0, len(places), _CHECKED_A_TASK)
+        ]
+        groups = compute(tasks, "checking finished chunks") if tasks else []
+        return {place: receipt for group in groups for place, receipt in group.items()}
 
 
-FORMAT = 2
-# Format 1 let Zarr write each file under a temporary name, which a killed process left behind.
-_OUR_FILE = re.compile(r"(zarr(\.json)?|c(/\d+)+|receipts/[\d.]+)(\.[0-9a-f]+\.partial)?")
+# What is in a folder.
 
 
 def read_record(where: Location) -> dict[str, Any] | None:
     """What an output says of itself, or None if there is no output of ours here."""
-    record = (where / "zarr.json").read_json().get("attributes", {}).get("kfc_dask")
-    if not (isinstance(record, dict) and record.get("kind") == "output"):
-        return None
-    if record["format"] > FORMAT:
-        raise ValueError(f"The output {where} has the newer format {record['format']}: upgrade.")
-    return record
+    layout = Layout.read(where / _METADATA)
+    return layout.record if layout else None
+
+
+def _unfinished_replacement(where: Location) -> Layout | None:
+    """One that has not yet taken the output's place."""
+    replacement, record = Layout.read(where / _REPLACEMENT), read_record(where) or {}
+    is_switched = replacement and replacement.record["generation"] == record.get("generation")
+    return None if is_switched else replacement
+
+
+def foreign_files(where: Location) -> list[str]:
+    """The files here that no output of ours has."""
+    return [n for n in where.files() if not (_OUR_FILE.fullmatch(n) or WRITERS_FILE.fullmatch(n))]
 
 
 def fallback_counts(record: dict[str, Any]) -> dict[str, int]:
@@ -129,18 +197,21 @@ def fallback_counts(record: dict[str, Any]) -> dict[str, int]:
 
 
 def describe_output(where: Location) -> dict[str, Any]:
-    record = read_record(where)
-    if record is None:
+    if (layout := Layout.read(where / _METADATA)) is None:
         raise FileNotFoundError(f"There is no output of kfc_dask at {where}.")
-    array, written = open_array(where), len(present_chunks(where))
-    return {
-        "method": record["method"],
-        "complete": record["complete"] and written == array.nchunks,
+    written, chunks = len(present_chunks(where, layout.separator)), len(layout.places)
+    found = {
+        "method": layout.record["method"],
+        "complete": layout.record["complete"] and written == chunks,
         "chunks_written": written,
-        "chunks": array.nchunks,
-        "shape": list(array.shape),
-        "dtype": str(array.dtype),
-    } | fallback_counts(record)
+        "chunks": chunks,
+        "shape": layout.metadata["shape"],
+        "dtype": str(open_array(where).dtype),
+    }
+    if replacement := _unfinished_replacement(where):
+        found["replacement_chunks_written"] = len(present_chunks(where, replacement.separator))
+        found["replacement_chunks"] = len(replacement.places)
+    return found | fallback_counts(layout.record)
 
 
 def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str, Any] | None:
@@ -149,8 +220,7 @@ def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str,
         raise ValueError("resume and overwrite exclude each other: choose one.")
     check_not_nested(where)
     files = [name for name in where.files() if not WRITERS_FILE.fullmatch(name)]
-    record = read_record(where)
-    foreign = [name for name in files if not _OUR_FILE.fullmatch(name)]
+    record, foreign = read_record(where), foreign_files(where)
     if not foreign and all(name.endswith(".partial") for name in files):
         return None
     if record is None or foreign:
@@ -167,43 +237,79 @@ def existing_output(where: Location, resume: bool, overwrite: bool) -> dict[str,
     return record
 
 
-def _mark(writer: Writer, **changes: Any) -> None:
-    metadata = json.loads((writer.folder / "zarr.json").read_bytes())
-    record = metadata["attributes"]["kfc_dask"]
-    if (changed := record | changes) != record:
-        metadata["attributes"]["kfc_dask"] = changed
-        writer.put("zarr.json", json.dumps(metadata, indent=2).encode())
-        writer.folder.sync()
-
-
-def check_same_origin(where: Location, record: dict[str, Any], origin: dict[str, Any]) -> None:
-    others = [key for key in ("method", "input", "arguments") if record[key] != origin[key]]
+def _difference(record: dict[str, Any], origin: dict[str, Any]) -> str | None:
+    """Why an output with this record cannot be resumed by a job of this origin."""
+    if "generation" not in record:
+        return "by an early release, which kept no receipts of its chunks"
     if not same_model(record["model"], origin["model"]):
-        others.insert(0, "model")
-    if others:
-        what = "other arguments" if others[0] == "arguments" else f"another {others[0]}"
-        raise ValueError(
-            f"Cannot resume {where}: it was made with {what}. Overwrite it, or choose another path."
-        )
+        return "with another model"
+    names = {"method": "another method", "input": "another input", "arguments": "other arguments"}
+    return next((f"with {name}" for key, name in names.items() if record[key] != origin[key]), None)
 
 
-def _started(writer: Writer, result: da.Array, origin: dict[str, Any]) -> Chunks:
-    """One step turns an old output into the new, unfinished one."""
-    generation = uuid.uuid4().hex
-    record = {"kind": "output", "format": FORMAT, "complete": False, "generation": generation}
-    metadata = array_metadata(
-        result.shape,
-        result.chunksize,
-        result.dtype,
-        attributes={"kfc_dask": record | origin},
-        dimension_names=["row", "column"][: result.ndim],
+def resumable(where: Location, origin: dict[str, Any]) -> Layout:
+    """What a job of this origin goes on with: an interrupted overwrite, or else the output."""
+    layouts = list(filter(None, [_unfinished_replacement(where), Layout.read(where / _METADATA)]))
+    for layout in layouts:
+        if _difference(layout.record, origin) is None:
+            return layout
+    raise ValueError(
+        f"Cannot resume {where}: it was made {_difference(layouts[0].record, origin)}. "
+        "Overwrite it, or choose another path."
     )
-    writer.put("zarr.json", metadata)
-    writer.folder.sync()
-    for name in ("c", "receipts"):
-        writer.check()
-        (writer.folder / name).remove()
-    return Chunks(writer, metadata, generation)
+
+
+# Replacing an output.
+
+
+def discard_replacement(writer: Writer) -> None:
+    folder = writer.folder
+    writer.check()
+    (folder / _REPLACEMENT).remove_file()
+    receipts = [name for name in (folder / "receipts").names() if name.startswith("new.")]
+    (folder / "receipts").remove_files(receipts)
+    folder.remove_files(chunk_name(place, ".") for place in present_chunks(folder, "."))
+
+
+def switch_to(writer: Writer, replacement: Layout) -> Layout:
+    """Make a whole replacement the output. A kill at any point leaves a whole array.
+
+    Its chunks also keep their names as a replacement, until ``discard_replacement``.
+    """
+    folder, output = writer.folder, replacement.with_separator("/")
+    replacement.put(writer, _METADATA)
+    places, old = output.places, present_chunks(folder)
+    writer.check()
+    if old.isdisjoint(places):  # with other dimensions, a chunk's name may be a folder's
+        (folder / "c").remove()
+    else:
+        folder.remove_files(map(output.chunk_name, old.difference(places)))
+    stale = {f"receipts/{name}" for name in (folder / "receipts").names()}
+    stale -= {layout.receipt_name(place) for layout in (output, replacement) for place in places}
+    folder.remove_files(stale)
+
+    def copy(place: Place) -> None:
+        writer.copy(replacement.chunk_name(place), output.chunk_name(place))
+        with suppress(FileNotFoundError):  # receipts may not outlast a power cut
+            writer.copy(replacement.receipt_name(place), output.receipt_name(place))
+
+    with ThreadPoolExecutor(1 if folder.is_local else REQUESTS_AT_ONCE) as pool:
+        list(pool.map(copy, places))
+    (folder / "c").sync(below=True)
+    output.put(writer, _METADATA)
+    return output
+
+
+def _finish_switch(writer: Writer) -> None:
+    """Do what a writer left undone who was killed after its replacement was whole."""
+    layout = Layout.read(writer.folder / _METADATA)
+    if layout and layout.is_replacement:
+        switch_to(writer, layout)
+    if not _unfinished_replacement(writer.folder):
+        discard_replacement(writer)
+
+
+# Writing.
 
 
 def _hashes_at(hashes: Rows | None, places: list[Place]) -> list[str]:
@@ -215,42 +321,68 @@ def _hashes_at(hashes: Rows | None, places: list[Place]) -> list[str]:
     return [by_block[place[0]] for place in places]
 
 
-def _resumed(
-    writer: Writer, record: dict[str, Any], origin: dict[str, Any], hashes: Rows | None
-) -> tuple[Chunks, dict[Place, Receipt]]:
-    """The output that is there, and its chunks that were made from the same input."""
-    where, generation = writer.folder, record.get("generation", uuid.uuid4().hex)
-    chunks = Chunks(writer, (where / "zarr.json").read_bytes(), generation)
-    present = sorted(present_chunks(where))
-    if record["format"] == 1:
-        finished = intact = chunks.adopt(present, _hashes_at(hashes, present))
-        _mark(writer, format=FORMAT, generation=generation, **origin)
-    else:
-        intact = chunks.receipts(present)
-        now = zip(intact.items(), _hashes_at(hashes, list(intact)), strict=True)
-        finished = {place: receipt for (place, receipt), hashed in now if receipt.input == hashed}
-    if len(finished) < open_array(where).nchunks:
-        _mark(writer, complete=False)
+def _finished_chunks(chunks: Chunks, hashes: Rows | None) -> dict[Place, Receipt]:
+    """Those that are intact and were made from the same input. Damaged ones are removed."""
+    writer, layout = chunks.writer, chunks.layout
+    present = sorted(present_chunks(writer.folder, layout.separator))
+    intact = chunks.receipts(present)
+    now = zip(intact.items(), _hashes_at(hashes, list(intact)), strict=True)
+    finished = {place: receipt for (place, receipt), hashed in now if receipt.input == hashed}
     # Without a receipt a chunk is damaged, or is left from an output of perhaps another shape.
     writer.check()
-    for place in set(present) - set(intact) if intact else ():
-        (where / chunk_name(place)).remove_file()
-    if not intact:
-        (where / "c").remove()
-    return chunks, finished
+    writer.folder.remove_files(layout.chunk_name(place) for place in present if place not in intact)
+    if not (intact or layout.is_replacement):
+        (writer.folder / "c").remove()
+    return finished
 
 
-def _write_missing(
-    chunks: Chunks, result: da.Array, finished: dict[Place, Receipt], *beside: Any
-) -> list[Receipt]:
-    axes = "ij"[: result.ndim]
-    operands = [result, axes, ArrayBlockIdDep(result.chunks), axes]
-    for item in beside:
-        operands += (item.array(), "i") if isinstance(item, Rows) else (item, None)
-    name = f"write-{uuid.uuid4().hex}"
-    writes = da.blockwise(chunks.write, axes, *operands, name=name, meta=result, align_arrays=False)
-    missing = [key for key in keys_of(writes) if key[1:] not in finished]
-    return stream(writes, "predicting", missing) if missing else []
+@dataclass(frozen=True)
+class _Job:
+    """A result, and for each block of its rows the hash of the input and the fallback's count."""
+
+    result: da.Array
+    hashes: Rows | None = None
+    fallbacks: Rows | None = None
+
+    def run(self, writer: Writer, layout: Layout, finished: dict[Place, Receipt]) -> Layout:
+        """Write the chunks that are not finished, and mark the array as complete."""
+        if len(finished) < len(layout.places):
+            layout = layout.marked(writer, complete=False)
+        receipts = [*finished.values(), *self._write_missing(Chunks(writer, layout), finished)]
+        counts, folder = {}, writer.folder
+        if self.fallbacks and (rows := sum(receipt.rows for receipt in receipts)):
+            counts = {"fell_back": sum(r.fell_back for r in receipts), "fell_back_of": rows}
+        folder.remove_files(name for name in folder.files() if name.endswith(".partial"))
+        (folder if layout.is_replacement else folder / "c").sync()
+        return layout.marked(writer, complete=True, **counts)
+
+    def _write_missing(self, chunks: Chunks, finished: dict[Place, Receipt]) -> list[Receipt]:
+        result, axes = self.result, "ij"[: self.result.ndim]
+        operands = [result, axes, ArrayBlockIdDep(result.chunks), axes]
+        for item in (self.hashes or "", self.fallbacks or 0):
+            operands += (item.array(), "i") if isinstance(item, Rows) else (item, None)
+        name = f"write-{uuid.uuid4().hex}"
+        writes = da.blockwise(
+            chunks.write, axes, *operands, name=name, meta=result, align_arrays=False
+        )
+        missing = [key for key in keys_of(writes) if key[1:] not in finished]
+        return stream(writes, "predicting", missing) if missing else []
+
+    def write_replacement(self, writer: Writer, origin: dict[str, Any]) -> Layout:
+        discard_replacement(writer)
+        layout = Layout.new(self.result, origin).with_separator(".")
+        layout.put(writer, _REPLACEMENT)
+        try:
+            return self.run(writer, layout, {})
+        except Exception:
+            if not present_chunks(writer.folder, "."):  # there is nothing to resume
+                discard_replacement(writer)
+            raise
+
+
+def write_replacement(writer: Writer, result: da.Array, origin: dict[str, Any]) -> Layout:
+    """Write a whole result beside the folder's output, which stays as it is until ``switch_to``."""
+    return _Job(result).write_replacement(writer, origin)
 
 
 def write_output(
@@ -264,31 +396,27 @@ def write_output(
 ) -> None:
     """Write each block as a chunk. ``origin`` has the method, and fingerprints of what it got.
 
-    ``hashes`` has the hash of the input of each block of rows. Whoever resumes checks the origin.
+    ``hashes`` has the hash of the input of each block of rows.
     """
     existing_output(where, resume, overwrite)  # not even a lock goes into a stranger's folder
+    job = _Job(result, hashes, fallbacks)
     with sole_writer(where) as writer:
-        record = existing_output(where, resume, overwrite)
-        finished: dict[Place, Receipt] = {}
-        if record is not None:
-            check_not_read_by(result.dask, where)
-        if record is not None and resume:
-            if (sizes := open_array(where).chunks)[1:] != result.chunksize[1:]:
-                raise ValueError(f"Cannot resume {where} with other chunks than {sizes}.")
-            chunks, finished = _resumed(writer, record, origin, hashes)
+        if existing_output(where, resume, overwrite) is None:
+            layout = Layout.new(result, origin)
+            layout.put(writer, _METADATA)
+            job.run(writer, layout, {})
+            return
+        check_not_read_by(result.dask, where)
+        _finish_switch(writer)
+        if resume:
+            layout = resumable(where, origin)
+            if layout.chunk_shape[1:] != result.chunksize[1:]:
+                raise ValueError(
+                    f"Cannot resume {where} with other chunks than {layout.chunk_shape}."
+                )
+            layout = job.run(writer, layout, _finished_chunks(Chunks(writer, layout), hashes))
         else:
-            if record is not None:
-                # Input that fails from the start should not cost the old output.
-                first = result.blocks[(0,) * result.ndim]
-                compute([first.map_blocks(len, meta=result)], "checking X")
-            chunks = _started(writer, result, origin)
-
-        written = _write_missing(chunks, result, finished, hashes or "", fallbacks or 0)
-        receipts, counts = [*finished.values(), *written], {}
-        if fallbacks and (rows := sum(receipt.rows for receipt in receipts)):
-            counts = {"fell_back": sum(r.fell_back for r in receipts), "fell_back_of": rows}
-        for name in where.files():
-            if name.endswith(".partial"):
-                (where / name).remove_file()
-        (where / "c").sync()
-        _mark(writer, complete=True, **counts)
+            layout = job.write_replacement(writer, origin)
+        if layout.is_replacement:
+            switch_to(writer, layout)
+            discard_replacement(writer)

@@ -6,27 +6,28 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Client, Future
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 from kfc_dask.io.store.locations import Location
 
+T = TypeVar("T")
 PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{32}")
 # These lead to everything in the process, and not to a graph's input.
 _NOT_FOLLOWED = (type, ModuleType, FrameType, Client, Future, logging.Logger, str, int, float)
 
 
-def _zarr_paths(graph: Any) -> Iterator[StorePath]:
-    """Dask has no list of what a graph reads, so this follows the references from it."""
-    seen, waiting = {}, [graph]
+def reachable(start: Any, kind: type[T]) -> Iterator[T]:
+    """The objects of a type that ``start`` refers to. Dask has no list of what a graph reads."""
+    seen, waiting = {}, [start]
     while waiting:
         thing = waiting.pop()
         if id(thing) in seen or issubclass(type(thing), _NOT_FOLLOWED):
             continue
         seen[id(thing)] = thing
-        if type(thing) is StorePath:
+        if type(thing) is kind:
             yield thing
         elif type(thing) is FunctionType:
             waiting += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
@@ -47,7 +48,7 @@ def _location_of(path: StorePath) -> Location | None:
 
 
 def check_not_read_by(graph: Any, where: Location) -> None:
-    for source in set(map(_location_of, _zarr_paths(graph))):
+    for source in set(map(_location_of, reachable(graph, StorePath))):
         if source and source.is_within(where):
             raise ValueError(
                 f"{where} is among the input, which is read as the output is written: "

@@ -1,6 +1,12 @@
-"""Calibration rows in storage: a Zarr group of named arrays that are chunked alike."""
+"""Tables of ``Records`` in storage: Zarr groups of named arrays that are chunked alike.
+
+A saved model's table is a list of pieces, each a run of rows of one group. So a save can drop rows
+by writing the chunk that they end in, and removing the chunks before it.
+"""
 
 import hashlib
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,12 +18,14 @@ import zarr
 from kfc_dask.arrays.blocks import Records, uniform_sizes
 from kfc_dask.arrays.execute import stream
 from kfc_dask.arrays.layers import OPAQUE, InMemory
-from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.io.store.arrays import (
     DamagedError,
     check_present,
+    chunk_name,
     create_array,
     open_array,
+    present_chunks,
     read_numbers,
     read_rows,
 )
@@ -27,19 +35,28 @@ _CHUNK_BYTES = 4_000_000
 _CHUNKS_A_BLOCK = 4
 # A saved table of up to this size is read into memory when its model is loaded.
 LOADED_BYTES = 64_000_000
+# A model's tables are held in memory together or not at all, up to this many small ones' size.
+_HELD_TABLES = 3
 
 
-def is_small(length: int, width: int) -> bool:
-    return 8 * length * (width + 3) <= LOADED_BYTES
+def bytes_of(rows: Rows) -> int:
+    arrays = rows.like.arrays.values()
+    return len(rows) * sum(array.itemsize * math.prod(array.shape[1:]) for array in arrays)
 
 
 def held_if_small(rows: Rows) -> Rows:
     """Stored rows in this process, where they answer at once and outlive their files."""
-    width = rows.width * rows.like.points.itemsize // 8
-    if not (callable(rows.source) and is_small(len(rows), width)):
+    if not (callable(rows.source) and bytes_of(rows) <= LOADED_BYTES):
         return rows
-    whole = InMemory([rows.source(0, len(rows))()], [len(rows)], "calibration")
+    block = rows.source(0, len(rows))() if len(rows) else rows.like
+    whole = InMemory([block], [len(rows)], "calibration")
     return Rows(whole, rows.sizes, rows.like, eager=True)
+
+
+def are_held(tables: Sequence[Rows]) -> bool:
+    """Whether a loaded model has these tables in its memory, and so needs their files no more."""
+    sizes = list(map(bytes_of, tables))
+    return max(sizes, default=0) <= LOADED_BYTES and sum(sizes) <= _HELD_TABLES * LOADED_BYTES
 
 
 def _chunk_for(rows: Rows) -> int:
@@ -64,16 +81,17 @@ class StoredRecords:
     def write(cls, rows: Rows, where: Location, stage: str) -> "StoredRecords":
         """Each task writes whole chunks, so that no chunk has two writers."""
         arrays = rows.like.arrays
-        chunk = _chunk_for(rows)
-        zarr.create_group(where.url)
+        chunk = _chunk_for(rows) if len(rows) else 1
+        zarr.create_group(where.url, zarr_format=3)
         for name, like in arrays.items():
             columns = like.shape[1:]
             create_array(where / name, (len(rows), *columns), (chunk, *columns), like.dtype)
         dtypes = {name: like.dtype.str for name, like in arrays.items()}
         widths = {name: like.shape[1] for name, like in arrays.items() if like.ndim == 2}
         table = cls(where, len(rows), chunk, dtypes, widths)
-        rows = rows.recut(max(max(rows.sizes) // chunk, 1) * chunk).scheduled()
-        stream(rows.map(table._write, rows.positions(), like=OPAQUE).array(), stage)
+        if len(rows):
+            rows = rows.recut(max(max(rows.sizes) // chunk, 1) * chunk).scheduled()
+            stream(rows.map(table._write, rows.positions(), like=OPAQUE).array(), stage)
         return table
 
     def _write(self, block: Records, positions: np.ndarray) -> None:
@@ -89,7 +107,8 @@ class StoredRecords:
         return read_rows(self.where / name, start, stop)
 
     def _like(self, name: str) -> np.ndarray:
-        return np.empty((0, self.widths[name]) if name in self.widths else 0, self.dtypes[name])
+        dtype = np.dtype(self.dtypes[name]).newbyteorder("=")
+        return np.empty((0, self.widths[name]) if name in self.widths else 0, dtype)
 
     def __call__(self, start: int, stop: int) -> Any:
         return partial(self.read, start, stop)
@@ -98,17 +117,9 @@ class StoredRecords:
         """A reader that spares itself these arrays."""
         return replace(self, dtypes={n: kind for n, kind in self.dtypes.items() if n not in names})
 
-    def check_present(self) -> None:
-        for name in self.dtypes:
-            check_present(self.where / name, -(-self.length // self.chunk), name in self.widths)
-
     def rows(self) -> Rows:
         like = Records(**{name: self._like(name) for name in self.dtypes})
         return Rows(self, uniform_sizes(self.length, _CHUNKS_A_BLOCK * self.chunk), like)
-
-
-# A model's tables are held in memory together or not at all, up to this many small ones' size.
-_HELD_TABLES = 3
 
 
 def digest(data: bytes) -> str:
@@ -125,67 +136,127 @@ def checked_bytes(file: Location, expected: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class SavedTable:
-    """``layout`` is its entry in ``model.json``, and ``version`` changes with any of its files."""
+class Piece:
+    """The rows from ``start`` to ``stop`` of a group in a model's folder.
+
+    ``files`` has the checksums of the group's metadata, and ``version`` changes with any file.
+    """
 
     records: StoredRecords
-    layout: dict[str, Any]
-    version: str
+    files: dict[str, str]
+    start: int
+    stop: int
+    version: str = ""
 
     @classmethod
-    def write(cls, rows: Rows, where: Location) -> "SavedTable":
+    def write(cls, rows: Rows, where: Location) -> "Piece":
         records = StoredRecords.write(rows, where, "saving")
         names = ["zarr.json", *(f"{name}/zarr.json" for name in records.dtypes)]
         files = {name: digest((where / name).read_bytes()) for name in names}
-        place = f"{where.parent.name}/{where.name}"
-        return cls(records, asdict(records) | {"where": place, "files": files}, where.version())
+        return cls(records, files, 0, len(rows))
 
     @classmethod
-    def open(cls, model: Location, layout: dict[str, Any]) -> "SavedTable":
+    def described(cls, model: Location, layout: dict[str, Any]) -> "Piece":
+        """From its entry in ``model.json``, without a look at its files."""
         where = model / layout["where"]
-        version, fields = where.version(), dict(layout, where=where)
-        for name, expected in fields.pop("files").items():
-            checked_bytes(where / name, expected)
-        (records := StoredRecords(**fields)).check_present()
-        return cls(records, layout, version)
+        shape = {name: layout[name] for name in ("length", "chunk", "dtypes", "widths")}
+        return cls(StoredRecords(where, **shape), layout["files"], layout["start"], layout["stop"])
 
-    def rows(self, held: bool) -> Rows:
+    @property
+    def place(self) -> str:
+        """The group's path within the model's folder."""
+        return f"{self.records.where.parent.name}/{self.records.where.name}"
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        own = {"where": self.place, "files": self.files, "start": self.start, "stop": self.stop}
+        return asdict(self.records) | own
+
+    @property
+    def chunks(self) -> range:
+        return range(self.start // self.records.chunk, -(-self.stop // self.records.chunk))
+
+    def stamped(self) -> "Piece":
+        """With the version that its files have now."""
+        return replace(self, version=self.records.where.version())
+
+    def checked(self) -> "Piece":
+        """Raise ``DamagedError`` unless its metadata is intact and its chunks are there."""
+        piece, records = self.stamped(), self.records
+        for name, expected in self.files.items():
+            checked_bytes(records.where / name, expected)
+        for name in records.dtypes:
+            check_present(records.where / name, self.chunks, name in records.widths)
+        return piece
+
+    def whole_chunks(self) -> "Piece":
+        """Without the rows at its ends that share a chunk with rows outside it."""
+        chunk = self.records.chunk
+        start = min(-(-self.start // chunk) * chunk, self.stop)
+        stop = self.stop if self.stop == self.records.length else self.stop // chunk * chunk
+        return replace(self, start=start, stop=max(start, stop))
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def rows(self) -> Rows:
         rows = self.records.rows()
-        return self.stands_for(held_if_small(rows) if held else rows)
-
-    def stands_for(self, rows: Rows) -> Rows:
-        _SAVED[rows] = self
-        return rows
+        return rows if len(self) == len(rows) else rows.window(self.start, self.stop)
 
 
 # Rows never change, so each can remember where it was last saved or loaded from.
-_SAVED: WeakKeyDictionary[Rows, SavedTable] = WeakKeyDictionary()
+_SAVED: WeakKeyDictionary[Rows, list[Piece]] = WeakKeyDictionary()
 
 
-def saved_in(rows: Rows, model: Location, layouts: list[dict[str, Any]]) -> SavedTable | None:
-    """The table with these rows among those of the ``model``, if no file of it has changed."""
-    table = _SAVED.get(rows)
-    if table is None or table.layout not in layouts:
-        return None
-    here = model / table.layout["where"]
-    return (
-        table
-        if here.is_within(table.records.where) and table.records.where.version() == table.version
-        else None
-    )
+def remember(rows: Rows, pieces: list[Piece]) -> Rows:
+    """Note that the pieces hold these rows."""
+    _SAVED[rows] = pieces
+    return rows
 
 
-def are_held(layouts: list[dict[str, Any]]) -> bool:
-    """Whether a loaded model has these tables in its memory, and so needs their files no more."""
-    shapes = [
-        # Format 1 has three more columns beside the points.
-        (each["shape"][0], each["shape"][1] - 3)
-        if "shape" in each
-        else (
-            each["length"],
-            each["widths"]["points"] * np.dtype(each["dtypes"]["points"]).itemsize // 8,
-        )
-        for each in layouts
-    ]
-    rows, widest = sum(length for length, _ in shapes), max((w for _, w in shapes), default=0)
-    return all(is_small(*shape) for shape in shapes) and is_small(rows // _HELD_TABLES, widest)
+def rows_of(pieces: list[Piece]) -> Rows:
+    return chain([piece.rows() for piece in pieces])
+
+
+def window_of(rows: Rows, start: int, stop: int) -> Rows:
+    """``rows.window``, for a model's table. A save then leaves its whole chunks where they are."""
+    if (start, stop) == (0, len(rows)):
+        return rows
+    pieces, offset = [], 0
+    for piece in _SAVED.get(rows, ()):
+        low, high = max(start - offset, 0), min(stop - offset, len(piece))
+        if low < high:
+            pieces.append(replace(piece, start=piece.start + low, stop=piece.start + high))
+        offset += len(piece)
+    return remember(rows.window(start, stop), pieces)
+
+
+def save_table(rows: Rows, model: Location, new_group: Callable[[], Location]) -> list[Piece]:
+    """Pieces that hold these rows and no others. Only what the folder lacks is written."""
+    pieces: list[Piece] = []
+
+    def write_up_to(stop: int) -> None:
+        if (start := sum(map(len, pieces))) < stop:
+            part = rows if stop - start == len(rows) else rows.window(start, stop)
+            pieces.append(Piece.write(part, new_group()))
+
+    offset = 0
+    for piece in _SAVED.get(rows, ()):
+        where, staying = piece.records.where, piece.whole_chunks()
+        is_here = (model / piece.place).is_within(where)
+        if len(staying) and is_here and where.version() == piece.version:
+            write_up_to(offset + staying.start - piece.start)
+            pieces.append(staying)
+        offset += len(piece)
+    write_up_to(len(rows))
+    return pieces or [Piece.write(rows, new_group())]
+
+
+def remove_other_chunks(pieces: Sequence[Piece]) -> None:
+    """Remove the chunks of the pieces' groups that none of the pieces needs."""
+    for place, records in {piece.place: piece.records for piece in pieces}.items():
+        needed = {index for piece in pieces if piece.place == place for index in piece.chunks}
+        if len(needed) * records.chunk < records.length:
+            for array in (records.where / name for name in records.dtypes):
+                unused = (chunk for chunk in present_chunks(array) if chunk[0] not in needed)
+                array.remove_files(map(chunk_name, unused))

@@ -1,20 +1,26 @@
-"""One writer at a time for a folder.
+"""One writer at a time for a folder or an estimator.
 
 A lock keeps a second writer out, and ends with its process. But object stores have no locks, and a
 killed client's tasks run on for a while. So a writer also leaves a claim, which the next one
 removes, and a file is put in place only while its writer's claim stands.
+
+The ``filelock`` package could replace only ``_locked``, and not the claims. It does not suit that
+either: where a file system has no locks it falls back to a marker file, which outlives a killed
+writer, or raises an error. We go on with the claims alone there.
 """
 
 import errno
 import os
 import re
 import sys
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from kfc_dask.io.store.locations import Location
 
@@ -23,7 +29,9 @@ if sys.platform != "win32":
 
 _LOCK = ".lock"
 WRITERS_FILE = re.compile(r"\.lock|\.(claim|staged)-[0-9a-f]{32}")
-_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# Some cluster file systems pass on the kernel's own ENOTSUPP, for which Python has no name.
+_ENOTSUPP = 524
+_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, _ENOTSUPP)
 
 
 @dataclass(frozen=True)
@@ -35,14 +43,25 @@ class Writer:
 
     def put(self, name: str, data: bytes, durable: bool = True) -> None:
         """Replace a file in one step, unless another writer has taken over."""
-        # The next writer removes the claim and then the staged files, so either the check or
-        # the move fails.
-        staged = self.folder / f".staged-{uuid.uuid4().hex}"
-        try:
+        with self._replacing(name) as staged:
             with staged.open("wb") as stream:
                 stream.write(data)
             if durable:
                 staged.sync()
+
+    def copy(self, source: str, name: str) -> None:
+        """``put`` the contents of another file of the folder."""
+        with self._replacing(name) as staged:
+            (self.folder / source).copy_to(staged)
+        staged.remove_file()  # a move leaves it if both names are links to one file already
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Location]:
+        # The next writer removes the claim and then the staged files, so either the check or
+        # the move fails.
+        staged = self.folder / f".staged-{uuid.uuid4().hex}"
+        try:
+            yield staged
             self.check()
             staged.move_to(self.folder / name)
         except BaseException as error:
@@ -133,3 +152,11 @@ def sole_writer(folder: Location, wait: bool = False) -> Iterator[Writer]:
         finally:
             _held.reset(token)
             writer.claim.remove_file()
+
+
+_turns: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
+
+
+def turn_of(estimator: object) -> threading.RLock:
+    """The lock by which threads that update or save one estimator take turns."""
+    return _turns.setdefault(estimator, threading.RLock())

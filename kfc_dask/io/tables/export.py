@@ -1,5 +1,6 @@
 """Results into one Parquet or CSV file, in order, a few blocks at a time."""
 
+import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -11,19 +12,28 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.locations import Location
 
 _BLOCK_ROWS, _BLOCKS_AT_ONCE = 250_000, 8
-# What a spreadsheet would run as a formula; a signed number is left alone.
-_FORMULA = r"^(?![+-][\d.,]+(?:[eE][+-]?\d+)?$)([=+\-@\t\r])"
+# What a spreadsheet would run as a formula, also after spaces; a signed number is left alone.
+_FORMULA = r"^(?!\s*[+-][\d.,]+(?:[eE][+-]?\d+)?\Z)(?=[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 
 
 def _inert(text: pd.Series) -> pd.Series:
-    return text.astype(object).astype("string[python]").str.replace(_FORMULA, r"'\1", regex=True)
+    return text.astype(object).astype("string[python]").str.replace(_FORMULA, "'", regex=True)
 
 
 def _csv_bytes(block: pd.DataFrame, header: bool = False) -> bytes:
-    text = [name for name in block.columns if block[name].dtype.kind in "OU"]
-    block = block.assign(**{name: _inert(block[name]) for name in text})
     names = list(_inert(block.columns.to_series())) if header else False
-    return block.to_csv(index=False, header=names).encode()
+    columns = [column for _, column in block.items()]
+    columns = [_inert(column) if column.dtype.kind in "OSU" else column for column in columns]
+    # Python quotes a cell only for the characters that end its lines, so these have to be both.
+    text = pd.concat(columns, axis=1).to_csv(index=False, header=names, lineterminator="\r\n")
+    return _with_line_feeds(text).encode()
+
+
+def _with_line_feeds(text: str) -> str:
+    """Lines that end in a line feed alone. Every other part between quotes is inside a cell."""
+    parts = text.split('"')
+    parts[::2] = [part.replace("\r\n", "\n") for part in parts[::2]]
+    return '"'.join(parts)
 
 
 def _in_order(rows: Rows) -> Iterator[bytes | pd.DataFrame]:
@@ -40,7 +50,9 @@ def _in_order(rows: Rows) -> Iterator[bytes | pd.DataFrame]:
 
 
 def write_table(rows: Rows, where: Location) -> None:
-    """The file appears under its name only when it is whole."""
+    """The file takes its name, and an older file's place, only when it is whole."""
+    leftover = re.compile(rf"{re.escape(where.name)}\.[0-9a-f]{{32}}\.partial")  # of a killed run
+    where.parent.remove_files(filter(leftover.fullmatch, where.parent.names()))
     with where.replacing() as stream:
         if where.name.lower().endswith(".csv"):
             stream.write(_csv_bytes(rows.like, header=True))
