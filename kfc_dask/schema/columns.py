@@ -33,6 +33,7 @@ DATE_PARTS = ("", " (month)", " (weekday)", " (hour)")
 _EPOCH, _MICROSECOND = datetime.datetime(1970, 1, 1), datetime.timedelta(microseconds=1)
 _SIMPLE_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _SIMPLE_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
+_MANY_CATEGORIES = 10_000
 _FUTURE_WORDS = {"due", "until", "expires", "expiry", "expiration", "matures", "maturity"}
 _INFINITE = "Found infinity in the column {column!r}, first at {place}."
 _TWO_WAYS = "The column {column!r} can be read in two ways, as with {value!r} at {place}."
@@ -262,7 +263,7 @@ class Column:
 
     def _read(self, cells: Cells, reading: Reading) -> np.ndarray:
         if self.kind == "category":
-            return self._codes(cells.distinct(), reading)
+            return self._codes(cells, reading)
         if self.kind == "date":
             cells, moments = self._moments(cells, reading)
             return cells.spread(self._in_own_zone(moments))
@@ -384,6 +385,21 @@ class Column:
         return np.where(as_written, moments.local, _local_clock(moments.utc, self.zone))
 
     def _codes(self, cells: Cells, reading: Reading) -> np.ndarray:
+        # With very many categories, the distinct values cost as much again as finding them. So
+        # those that are spelled just as in the fit are looked up at once.
+        is_large = cells.places is None and _MANY_CATEGORIES < len(self.vocabulary) <= len(
+            cells.values
+        )
+        if not (is_large and cells.is_text) or reading.missing:
+            return self._codes_of_distinct(cells.distinct(), reading)
+        codes = floats(pc.index_in(cells.values, self.vocabulary.spellings)).copy()
+        others = np.isnan(codes)
+        codes[others] = self._codes_of_distinct(
+            Cells(cells.values.filter(others)).distinct(), reading
+        )
+        return codes
+
+    def _codes_of_distinct(self, cells: Cells, reading: Reading) -> np.ndarray:
         spellings = self.spellings(cells)
         codes = self.vocabulary.codes(spellings)
         marks = flags(pc.is_in(spellings, pa.array(MISSING, spellings.type)))

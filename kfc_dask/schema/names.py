@@ -28,7 +28,7 @@ UNKNOWN = 2**32
 _HASH_BITS = 52
 _MULTIPLIER, _MIXER, _MASK = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 2**64 - 1
 _POINT_ZERO = r"^(-?[0-9]+)\.0$"
-_PLAIN_NUMBER = re.compile(r"\+?(-?)0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
+_PLAIN_NUMBER = re.compile(r"(?:\+|(-))?0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
 _MAY_LOOSEN = r"^(true|false|[+-]?0[0-9.,]+|\+[0-9.,]+|-?[0-9]+[.,][0-9]*)$|[^\x00-\x7f]"
 _CATEGORIES_IN_A_DICT = 10_000
 

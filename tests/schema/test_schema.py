@@ -124,6 +124,9 @@ def test_categories_come_from_all_rows_whatever_the_chunks():
     for schema in (whole, pickle.loads(pickle.dumps(chunked))):
         assert schema.columns[0].vocabulary.spellings.to_pylist() == counts.index.tolist()
     assert (chunked.apply(as_table(X)).gather()[:, 0] == counts.index.get_indexer(X["key"])).all()
+    odd = pd.concat([X, pd.DataFrame({"key": [f" {counts.index[7].upper()}", "new", None]})])
+    expected = [7, whole.code_rows({"key": "new"})[0, 0], 0]
+    assert whole.apply(as_table(odd)).gather()[-3:, 0].tolist() == expected
     rows = [{"key": key} for key in counts.index[::500]]
     with ThreadPoolExecutor(4) as threads:
         found = np.vstack(list(threads.map(whole.code_rows, rows)))
