@@ -192,7 +192,8 @@ def _fit(
     given = data.as_predictions or isinstance(model, KernelSmoother)
     data = replace(data, as_predictions=given, **split)
     rows = len(data.X) if given else int(len(data.X) * (1 - data.split_ratio))
-    _warn_of_long_tuning(model, rows, data.X.width if given else 6)
+    if not isinstance(model, AutoCOBRA):
+        _warn_of_long_tuning(model, rows, data.X.width if given else 6)
     store = model.store
     model.store = store or (scratch if len(data.X) > _ROWS_HELD else None)
     model.fit_data(data, preprocessing, schema)

@@ -1,4 +1,4 @@
-"""``kfc-dask score``: the aggregate beside each base model."""
+"""``kfc-dask score``: a model beside each of its members, on a table with targets."""
 
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,12 @@ from kfc_dask.displays import (
     TuningDisplay,
 )
 from kfc_dask.displays.base import pyplot
+from kfc_dask.estimators.auto import AutoCOBRA
 from kfc_dask.evaluation import SCORED_ROWS, compare_with_base_models, score_uncertainty
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load
+from kfc_dask.schema.spelling import ReadingError
 
 _DRAWN_COVERAGES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 # Tuning a distribution costs about as much as this many queries.
@@ -39,19 +41,26 @@ def _check_picture(file: Path) -> None:
         )
 
 
-def _uncertainty(model: Any, X: Any, y: Any, coverages: list[float], how: dict[str, Any]) -> Any:
-    """None for a model that has no calibration rows, or too few."""
+def _warn_of_long_scoring(model: Any, rows: int) -> None:
+    """Announce the exact sums that a classic regressor's quantiles take."""
+    smoother = model.fitted_model().smoother
+    calibration, needs_tuning = smoother.calibration.rows, smoother.distribution.value is None
+    queries = min(rows, SCORED_ROWS) + needs_tuning * min(len(calibration), _TUNING_ROWS)
+    if not smoother.walked_or_exact(queries).walks:
+        pairs, advice = queries * len(calibration), "--no-uncertainty leaves that out."
+        warn_if_long("Scoring quantiles", pairs, calibration.width, model, advice=advice)
+
+
+def _uncertainty(
+    model: Any, X: Any, y: Any, coverages: list[float], arguments: dict[str, Any]
+) -> Any:
+    """The scores of intervals or sets; None for a model with no calibration rows, or too few."""
     if not model.smooths():
         return None
-    if not is_classifier(model):
-        smoother = model.fitted_model().smoother
-        rows, tuning = smoother.calibration.rows, smoother.distribution.value is None
-        queries = min(len(X), SCORED_ROWS) + tuning * min(len(rows), _TUNING_ROWS)
-        advice = "--no-uncertainty leaves that out."
-        if not smoother.walked_or_exact(queries).walks:
-            warn_if_long("Scoring quantiles", queries * len(rows), rows.width, model, advice=advice)
+    if not (is_classifier(model) or isinstance(model, AutoCOBRA)):
+        _warn_of_long_scoring(model, len(X))
     try:
-        return score_uncertainty(model, X, y, coverages, **how)
+        return score_uncertainty(model, X, y, coverages, **arguments)
     except TooFewRows as refusal:
         say(f"Coverage is not scored. {refusal}")
         return None
@@ -104,10 +113,14 @@ def score(
         rows = Labelled.for_model(table, whole, ensemble, target, roles, reading)
         X, y = rows.X, rows.y
         weights = rows.columns.get("weight")
-        scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
-        how = {"method": interval_method, "per_class": per_class, "sample_weight": weights}
-        drawn = [each for each in _DRAWN_COVERAGES if plot and each < coverage]
-        covered = _uncertainty(ensemble, X, y, [*drawn, coverage], how) if uncertainty else None
+        try:
+            scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
+        except ReadingError as error:  # whose row counts among those that have a target
+            error.row = int(rows.numbers.window(error.row, error.row + 1).gather()[0])
+            raise
+        arguments = {"method": interval_method, "per_class": per_class, "sample_weight": weights}
+        coverages = [*(each for each in _DRAWN_COVERAGES if plot and each < coverage), coverage]
+        covered = _uncertainty(ensemble, X, y, coverages, arguments) if uncertainty else None
         if plot:
             _draw(ensemble, X, y, scores, covered, plot)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs

@@ -114,6 +114,10 @@ def test_the_fits_reading_holds_for_later_files_unless_a_flag_overrules_it(estim
     Path("other.csv").write_text("load,day,y\n2.125,02/01/2024,7.5\n-999,02/01/2024,8\n")
     flags = ["--decimal", ".", "--dates", "mdy"]
     np.testing.assert_allclose(predictions("m", "other.csv", *flags), expected)
+    Path("points.csv").write_text("load,day\n2.125,01/02/2024\n2.5,2024-01-01\n3.5,2024-01-01\n")
+    assert predictions("m", "points.csv")[0] == pytest.approx(expected[0])
+    Path("typo.csv").write_text("load;day\n2,125;01/02/2024\n2.5;01/02/2024\n")
+    assert "'2.5' at data row 2" in run("predict", "m", "typo.csv", "no.csv", fails=True)
     run("update", "m", "other.csv", *flags)
     np.testing.assert_allclose(predictions("m", "new.csv"), kfc_dask.load("m").predict(meant))
 

@@ -1,18 +1,23 @@
 """The columns of a table that a model is fitted on or asked about."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.tables.sources import Table, ZarrTable
 from kfc_dask.schema.columns import Column
 from kfc_dask.schema.inference import Sample, settled_reading
 from kfc_dask.schema.names import match_columns, positional_names
-from kfc_dask.schema.spelling import Reading
+from kfc_dask.schema.schema import Schema
+from kfc_dask.schema.spelling import NUMBER, Reading, matches
 
+logger = logging.getLogger("kfc_dask")
 _SETTLING_ROWS = 2000
 
 
@@ -65,9 +70,31 @@ def reading_of(table: Table, names: list[str], reading: Reading) -> Reading:
     """
     if not table.separators:
         return reading
-    rows = _read(table, names)
-    first = rows.window(0, min(len(rows), _SETTLING_ROWS)).gather("reading")
-    return settled_reading(first, reading)
+    return settled_reading(_first_rows(_read(table, names)), reading)
+
+
+def _first_rows(rows: Rows) -> pd.DataFrame:
+    return rows.window(0, min(len(rows), _SETTLING_ROWS)).gather("reading")
+
+
+def _with_own_decimal(text: Rows, schema: Schema, reading: Reading) -> Reading:
+    """The reading with the other decimal mark than the fit's, if the fit's plainly cannot be meant.
+
+    That is so if no number needs the fit's mark, and most of those with a mark need the other.
+    """
+    if reading.decimal or not (fitted := schema.reading.decimal):
+        return reading
+    other, first = "," if fitted == "." else ".", _first_rows(text)
+    names = [column.name for column in schema.columns if column.used and column.kind == "number"]
+    cells = pa.array(first[names].to_numpy(object).ravel(), pa.string())
+    cells = cells.filter(matches(cells, "[.,]"))
+    fits, fits_other = matches(cells, NUMBER[fitted]), matches(cells, NUMBER[other])
+    if (fits & ~fits_other).any() or (fits_other & ~fits).sum() <= fits.sum():
+        return reading
+    logger.info(
+        "Reading the decimal mark %r, since the fit's %r does not suit this file", other, fitted
+    )
+    return replace(reading, decimal=other)
 
 
 def wanted_names(model: Any) -> list[str]:
@@ -104,6 +131,8 @@ def model_input(table: Table, model: Any, reading: Reading, unused: Sequence[str
     rows = _read(table, list(names))
     if hasattr(model, "input_schema_"):
         rows = rows.converted(_renamed, list(names.values()))
+        if table.separators:
+            reading = _with_own_decimal(rows, model.input_schema_, reading)
         model.input_schema_ = model.input_schema_.with_reading(reading, rows)
         return rows
     rows = _typed(rows, reading) if table.separators else rows.converted(_decoded)
