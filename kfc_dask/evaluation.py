@@ -81,7 +81,7 @@ def compare_with_base_models(
     fitted, data = model.fitted_model(), flattened(FitData(X, y, sample_weight=sample_weight))
     X, y = data.X, data.y
     queries = fitted.queries(model.model_input(X))
-    answers, P = fitted.combine(queries), fitted.presented(queries)
+    answers, P = fitted.combine(queries), fitted.member_answers(queries)
     y = aligned(as_column(y), "y", P, "X")
     if fitted.classes is None:
         work: tuple[Any, ...] = _errors, P, y, y.positions()

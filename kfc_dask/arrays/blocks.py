@@ -31,7 +31,10 @@ def for_estimators(block: Any) -> Any:
 Block: TypeAlias = Any
 
 
-@stored("points", "target", "fold", "number", "weight", "splits", "base", "spread_features")
+@stored(
+    *("points", "target", "fold", "number", "weight", "splits", "base", "spread_features"),
+    *("key", "place"),
+)
 @dataclass(frozen=True, eq=False)
 class Records:
     """Named arrays with a row each: calibration rows, or queries, which have points alone.
@@ -41,6 +44,9 @@ class Records:
     where the points no longer show the predictions. While a metric is learned, rows of one
     ``group`` do not see each other. A ``blank`` query has no prediction at all, and a ``label`` is
     the user's own name for a row. ``spread_features`` serve its distribution.
+
+    The keyed engine's entries have a ``key`` and a ``place`` on an axis. An Auto model's rows have
+    their members' ``predictions``, and the ``evidence`` that their neighbourhoods found.
     """
 
     points: np.ndarray
@@ -54,6 +60,10 @@ class Records:
     blank: Any = None
     label: Any = None
     spread_features: Any = None
+    key: Any = None
+    place: Any = None
+    predictions: Any = None
+    evidence: Any = None
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

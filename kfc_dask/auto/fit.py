@@ -1,125 +1,100 @@
-"""The fit of the Auto estimators: code the table, bag a pool, stack it, and correct locally."""
+"""The fit of the Auto estimators: schema, pool, stack, corrections."""
 
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from sklearn.frozen import FrozenEstimator
 
-from kfc_dask.arrays.ranking import Ranking
-from kfc_dask.arrays.rows import Rows
-from kfc_dask.arrays.sampling import Subset, sample_of
-from kfc_dask.auto.bagged_pool import bagged_predictions, boosting_rounds, fit_bagged_pool
-from kfc_dask.components.losses import Loss
+from kfc_dask.auto.calibration import calibration_set_of, scored_table
+from kfc_dask.auto.correcting import fit_corrections, held_out_rows
+from kfc_dask.auto.folds import TrainingTable
+from kfc_dask.auto.model import AutoModel, CorrectedStack
+from kfc_dask.auto.pool import fit_auto_pool
+from kfc_dask.auto.settings import Settings
+from kfc_dask.auto.summary import bagging_ratios, summary_of
+from kfc_dask.auto.table import (
+    coded_table,
+    fitted_schema,
+    per_exposure,
+    warn_if_sorted_by_date,
+    with_mean_of,
+)
+from kfc_dask.components.objectives import LogLoss, SquaredError
 from kfc_dask.fitting.data import Tables
 from kfc_dask.fitting.diagnosis import warn_of_duplicates
-from kfc_dask.fitting.gaps import members_gaps_filled
-from kfc_dask.fitting.learned import Learned
 from kfc_dask.fitting.pools import computed_once
-from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.fitting.refit_gain import bagging_comparison
-from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
-from kfc_dask.model.model import Model
-from kfc_dask.schema.dense import DenseEncoding
-from kfc_dask.schema.schema import Schema
-from kfc_dask.smoother.embedding import CodedSpace, Embedding, Space
-from kfc_dask.tuning.folds import dealt_folds
-
-_CLOCK_ROWS = 2000
+from kfc_dask.smoother.embedding import Space
 
 
-def _effort(boosting_rounds: float) -> int:
-    """The metric's rounds for each start. A table that needs many trees gets more."""
-    return 2 if not boosting_rounds else int(np.clip(round(boosting_rounds / 500), 1, 3))
-
-
-def _summary(learned: Learned, model: Model, name: str) -> pd.DataFrame:
-    """The held-out rows' loss by each member, the stack and the whole model."""
-    assert model.pool is not None
-    held, members = learned.held, list(model.pool.members)
-    P = held.points[:, learned.embedding.split :]
-    guesses = np.stack([*np.hsplit(P, len(members)), *learned.guesses], axis=1)
-    index = pd.Index([*members, "stack", name], name="model")
-    counts = held.weights / held.weights.sum()
-    if model.classes is None:
-        squared, absolute = (
-            Loss(n).totals(held.target, guesses[..., 0], counts) for n in ("mse", "mae")
-        )
-        return pd.DataFrame({"rmse": np.sqrt(squared), "mae": absolute}, index)
-    losses = {
-        n: Loss(n).totals(held.target, guesses, counts) for n in ("brier", "log_loss", "zero_one")
-    }
-    return pd.DataFrame(losses, index).rename(columns={"zero_one": "error_rate"})
-
-
-def _time_columns(coder: DenseEncoding, X: Rows, seed: int) -> list[int]:
-    """The dense columns that rise with rows in time order."""
-    sample = pd.DataFrame(sample_of(X, _CLOCK_ROWS, seed, "preprocessing").gather("sampling"))
-    with np.errstate(all="ignore"):
-        ranks = sample[coder.numbers[:, 0].astype(np.intp)].rank()
-        return np.flatnonzero(ranks.corrwith(sample.index.to_series()) > 0.99).tolist()
-
-
-def fit_auto(
-    recipe: Recipe, with_own: bool, name: str, columns: Any, tables: Tables
-) -> dict[str, Any]:
-    """``with_own`` adds the booster and the network to the recipe's estimators."""
-    seed, estimators = recipe.seed, recipe.pool.estimators(recipe.seed)
-    if any(isinstance(each, FrozenEstimator) for each in estimators.values()):
-        raise ValueError(
-            "A frozen estimator cannot read the columns as they are prepared here. Use "
-            "MixCOBRARegressor(aggregator='residual_mean', metric='auto') with it."
-        )
-    with Scratch(recipe.store) as scratch:
+def fit_auto(settings: Settings, tables: Tables) -> dict[str, Any]:
+    """The fitted attributes that are stored."""
+    with Scratch(settings.store) as scratch:
+        # The schema, and the table in its codes.
         used = computed_once(tables, scratch)
-        targets = Targets.of(used, recipe.classifier)
-        whole, classes = used.whole, targets.classes
-        schema = tables.schema or Schema.fitted(
-            whole.X, columns=columns, ordered=recipe.ordered, seed=seed, y=whole.y
+        targets = Targets.of(used, settings.smoother.classifier)
+        classes = targets.classes
+        objective = (
+            settings.objective or SquaredError() if classes is None else LogLoss(len(classes))
         )
-        training, *given = (
-            replace(part, X=scratch.keep(schema.apply(part.X, part.numbers), "coding the table"))
+        schema, exposure = fitted_schema(settings, used)
+        warn_if_sorted_by_date(schema.features, settings.split)
+        parts = [
+            replace(part, X=schema.apply(part.X, part.numbers), y=targets.coded(part.y))
             for part in used.parts.values()
+        ]
+        exposure = exposure and with_mean_of(exposure, parts[0])
+        parts = [per_exposure(part, objective, exposure) for part in parts]
+        training, *given = (TrainingTable.of(part, settings, scratch) for part in parts)
+        coded = coded_table(
+            training.rows, schema.features, exposure, objective.outputs, settings.ordered
         )
-        coder = DenseEncoding.of_table(training.X, schema.features, seed)
-        how = coder, training, targets.coded(training.y), classes
-        pool, member_folds = fit_bagged_pool(recipe, with_own, *how, keep_unseen=not given)
-        if given:
-            (part,) = given
-            P = pool.predict(part.X, numbers=part.numbers)
-        else:
-            part = replace(training, folds=member_folds)
-            if recipe.ordered:  # no member is older than the first period
-                part = part.subset(Subset.where(member_folds.map(np.greater, 0)))
-            P = bagged_predictions(pool, part.X, part.folds or member_folds)
+        non_negative = classes is None and all(
+            table.least_target >= 0 for table in (training, *given)
+        )
 
-        y, imputer = targets.coded(part.y), None
-        folds = dealt_folds(Ranking.of(y, part.groups, recipe.ordered, seed, "folds"), recipe.n_cv)
-        data = Calibrating(part, P, y, folds, classes, pool)
-        if recipe.imputes:
-            data, _, imputer = members_gaps_filled(data, recipe, scratch)
-        labels = [f"the column {name!r}" for name in coder.names]
-        time_columns = _time_columns(coder, training.X, seed) if recipe.ordered else []
-        plain = Embedding(
-            Space(pool.labels), CodedSpace(labels, coder=coder, time_columns=time_columns)
+        # The pool, and the stack on its held-out predictions.
+        pool, objective = fit_auto_pool(
+            settings,
+            training,
+            coded,
+            objective,
+            classes,
+            may_use_log_link=settings.objective is None
+            and non_negative
+            and training.mean_target > 0,
         )
-        effort = _effort(boosting_rounds(pool.members))
-        model, learned = fit_smoother(recipe, data, plain, scratch, effort)
-        assert learned is not None
-        if part.groups is None and not recipe.ordered:
-            warn_of_duplicates(part.X, y)
-        if not (given or recipe.ordered or imputer):
-            model = model.with_refit_comparison(
-                bagging_comparison(data, member_folds, model.smoother.embedding)
-            )
-    bookkeeping = data.bookkeeping(tables.bookkeeping)
-    model = replace(model, imputer=imputer, bookkeeping=bookkeeping, lazy_views=tables.is_lazy)
-    return {
-        "model_": replace(model, interval_method="quantile"),
-        "input_schema_": schema,
-        "stack_": learned.stack,
-        "summary_": _summary(learned, model, name).reset_index(),
-    }
+        table = given[0] if given else training
+        scored = scored_table(settings, pool, objective, table, scratch, was_trained_on=not given)
+        steps = CorrectedStack(scored.stack, [], non_negative, exposure)
+
+        # The corrections, for as long as held-out rows gain.
+        corrections, progress = fit_corrections(settings, pool, scored, coded)
+        steps = replace(steps, corrections=corrections)
+        ratios = pd.DataFrame() if given else bagging_ratios(steps, pool, scored.tuning_rows)
+        held_out, horizon = held_out_rows(steps, scored, coded, progress)
+        calibration = calibration_set_of(scored.table.rows, parts[-1], settings.store)
+        scratch.last_as_long_as(calibration.segments[0].rows)
+        if parts[-1].groups is None and not settings.ordered:
+            warn_of_duplicates(scored.table.column("points"), scored.table.column("target"))
+
+    model = AutoModel(
+        pool=pool,
+        space=Space(pool.labels),
+        combiner=steps,
+        classes=classes,
+        imputer=scored.imputer,
+        bookkeeping=replace(
+            tables.bookkeeping, classes=classes, group_ranks=scored.table.group_ranks
+        ),
+        lazy_views=tables.is_lazy,
+        features=schema.features,
+        calibration_set=calibration,
+        held_out=held_out,
+        horizon=horizon,
+        ordered=settings.ordered,
+        bagging_ratios=ratios,
+    )
+    summary = summary_of(steps, pool, progress, ratios, settings.name)
+    return {"input_schema_": schema, "model_": model, "summary_": summary}

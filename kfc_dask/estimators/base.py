@@ -315,7 +315,7 @@ class Estimator(LabelledResults, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         fitted = self.__sklearn_is_fitted__()
-        if fitted and self.smooths() and self.model_.smoother.calibration.is_on_workers:
+        if fitted and self.smooths() and self.model_.calibration.is_on_workers:
             raise TypeError(
                 "This model's calibration space is over 256 MB and lives in the workers' memory, "
                 "so it cannot be pickled. Fit with store=, or call save(path)."

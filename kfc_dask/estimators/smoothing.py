@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_scalar
 
-from kfc_dask.arrays.labels import decode
 from kfc_dask.arrays.pairwise import pairwise_matrix
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.cobra.fit import fit_smoothing
@@ -25,8 +24,8 @@ from kfc_dask.fitting.targets import logged
 from kfc_dask.fitting.updating import checked_update, update_model
 from kfc_dask.io.store.writers import turn_of
 from kfc_dask.model.model import Model, Tuning
-from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.embedding import LearnedMetric
+from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.tuning.folds import Fold, list_folds
 from kfc_dask.tuning.search import tied
 
@@ -57,6 +56,25 @@ def _tuning_attributes(tuning: Tuning) -> dict[str, Any]:
     shown = {"n_iter_": search.steps, "loss_": tuning.loss, "algorithm_reason_": tuning.why_exact}
     shown |= {f"{name}_": value for name, value in chosen.items()}
     return shown | {"optimization_outputs_": outputs | chosen}
+
+
+def smoother_attributes(smoother: Smoother, tuning: Tuning) -> dict[str, Any]:
+    """The fitted attributes that describe a kernel smoother."""
+    tree = smoother.engine if isinstance(smoother.engine, TreeEngine) else None
+    shown = _tuning_attributes(tuning) | {
+        "distance_": smoother.weighting.distance,
+        "kernel_": smoother.weighting.kernel,
+        "dtype_": smoother.weighting.dtype,
+        "aggregator_": smoother.aggregator,
+        "algorithm_": "tree" if tree else "exact",
+        "approximation_error_": tree.rms_error if tree else 0.0,
+        "approximation_max_error_": tree.worst_error if tree else 0.0,
+        "metric_kind_": "fixed",
+    }
+    if isinstance(metric := smoother.embedding.projection, LearnedMetric):
+        shown["metric_"] = pd.DataFrame(metric.matrix, columns=metric.names)
+        shown["metric_kind_"] = metric.kind
+    return shown
 
 
 class SmoothingEstimator(KernelMethods, Estimator):
@@ -195,32 +213,29 @@ class SmoothingEstimator(KernelMethods, Estimator):
             check_scalar(keep_last, "keep_last", Integral, min_val=1)
         with turn_of(self), self.showing_progress():
             model, data = self.fitted_model(), flattened(data)
-            bookkeeping, before = model.bookkeeping, self.calibration_set(model)
+            bookkeeping, before = model.bookkeeping, model.calibration
             assert bookkeeping is not None
             data = data.with_groups_as_times() if bookkeeping.groups_are_times else data
             tables = replace(data, X=self.model_input(data.X, data.numbers)).opened()
             tables = tables.with_parts(partial(logged, offset=model.log_offset))
-            tables = checked_update(tables, before, bookkeeping, regression=model.classes is None)
-            model = self.updated_model(model, tables, keep_last, retune)
+            tables = checked_update(tables, model)
+            parts = self.updated_parts(model, tables, keep_last, retune)
             dropped_rows = len(before) + len(tables.whole.y) > (keep_last or math.inf)
             bookkeeping = bookkeeping.after(tables.bookkeeping, dropped_rows)
             fresh = copy_of(self)
-            fresh.model_ = replace(model, bookkeeping=bookkeeping, log_offset=None)
+            set_attributes(fresh, parts)
+            fresh.model_ = replace(fresh.model_, bookkeeping=bookkeeping, log_offset=None)
             for outdated in ("X_l_", "former_identity_"):
                 vars(fresh).pop(outdated, None)
             set_attributes(fresh, fresh.shown_attributes())
             return self.take_over(fresh)
 
-    def calibration_set(self, model: Model) -> CalibrationSet:
-        """The rows that ``update`` compares new ones with. Their ``target`` is the user's y."""
-        return model.smoother.calibration
-
-    def updated_model(
+    def updated_parts(
         self, model: Model, tables: Tables, keep_last: int | None, retune: bool
-    ) -> Model:
-        """The model with these checked rows. The caller counts them in its ``bookkeeping``."""
+    ) -> dict[str, Any]:
+        """The stored parts that these checked rows change. The caller counts the rows."""
         recipe = self.recipe() if retune else None
-        return update_model(model, tables, keep_last, self.store, recipe)
+        return {"model_": update_model(model, tables, keep_last, self.store, recipe)}
 
     def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
         """Aggregate the targets of the calibration rows that the models predicted alike.
@@ -290,25 +305,12 @@ class SmoothingEstimator(KernelMethods, Estimator):
 
     def shown_attributes(self) -> dict[str, Any]:
         model, smoother = self.model_, self.model_.smoother
-        engine = smoother.engine
-        tree = engine if isinstance(engine, TreeEngine) else None
         learned = smoother.aggregator.learned
         assert model.tuning is not None
-        shown = _tuning_attributes(model.tuning) | {
+        shown = smoother_attributes(smoother, model.tuning) | {
             "as_predictions_": not (model.pool or model.needs_P),
-            "distance_": smoother.weighting.distance,
-            "kernel_": smoother.weighting.kernel,
-            "dtype_": smoother.weighting.dtype,
-            "aggregator_": smoother.aggregator,
-            "algorithm_": "tree" if tree else "exact",
-            "approximation_error_": tree.rms_error if tree else 0.0,
-            "approximation_max_error_": tree.worst_error if tree else 0.0,
             "store_path_": model.store_path,
         }
-        shown["metric_kind_"] = "fixed"
-        if isinstance(metric := smoother.embedding.projection, LearnedMetric):
-            shown["metric_"] = pd.DataFrame(metric.matrix, columns=metric.names)
-            shown["metric_kind_"] = metric.kind
         if model.pool:
             shown["estimators_"] = list(model.pool.members.values())
             shown["train_rows_"] = model.pool.train_rows
@@ -333,10 +335,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
     @property
     def y_l_(self) -> np.ndarray | da.Array:
         """The calibration targets."""
-        y, classes = self.fitted_model().smoother.calibration.column("target"), self.model_.classes
-        return self.calibration_view(
-            y if classes is None else y.map(decode, classes, like=classes[:0])
-        )
+        return self.calibration_view(self.fitted_model().targets())
 
     @property
     def cv_folds_(self) -> list[Fold]:
@@ -347,12 +346,12 @@ class SmoothingEstimator(KernelMethods, Estimator):
     @property
     def row_numbers_(self) -> np.ndarray | da.Array:
         """Each calibration row's number among the rows given to ``fit`` and ``update``."""
-        return self.calibration_view(self.fitted_model().smoother.calibration.column("number"))
+        return self.calibration_view(self.fitted_model().calibration.column("number"))
 
     @property
     def row_ids_(self) -> np.ndarray | da.Array:
         """Each calibration row's label from ``row_ids``, or else its number."""
-        return self.calibration_view(self.fitted_model().smoother.calibration.ids())
+        return self.calibration_view(self.fitted_model().calibration.ids())
 
     @property
     def adapter_(self) -> Adapter:

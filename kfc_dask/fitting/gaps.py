@@ -16,7 +16,7 @@ from kfc_dask.model.imputers import Imputer, LinearImputer, VoteImputer, is_blan
 _SAMPLE_CELLS = 200_000
 
 
-def _fitted_imputer(P: Rows, labels: list[str], recipe: Recipe) -> Imputer:
+def learned_imputer(P: Rows, labels: list[str], recipe: Recipe) -> Imputer:
     size = max(_SAMPLE_CELLS // P.width, 20 * P.width)
     sample = sample_of(P, size, recipe.seed, "gaps").gather("sampling")
     if recipe.classifier and not recipe.pool.soft:
@@ -43,7 +43,7 @@ def given_gaps_filled(tables: Tables, recipe: Recipe) -> tuple[Tables, Imputer |
     """Impute the predictions that the user gave. Without any, the tables stay as they are."""
     if not recipe.imputes or (P := tables.whole.P) is None:
         return tables, None
-    imputer = _fitted_imputer(
+    imputer = learned_imputer(
         P, column_labels(P, "X" if tables.as_predictions else "pred_features"), recipe
     )
     return replace(tables, whole=filled_part(tables.whole, tables.as_predictions, imputer)), imputer
@@ -55,6 +55,6 @@ def members_gaps_filled(
     """Impute the pool's own predictions. Also returns the rows that are kept, and the imputer."""
     assert data.pool is not None
     P = scratch.keep_like(data.P, data.part.X, "predicting")
-    imputer = _fitted_imputer(P, data.pool.labels, recipe)
+    imputer = learned_imputer(P, data.pool.labels, recipe)
     P, present = filled(P, imputer)
     return replace(data, P=P).subset(present), present, imputer

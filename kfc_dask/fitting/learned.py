@@ -1,6 +1,7 @@
 """An embedding whose metric, and with residuals its stack too, is learned from the rows."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,27 +36,27 @@ _BLOCK_ROWS = 250_000
 
 @dataclass(frozen=True)
 class Learned:
-    """``guesses`` has the held-out rows' answers by the ``stack`` alone, and by the whole model."""
+    """The held-out rows' loss is ``score``, which is the share ``gain`` less than with no metric."""
 
     embedding: Embedding
     aggregator: Aggregator
+    kind: str
     score: float
-    stack: LinearStack | LogisticStack
-    held: Records
-    guesses: tuple[np.ndarray, np.ndarray]
+    gain: float
 
 
 def _for_learning(
     block: Records,
     ranks: np.ndarray,
     units: Any,
-    scaling: Any,
+    centre: np.ndarray,
+    spreads: np.ndarray,
     stack: Any,
     split: int,
     own_folds: bool,
 ) -> Records:
     """Standardised, in single precision, and sorted by rank. Without folds each row is its own."""
-    z = ((block.points - scaling[0]) / scaling[1]).astype(np.float32)
+    z = ((block.points - centre) / spreads).astype(np.float32)
     fold = block.fold.astype(np.int64) if own_folds else ranks
     base = stack(block.points[:, split:])
     rows = Records(z, block.target, fold, ranks, block.weight, base=base, group=units)
@@ -72,8 +73,12 @@ def learn_embedding(
     effort: int,
     recipe: Recipe,
     scratch: Scratch,
+    stack: Any = None,
 ) -> Learned:
-    """``rows`` are the calibration rows under the ``plain`` embedding, whose columns are z."""
+    """``rows`` are the calibration rows under the ``plain`` embedding, whose columns are z.
+
+    Residuals are those of ``stack``, which is fitted here unless it is given.
+    """
     size, split = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 2000)), plain.split
     sample = sample_of(rows, size, recipe.seed, "metric").gather("sampling")
     centre = sample.points[0] + (sample.points - sample.points[0]).mean(axis=0)
@@ -84,14 +89,15 @@ def learn_embedding(
         sample.target,
         not isinstance(recipe.aggregator, WeightedMean),
     )
-    weights = sample.weight
-    stack: Any = LinearStack(
-        centre[split:], np.zeros(P.shape[1]), float(np.average(y, weights=weights))
-    )
-    if classes:
+    weights, has_own_stack = sample.weight, stack is None
+    if has_own_stack and classes:
         stack = LogisticStack.fitted(P, y, classes, weights)
-    elif residual:
+    elif has_own_stack and residual:
         stack = LinearStack.fitted(P, y, weights)
+    elif has_own_stack:
+        stack = LinearStack(
+            centre[split:], np.zeros(P.shape[1]), np.average(y, weights=weights).item()
+        )
     objective = Objective(recipe.weighting.kernel, Loss("mse") if classes else recipe.loss, classes)
     truth, base = objective.truth(sample), stack(P)
     objective = replace(objective, unit=float(objective.losses(truth, base).mean()) or 1.0)
@@ -106,10 +112,12 @@ def learn_embedding(
     order = np.argsort(sample_of(ranks, size, recipe.seed, "metric").gather("sampling"))
     fine = fine_scales(z[order].astype(np.float32), (truth - base)[order])
 
-    how = (centre, spreads), stack, split, folds.own
+    prepared = partial(
+        _for_learning, centre=centre, spreads=spreads, stack=stack, split=split, own_folds=folds.own
+    )
     rows = rows.recut(_BLOCK_ROWS) if rows.eager or max(rows.sizes) < _BLOCK_ROWS // 8 else rows
-    like = _for_learning(rows.like, ranks.like, folds.units and folds.units.like, *how)
-    shuffled = rows.map(_for_learning, ranks, folds.units, *how, like=like)
+    like = prepared(rows.like, ranks.like, folds.units and folds.units.like)
+    shuffled = rows.map(prepared, ranks, folds.units, like=like)
     shuffled = scratch.keep(
         shuffled.scheduled() if active_client() else shuffled, "learning the metric"
     )
@@ -121,7 +129,7 @@ def learn_embedding(
 
     matrix = best.whole_matrix(z)
     metric, found = LearnedMetric(centre, spreads, matrix, best.kind, names), best.local_fit
-    aggregator, guesses, alone = recipe.aggregator, best.guesses, stack
+    aggregator, guesses = recipe.aggregator, best.guesses
     if residual:
         aggregator = LocalCorrection(aggregator.min_weight, prior=found.prior, gain=found.gain)
     if classes:
@@ -130,11 +138,12 @@ def learn_embedding(
         slopes[:], slopes[best.columns] = 0.0, found.slopes[:, 0]
         stack = replace(stack, coefficients=stack.coefficients + (slopes / spreads)[split:])
     spread_features = (
-        None if classes else SpreadFeatures.fitted(sample, split, centre, spreads, matrix)
+        SpreadFeatures.fitted(sample, split, centre, spreads, matrix)
+        if has_own_stack and not classes
+        else None
     )
     embedding = replace(
         plain, projection=metric, stack=stack if residual else None, spread_features=spread_features
     )
-    held = replace(held, points=held.points * spreads + centre)
-    score = float(search.losses(guesses).mean())
-    return Learned(embedding, aggregator, score, alone, held, (held.base, guesses))
+    score, alone = (float(search.losses(each).mean()) for each in (guesses, held.base))
+    return Learned(embedding, aggregator, best.kind, score, 1 - score / alone if alone else 0.0)

@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, sample_of
 from kfc_dask.fitting.data import Part
-from kfc_dask.fitting.member_folds import FOLDS
 from kfc_dask.fitting.smoother_fit import Calibrating
 from kfc_dask.io.store.checkpoints import staged
-from kfc_dask.pool.bagging import UNSEEN, out_of_fold_columns
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.embedding import Embedding
 from kfc_dask.tuning.validation import RefitComparison
@@ -42,26 +40,6 @@ def _embedded(embedding: Embedding, X: Rows, P: Rows, columns: dict[str, Any]) -
     return replace(
         embedding.transform(X, P).gather("predicting"), spread_features=spread_features, **columns
     )
-
-
-@staged("probing")
-def bagging_comparison(
-    data: Calibrating, member_folds: Rows, embedding: Embedding
-) -> RefitComparison | None:
-    """The rows that no member saw, as predicted by the folds' mean and by each fold's model."""
-    assert data.pool is not None
-    unseen = Subset.where(member_folds.map(np.equal, UNSEEN))
-    if not sum(unseen.counts):
-        return None
-    X, columns = _in_memory(data, unseen.of)
-    found = [
-        out_of_fold_columns(X.gather(), np.full(len(X), fold), data.pool.members)
-        for fold in range(FOLDS)
-    ]
-    mean, *singles = (
-        _embedded(embedding, X, from_memory(P), columns) for P in (np.mean(found, axis=0), *found)
-    )
-    return RefitComparison(mean, concatenate(*singles))
 
 
 @staged("probing")

@@ -22,16 +22,17 @@ from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.searching import tune
 from kfc_dask.io.store.records import StoredRecords
 from kfc_dask.io.store.scratch import Scratch, kept
-from kfc_dask.model.model import Model
+from kfc_dask.model.model import Model, Tuning
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping
-from kfc_dask.smoother.embedding import CodedSpace, Embedding
+from kfc_dask.smoother.embedding import Embedding
 from kfc_dask.smoother.smoother import Smoother
 from kfc_dask.tuning.folds import Folds
 from kfc_dask.tuning.validation import HoldOut
 
 # Their median is a point amid the data, even if one of them is wild.
 _ANCHOR_ROWS = 101
+_METRIC_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -63,34 +64,29 @@ class Calibrating:
         def own(rows: Rows, letter: str) -> list[str]:
             return column_names(rows) or [f"{letter}{i}" for i in range(rows.width)]
 
-        if isinstance(embedding.inputs, CodedSpace):
-            inputs = embedding.inputs.coder.names
-        else:
-            inputs = own(self.part.X, "x") if embedding.inputs else []
+        inputs = own(self.part.X, "x") if embedding.inputs else []
         return inputs + (
             self.pool.column_names if self.pool else own(self.P, "p" if inputs else "x")
         )
 
 
-def _learn(
-    recipe: Recipe, data: Calibrating, plain: Embedding, effort: int, scratch: Scratch
-) -> Learned:
+def _learn(recipe: Recipe, data: Calibrating, plain: Embedding, scratch: Scratch) -> Learned:
     plain, regression = replace(plain, projection=None), data.classes is None
     rows = data.rows(plain)
     check_rows(rows, plain, regression, isinstance(recipe.aggregator, ResidualMean), rescaled=True)
     names, classes = data.column_names(plain), 0 if data.classes is None else len(data.classes)
-    return learn_embedding(plain, rows, data.folds, names, classes, effort, recipe, scratch)
+    return learn_embedding(plain, rows, data.folds, names, classes, _METRIC_ROUNDS, recipe, scratch)
 
 
-def fit_smoother(
-    recipe: Recipe, data: Calibrating, embedding: Embedding, scratch: Scratch, effort: int = 2
-) -> tuple[Model, Learned | None]:
-    """``effort`` is a learned metric's rounds for each start."""
-    aggregator, learned, classes = recipe.aggregator, None, data.classes
-    if recipe.metric != "fixed":
-        data = replace(data, P=scratch.keep_like(data.P, data.part.X, "predicting"))
-        learned = _learn(recipe, data, embedding, effort, scratch)
-        embedding, aggregator = learned.embedding, learned.aggregator
+def calibrated_smoother(
+    recipe: Recipe,
+    data: Calibrating,
+    embedding: Embedding,
+    scratch: Scratch,
+    learned: Learned | None,
+) -> tuple[Smoother, Tuning]:
+    """Keep the rows under this embedding, which is the ``learned`` one if there is one, and tune."""
+    aggregator, classes = (learned or recipe).aggregator, data.classes
     rows = kept(data.rows(embedding), recipe.store, "calibrating")
     spread_features = kept_spread_features(
         embedding.spread_features_of(data.part.X, data.P), recipe.store
@@ -105,7 +101,7 @@ def fit_smoother(
     anchor = np.median(first.points, axis=0), float(np.median(first.target))
     aggregator = aggregator.anchored(*anchor, embedding.split)
     aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
-    statistics, counts, checksums = summarise(rows, aggregator, len(data.folds.splits.counts))
+    statistics, counts, _ = summarise(rows, aggregator, len(data.folds.splits.counts))
     splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
@@ -116,8 +112,19 @@ def fit_smoother(
     )
     if recipe.classifier and not learned:
         smoother = replace(smoother, engine=patterns_if_repeating(rows))
-    smoother, tuning = tune(smoother, recipe, learned.score if learned else None)
-    checksums = [*smoother.weighting.scales, *checksums]
-    stored_at = rows.source.where.url if isinstance(rows.source, StoredRecords) else None
-    model = Model(data.pool, embedding.predictions, smoother, checksums, classes, tuning)
+    return tune(smoother, recipe, learned.score if learned else None)
+
+
+def fit_smoother(
+    recipe: Recipe, data: Calibrating, embedding: Embedding, scratch: Scratch
+) -> tuple[Model, Learned | None]:
+    learned = None
+    if recipe.metric != "fixed":
+        data = replace(data, P=scratch.keep_like(data.P, data.part.X, "predicting"))
+        learned = _learn(recipe, data, embedding, scratch)
+        embedding = learned.embedding
+    smoother, tuning = calibrated_smoother(recipe, data, embedding, scratch, learned)
+    source = smoother.calibration.segments[0].rows.source
+    stored_at = source.where.url if isinstance(source, StoredRecords) else None
+    model = Model(data.pool, embedding.predictions, smoother, [], data.classes, tuning)
     return replace(model, store_path=stored_at), learned

@@ -89,14 +89,12 @@ def check_targets(part: Part, known: Rows) -> None:
         )
 
 
-def check_weights(
-    part: Part, calibration: CalibrationSet, bookkeeping: RowBookkeeping, were_given: bool
-) -> None:
+def check_weights(part: Part, rows: Rows, bookkeeping: RowBookkeeping, were_given: bool) -> None:
     """Refuse new weights, already in the model's unit, that are on another scale than its own."""
-    has_weights = calibration.rows.like.weight is not None
+    has_weights = rows.like.weight is not None
     if part.weights is None and not has_weights:
         return
-    known = calibration.column("weight") if has_weights else from_memory(np.ones(1))
+    known = rows.converted(getattr, "weight") if has_weights else from_memory(np.ones(1))
     mean = 1.0
     if part.weights is not None:
         mean = sum(part.weights.per_block(np.sum, stage="checking weights")) / len(part.weights)
@@ -127,14 +125,14 @@ def _with_times(part: Part, calibration: CalibrationSet) -> Part:
     return replace(part, times=part.numbers.map(np.full_like, latest, float, like=np.empty(0)))
 
 
-def checked_update(
-    tables: Tables, calibration: CalibrationSet, bookkeeping: RowBookkeeping, regression: bool
-) -> Tables:
+def checked_update(tables: Tables, model: Model) -> Tables:
     """Refuse rows that the model has already, or that would harm it.
 
     The result has the rows' hash in its bookkeeping, and times if the model's rows have them.
     """
     part, kind = tables.whole, tables.bookkeeping.time_kind
+    calibration, bookkeeping = model.calibration, model.bookkeeping
+    assert bookkeeping is not None
     if kind and bookkeeping.time_kind and kind != bookkeeping.time_kind:
         raise ValueError(
             f"The model's times are {bookkeeping.time_kind}s, and the new rows' are {kind}s."
@@ -151,9 +149,10 @@ def checked_update(
             f"The model already has a row with the id {str(known)!r}, which would count twice. "
             "Leave out the rows that it has, or give each row an id of its own."
         )
-    check_weights(counting, calibration, bookkeeping, were_given=part.weights is not None)
-    if regression:
-        check_targets(counting, calibration.column("target"))
+    rows = model.users_rows(calibration.rows)
+    check_weights(counting, rows, bookkeeping, were_given=part.weights is not None)
+    if model.classes is None:
+        check_targets(counting, model.targets())
     return replace(
         tables,
         whole=_with_times(part, calibration),
@@ -292,16 +291,20 @@ def comparison_without(comparison: RefitComparison | None, dropped: Rows) -> Ref
 
 
 def _with_rows(
-    smoother: Smoother, segment: Segment, folds: int, keep_last: int | None, store: Any
+    smoother: Smoother,
+    added: Segment | None,
+    dropped: Rows | None,
+    calibration: CalibrationSet,
+    folds: int,
 ) -> Smoother:
-    """The smoother with these rows added and the oldest dropped."""
-    holdout, aggregator = smoother.holdout, smoother.aggregator
-    added = summarise(segment.rows, aggregator, folds)
-    statistics, counts, known = added.statistics, added.counts, slice(len(holdout.statistics))
-    statistics[known] += holdout.statistics
-    counts[known] += holdout.splits.counts
-    calibration, dropped = smoother.calibration.appended(segment).latest(keep_last, store)
-    exact = True
+    """The smoother on this ``calibration``, which is its own with some rows added and dropped."""
+    holdout, aggregator, exact = smoother.holdout, smoother.aggregator, True
+    statistics, counts = holdout.statistics, holdout.splits.counts
+    if added is not None:
+        found, known = summarise(added.rows, aggregator, folds), slice(len(statistics))
+        found.statistics[known] += statistics
+        found.counts[known] += counts
+        statistics, counts = found.statistics, found.counts
     if dropped is not None:
         holdout = replace(holdout, comparison=comparison_without(holdout.comparison, dropped))
         if exact := len(dropped) < len(calibration):
@@ -310,11 +313,24 @@ def _with_rows(
             statistics[counts == 0] = 0.0
             exact = np.abs(gone.statistics).max() <= _MOST_CANCELLED * np.abs(statistics).max()
     holdout = replace(holdout, statistics=statistics, splits=replace(holdout.splits, counts=counts))
-    engine = smoother.engine.updated(segment.rows, dropped, lambda: calibration.rows)
+    new_rows = added.rows if added else calibration.rows.with_sizes([])
+    engine = smoother.engine.updated(new_rows, dropped, lambda: calibration.rows)
     smoother = replace(smoother, calibration=calibration, holdout=holdout, engine=engine)
     smoother = smoother if exact else _recounted(smoother)
     aggregator = aggregator.learn(smoother.holdout.statistics.sum(axis=0))
     return replace(smoother.uncalibrated(), aggregator=aggregator)
+
+
+def with_rows_changed(
+    smoother: Smoother, added: Segment | None, numbers: Rows | None, store: Any
+) -> Smoother | None:
+    """With these rows added, and without the rows of these ``numbers``. None if none is left."""
+    calibration, dropped = smoother.calibration, None
+    calibration = calibration.appended(added) if added else calibration
+    if numbers is not None:
+        calibration, dropped = calibration.without(numbers, store)
+    folds = len(smoother.holdout.statistics)
+    return _with_rows(smoother, added, dropped, calibration, folds) if calibration else None
 
 
 def _retuned(model: Model, recipe: Recipe) -> Model:
@@ -362,7 +378,8 @@ def update_model(
         spread_features=kept_spread_features(new.spread_features, store),
         times=kept_times(part, store),
     )
-    smoother = _with_rows(smoother, segment, folds, keep_last, store)
+    calibration, dropped = smoother.calibration.appended(segment).latest(keep_last, store)
+    smoother = _with_rows(smoother, segment, dropped, calibration, folds)
     if retuning:
         return _retuned(replace(model, combiner=smoother), retuning)
     return replace(model, combiner=with_safe_precision(smoother))

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 from kfc_dask.arrays.inputs import aligned, as_table, column_names
-from kfc_dask.arrays.labels import most_likely
+from kfc_dask.arrays.labels import decode, most_likely
 from kfc_dask.arrays.numbers import checked_finite
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.rows import Rows
@@ -18,7 +18,7 @@ from kfc_dask.components.registry import look_up
 from kfc_dask.model.frames import Wanted, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
 from kfc_dask.pool.members import Pool
-from kfc_dask.smoother.calibration import RowBookkeeping
+from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping
 from kfc_dask.smoother.embedding import InputSpace, Space
 from kfc_dask.smoother.queries import Answers, Queries, Result
 from kfc_dask.smoother.smoother import Smoother
@@ -98,6 +98,28 @@ class Model:
             raise ValueError("This model combines its predictions without calibration rows.")
         return self.combiner
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether the answers are sums over calibration rows."""
+        return isinstance(self.combiner, Smoother)
+
+    @property
+    def calibration(self) -> CalibrationSet:
+        return self.smoother.calibration
+
+    def users_rows(self, rows: Rows) -> Rows:
+        """Calibration rows with the targets and weights that the user gave."""
+        return rows
+
+    def targets(self) -> Rows:
+        """The calibration rows' targets, as the user gave them."""
+        y, classes = self.calibration.column("target"), self.classes
+        return y if classes is None else y.map(decode, classes, like=classes[:0])
+
+    def rescaled(self, **scales: Any) -> Combiner:
+        """The combiner with other scales than the fitted ones."""
+        return self.smoother.rescaled(**scales)
+
     def with_refit_comparison(self, comparison: RefitComparison | None) -> "Model":
         holdout = replace(self.smoother.holdout, comparison=comparison)
         return replace(self, combiner=replace(self.smoother, holdout=holdout))
@@ -110,7 +132,7 @@ class Model:
         methods: list[Callable[..., Result]] = [Model.predict, Model.prediction_space]
         methods += [Model.predict_frame]
         methods += [Model.predict_proba] * (self.classes is not None)
-        if isinstance(self.combiner, Smoother):
+        if self.has_rows:
             methods += [Model.support, Model.neighbors, Model.distances, Model.kernel_weights]
             regression: list[Any] = [Model.predict_interval, Model.predict_quantiles]
             methods += regression if self.classes is None else [Model.predict_set]
@@ -158,7 +180,7 @@ class Model:
     def combine(self, queries: Queries, **scales: Any) -> Answers:
         """Predictions, or for a classifier its class shares."""
         like = np.empty(0 if self.classes is None else (0, len(self.classes)))
-        combiner = self.smoother.rescaled(**scales) if scales else self.combiner
+        combiner = self.rescaled(**scales) if scales else self.combiner
         return self._in_own_units(combiner.predict(queries, like))
 
     def _in_own_units(self, answers: Answers) -> Answers:
@@ -212,6 +234,10 @@ class Model:
         P = P.map(self.space.unscaled, P.positions(), like=self.space.like)
         return P if isinstance(self.space, InputSpace) else self._in_own_units(Answers.of(P)).values
 
+    def member_answers(self, queries: Queries) -> Rows:
+        """What each member alone would answer."""
+        return self.presented(queries)
+
     # Results.
 
     def predict(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
@@ -250,7 +276,7 @@ class Model:
 
     def frame_columns(self, **wanted: Any) -> list[str]:
         """The names of the columns of ``predict_frame``."""
-        return Wanted(**wanted).names(self.classes, isinstance(self.combiner, Smoother))
+        return Wanted(**wanted).names(self.classes, self.has_rows)
 
     def predict_frame(self, X: Rows, pred_X: Any = None, **columns: Any) -> Answers:
         """Several results from one pass of the pool. A class is its place in ``classes``."""

@@ -1,76 +1,182 @@
-"""Members with a model for each fold: a calibration row gets its fold's, a query their mean."""
+"""The members of the Auto estimators: what one is, the rows that it gets, and its bagged models.
 
-from dataclasses import dataclass
-from typing import Any
+A member is fitted once for each fold, without that fold. A calibration row is predicted by its own
+fold's model, and a query by the mean of all.
+"""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, TypeAlias
+
+import dask
 import numpy as np
 
-from kfc_dask.arrays.execute import one_thread
+from kfc_dask.arrays.blocks import Records, concatenate, spans_of
+from kfc_dask.arrays.execute import active_client, one_blas_thread
 from kfc_dask.arrays.labels import most_likely
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.objectives import Objective
 from kfc_dask.components.weighting import spans
-from kfc_dask.pool.members import member_columns
+from kfc_dask.schema.columns import Feature
 from kfc_dask.schema.dense import DenseEncoding
 from kfc_dask.state import stored
 
-# The fold of rows that no model trains on. They get the mean, as queries do.
-UNSEEN = -1
+# The fold of rows that no model trains on. They get the folds' mean, as queries do.
+NO_FOLD = -1
 _ROWS_A_CALL = 16_384
 
+# From a block of the coded table to what a member's models read.
+Encoding: TypeAlias = Callable[[np.ndarray], Any]
+# From that to one column of predictions, or to the class probabilities.
+FoldModel: TypeAlias = Callable[[Any], np.ndarray]
 
-def in_form(coder: DenseEncoding, form: str, X: np.ndarray) -> Any:
-    """The coded table with bounded codes, dense, or as a frame with categories."""
-    return coder.bounded(X) if form == "coded" else coder(X) if form == "dense" else coder.frame(X)
+
+def _held(block: Records) -> Records:
+    return block
 
 
-@stored("name", "estimator", "classes")
 @dataclass(frozen=True, eq=False)
-class EstimatorModel:
-    """A scikit-learn estimator as a function to its columns of P."""
+class TrainingRows:
+    """Some rows of the training table, which a task reads a block at a time.
 
-    name: str
-    estimator: Any
-    classes: np.ndarray | None
+    A row has its coded features as ``points``, its ``fold``, and as ``key`` its rank in a shuffle.
+    Only those of these ``folds`` belong whose rank is below ``rank_limit``. That is about ``count``
+    rows.
+    """
 
-    def __call__(self, X: Any) -> np.ndarray:
-        return member_columns(self.name, self.estimator, X, self.classes)
+    readers: list[Callable[[], Records]]
+    folds: tuple[int, ...] = ()
+    rank_limit: int = 0
+    count: int = 0
+
+    @classmethod
+    def for_tasks(cls, rows: Rows) -> Any:
+        """An argument for tasks. Stored blocks are read by the task, and others are sent to it."""
+        if callable(rows.source):
+            return cls([rows.source(*span) for span in spans_of(rows.sizes)])
+        if rows.eager and active_client() is None:
+            return cls._of_blocks(*rows.blocks("sampling"))
+        blocks = rows.scheduled().persisted().array().to_delayed(optimize_graph=False)
+        return dask.delayed(cls._of_blocks)(*blocks)
+
+    @classmethod
+    def _of_blocks(cls, *blocks: Records) -> "TrainingRows":
+        return cls([partial(_held, block) for block in blocks])
+
+    def block(self, number: int) -> Records:
+        block = self.readers[number]()
+        wanted = np.isin(block.fold, self.folds) & (block.key < self.rank_limit)
+        return block.taken(np.flatnonzero(wanted))
+
+    def blocks(self) -> Iterator[Records]:
+        return map(self.block, range(len(self.readers)))
+
+    def gathered(self) -> Records:
+        """All of the rows, and never more than ``count``."""
+        rows = concatenate(*self.blocks())
+        return rows.taken(np.sort(np.argsort(rows.key)[: self.count]))
+
+    def first(self, count: int) -> Records:
+        """A uniform sample of at most this many of the rows, in their order."""
+        # The margin makes it all but certain that enough ranks lie below the limit.
+        share = min((1.1 * count + 100) / max(self.count, 1), 1.0)
+        limit = int(share * self.rank_limit)
+        return replace(self, rank_limit=limit, count=min(count, self.count)).gathered()
 
 
-@stored("models", "coder", "form", "classes_", "ordered")
+@dataclass(frozen=True)
+class CodedTable:
+    """What members may know of the table as a whole, to choose their inputs and budgets.
+
+    ``usable`` has the places of the features that they may read, and ``times`` those of them that
+    go on rising after the fit. A budget may fill ``memory`` bytes.
+    """
+
+    features: list[Feature]
+    usable: list[int]
+    times: list[int]
+    rows: int
+    sample: np.ndarray
+    outputs: int
+    memory: float
+
+    def dense(self, *, with_times: bool) -> DenseEncoding:
+        places = [at for at in self.usable if with_times or at not in self.times] or self.usable
+        # A trend in time stays a straight line.
+        return DenseEncoding.fitted(
+            self.sample, self.features, squashed=not (with_times and self.times), only=places
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class FoldTask:
+    """One model's work: to learn from ``train``, and to stop where ``stop`` no longer gains.
+
+    In time order nothing can stop the model of all rows. It gets the ``earlier`` periods' models
+    instead. ``difficulty`` is the booster's number of trees times its rows, once that is known.
+    """
+
+    train: TrainingRows
+    stop: TrainingRows | None
+    encoding: Encoding
+    objective: Objective
+    seed: int
+    threads: int
+    earlier: list[FoldModel]
+    difficulty: float
+
+
+class Member(Protocol):
+    """A kind of model in the pool."""
+
+    def encoding(self, table: CodedTable) -> Encoding:
+        """The form in which it reads the table."""
+
+    def budget(self, table: CodedTable) -> int:
+        """The most rows that one of its models learns from, unless the user says otherwise."""
+
+    def fit(self, task: FoldTask) -> FoldModel:
+        """One fold's model. This runs on a worker."""
+
+
+@stored("models", "encoding", "classes_", "ordered")
 @dataclass(frozen=True, eq=False)
 class Bagged:
-    """One model for each fold, fitted without it, on the coded table in one of its forms.
+    """A fitted member: one model for each fold.
 
     For ``ordered`` rows, a fold's model knows the earlier folds alone. Nothing precedes the first
     fold, so its place has the model of all rows, which alone answers queries.
     """
 
-    models: list[Any]
-    coder: DenseEncoding
-    form: str
+    models: list[FoldModel]
+    encoding: Encoding
     classes_: np.ndarray | None
     ordered: bool = False
 
-    def _mean(self, X: np.ndarray, models: list[Any]) -> np.ndarray:
-        tables = (in_form(self.coder, self.form, X[some]) for some in spans(len(X), _ROWS_A_CALL))
-        with one_thread():
-            return np.concatenate(
-                [np.mean([model(table) for model in models], axis=0) for table in tables]
-            )
+    def mean_of(self, models: list[FoldModel], X: np.ndarray) -> np.ndarray:
+        tables = (self.encoding(X[some]) for some in spans(len(X), _ROWS_A_CALL))
+        return np.concatenate([sum(m(table) for m in models) / len(models) for table in tables])
 
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
-        return self._mean(X, self.models[:1] if self.ordered else self.models)
+        """A column for each class, or the one column of a regressor."""
+        return self.mean_of(self.models[:1] if self.ordered else self.models, X)
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         answers = self.predict_proba(X)
         return answers[:, 0] if self.classes_ is None else most_likely(answers, self.classes_)
 
     def out_of_fold(self, X: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """In time order the first period gets the model that learned from it alone."""
         P = np.empty((len(X), 1 if self.classes_ is None else len(self.classes_)))
         for fold in np.unique(folds):
-            models = self.models if fold == UNSEEN else [self.models[fold]]
-            P[folds == fold] = self._mean(X[folds == fold], models)
+            own = [self.models[max(fold, self.ordered)]]
+            P[folds == fold] = self.mean_of(
+                self.models if fold == NO_FOLD else own, X[folds == fold]
+            )
         return P
 
 
 def out_of_fold_columns(X: np.ndarray, folds: np.ndarray, members: dict[str, Bagged]) -> np.ndarray:
-    return np.hstack([member.out_of_fold(X, folds) for member in members.values()])
+    with one_blas_thread:
+        return np.hstack([each.out_of_fold(X, folds) for each in members.values()])

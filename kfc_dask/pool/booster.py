@@ -1,53 +1,73 @@
-"""Gradient boosting: LightGBM grows the trees, and compiled code of our own walks them."""
+"""Gradient boosting: LightGBM grows the trees, and compiled code of our own walks them.
 
-from dataclasses import dataclass
-from typing import Any
+That walk is several times as fast as LightGBM's prediction, and its arrays are a fraction of the
+size of LightGBM's text; see ``benchmarks/tree_walk.py``.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit, softmax
 
+from kfc_dask.arrays.blocks import Records, concatenate, overlaps
+from kfc_dask.components.objectives import Objective
 from kfc_dask.compute.boosted_trees import BY_EQUALITY, GAPS_GO_LEFT, Trees, tree_totals
 from kfc_dask.compute.tiles import plain
+from kfc_dask.pool.bagging import CodedTable, Encoding, FoldTask, TrainingRows
+from kfc_dask.pool.in_place import import_lightgbm
 from kfc_dask.state import stored
 
-_LEAVES = 63
 # Past this many rows, longer steps cost hardly any accuracy.
-_MANY_ROWS = 400_000
+_MANY_ROWS = 250_000
+_STOPPING_ROWS, _BINNING_ROWS = 50_000, 200_000
 # In log loss, summed over the rows that stop the boosting.
 _LEAST_GAIN = 0.05
+# A category with more values, or with few rows to each, is left to the neighbourhoods.
+_FEW_CATEGORIES, _MOST_CATEGORIES, _ROWS_A_CATEGORY = 100, 1000, 1000
+# What LightGBM holds of a row beside a byte for each feature, and more for each output.
+_ROW_BYTES, _OUTPUT_BYTES = 30, 24
 # In LightGBM's `decision_type`.
-_CATEGORICAL, _DEFAULT_LEFT, _KNOWS_GAPS = 1, 2, 8
+_CATEGORICAL, _DEFAULT_LEFT, _KNOWS_MISSING = 1, 2, 8
 _READ = {"threshold", "decision_type", "split_feature", "left_child", "right_child", "leaf_value"}
 _READ |= {"cat_boundaries", "cat_threshold"}
 
 
-@stored("arrays", "classes", "centre", "spread")
+@stored("arrays", "objective", "centre", "spread")
 @dataclass(frozen=True, eq=False)
 class Booster:
-    """``arrays`` are those of ``Trees``. For regression ``classes`` is 0, and y is standardised."""
+    """``arrays`` are those of ``Trees``. A score is ``centre`` plus ``spread`` times their sum."""
 
     arrays: list[np.ndarray]
-    classes: int
+    objective: Objective
     centre: float = 0.0
     spread: float = 1.0
 
     @property
-    def tree_count(self) -> int:
-        return len(self.arrays[0])
+    def rounds(self) -> int:
+        return len(self.arrays[0]) // self.objective.outputs
+
+    @cached_property
+    def trees(self) -> Trees:
+        return Trees(*(plain(array, array.dtype) for array in self.arrays))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "trees"}
+
+    def scores(self, X: np.ndarray) -> np.ndarray:
+        totals = tree_totals(self.trees, plain(X), self.objective.outputs).T
+        return self.centre + self.spread * totals
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         """One column of predictions, or the class probabilities."""
-        trees = Trees(*(plain(array, array.dtype) for array in self.arrays))
-        totals = tree_totals(trees, plain(X), self.classes if self.classes > 2 else 1).T
-        if self.classes == 2:
-            return expit(totals * [-1, 1])
-        return softmax(totals, axis=1) if self.classes else self.centre + self.spread * totals
+        return self.objective.means(self.scores(X))
 
 
 def trees_of(model_text: str) -> list[np.ndarray]:
     """From LightGBM's text format, where each split on categories singles out one."""
     blocks = model_text.partition("\nend of trees")[0].split("\nTree=")[1:]
-    shape = len(blocks), _LEAVES
+    shape = len(blocks), max(map(int, re.findall(r"\nnum_leaves=(\d+)", model_text)))
     # A tree without splits sends every row to its first leaf.
     children = np.full((*shape, 2), ~0, np.int16)
     trees = Trees(
@@ -68,64 +88,186 @@ def trees_of(model_text: str) -> list[np.ndarray]:
             edges = found["cat_boundaries"].astype(np.intp)
             codes = 32 * (np.diff(edges) - 1) + np.log2(found["cat_threshold"][edges[1:] - 1])
             limits[categorical] = codes[limits[categorical].astype(np.intp)]
-        # A column without gaps in training takes a gap as zero.
-        gaps_left = np.where(kinds & _KNOWS_GAPS, kinds & _DEFAULT_LEFT > 0, limits >= 0)
-        trees.flags[t, nodes] = np.where(categorical, BY_EQUALITY, GAPS_GO_LEFT * gaps_left)
+        # A column that had no missing value in training takes one as zero.
+        missing_left = np.where(kinds & _KNOWS_MISSING, kinds & _DEFAULT_LEFT > 0, limits >= 0)
+        trees.flags[t, nodes] = np.where(categorical, BY_EQUALITY, GAPS_GO_LEFT * missing_left)
         trees.features[t, nodes], trees.thresholds[t, nodes] = found["split_feature"], limits
         children[t, nodes] = np.column_stack([found["left_child"], found["right_child"]])
         trees.leaves[t, : len(limits) + 1] = found["leaf_value"]
     return list(trees)
 
 
-def fit_booster(
-    train: tuple[Any, ...],
-    stop: tuple[Any, ...] | int,
-    classes: int,
-    categorical: list[int],
-    seed: int,
-    threads: int,
-) -> Booster:
-    """Boost until the loss on the ``stop`` rows no longer falls, or for that many rounds.
+@stored("columns", "limits", "by_frequency")
+@dataclass(frozen=True, eq=False)
+class TreeEncoding:
+    """Some ``columns`` of the coded table. A category's codes from its limit on are one code.
 
-    Rows are X and y, and then their weights if they have any.
+    A tree that can single out one of very many values learns their rows by heart, and its
+    residuals then mislead the neighbourhoods. So those columns go ``by_frequency``: codes rise with
+    rarity, and only their order of magnitude is kept.
     """
-    import lightgbm  # only a fit pays for the import
 
-    (X, y, *weights), many = train, len(train[1]) > _MANY_ROWS
-    # LightGBM keeps targets in single precision, which a large offset would swamp.
-    centre, spread = (0.0, 1.0) if classes else (float(y.mean()), float(y.std()) or 1.0)
-    task = {"objective": {0: "l2", 2: "binary"}.get(classes, "multiclass")}
-    settings = task | {
-        "num_class": classes if classes > 2 else 1,
-        "learning_rate": 0.1 if many else 0.05,
-        "num_leaves": _LEAVES,
-        "min_data_in_leaf": min(max(len(y) // 10, 2), 20),
-        "bagging_fraction": 0.8 if len(y) > 20 else 1.0,
-        "bagging_freq": 1,
-        "feature_fraction": 0.8,
-        "lambda_l2": 1.0 if classes else 0.0,
-        # One category against the rest: free subsets of many categories overfit.
-        "max_cat_to_onehot": 2000,
-        "seed": seed,
-        "num_threads": threads,
-        # Column by column, the sums do not depend on the number of threads.
-        "deterministic": True,
-        "force_col_wise": True,
-        "verbose": -1,
-    }
-    rows = lightgbm.Dataset(
-        X,
-        (y - centre) / spread,
-        weight=next(iter(weights), None),
-        categorical_feature=categorical,
-        params=settings,
-    )
-    if isinstance(stop, int):
-        trees = lightgbm.train(settings, rows, stop)
-    else:
-        held = rows.create_valid(stop[0], (stop[1] - centre) / spread, (*stop, None)[2])
-        # Classes that are told apart without error would go on gaining crumbs to the last round.
-        least = _LEAST_GAIN / len(stop[1]) if classes else 0.0
-        stopping = lightgbm.early_stopping(50, verbose=False, min_delta=least)
-        trees = lightgbm.train(settings, rows, 1500 if many else 3000, [held], callbacks=[stopping])
-    return Booster(trees_of(trees.model_to_string()), classes, centre, spread)
+    columns: np.ndarray
+    limits: np.ndarray  # infinite for a number
+    by_frequency: np.ndarray
+
+    @classmethod
+    def of(cls, table: CodedTable, *, with_times: bool) -> Self:
+        columns = [at for at in table.usable if with_times or at not in table.times] or table.usable
+        counts = np.array([table.features[at].categories for at in columns])
+        return cls.of_columns(columns, counts, table.rows)
+
+    @classmethod
+    def of_columns(cls, columns: list[int], counts: np.ndarray, rows: int) -> Self:
+        """``counts`` has each column's number of categories, or 0."""
+        most = np.clip(rows // _ROWS_A_CATEGORY, _FEW_CATEGORIES, _MOST_CATEGORIES)
+        return cls(np.array(columns), np.where(counts > 0, counts, np.inf), counts > most)
+
+    @property
+    def categorical(self) -> list[int]:
+        return np.flatnonzero(np.isfinite(self.limits) & ~self.by_frequency).tolist()
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        X = np.minimum(X.take(self.columns, axis=1), self.limits)
+        if self.by_frequency.any():
+            X[:, self.by_frequency] = np.floor(np.log2(1 + X[:, self.by_frequency]))
+        return X
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """How to grow trees. ``settings`` are LightGBM's, and overrule the usual ones."""
+
+    objective: Objective
+    categorical: list[int]
+    seed: int
+    threads: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    pace: float = 1.0  # a factor on the learning rate
+
+    def settings_for(self, rows: int) -> dict[str, Any]:
+        many = rows > _MANY_ROWS
+        usual = {
+            "num_iterations": int((1500 if many else 3000) / self.pace**2),
+            "learning_rate": (0.1 if many else 0.05) * self.pace,
+            "num_leaves": 63,
+            "min_data_in_leaf": min(max(rows // 10, 2), 20),
+            "bagging_fraction": 0.8 if rows > 20 else 1.0,
+            "bagging_freq": 1,
+            "feature_fraction": 0.8,
+            "feature_pre_filter": False,
+            # One category against the rest: free subsets of many categories overfit.
+            "max_cat_to_onehot": 2000,
+            "seed": self.seed,
+            "num_threads": self.threads,
+            # Column by column, the sums do not depend on the number of threads.
+            "deterministic": True,
+            "force_col_wise": True,
+            "verbose": -1,
+        }
+        return usual | self.objective.lightgbm_settings() | self.settings
+
+    def scaling(self, rows: Records) -> tuple[float, float]:
+        """LightGBM keeps targets in single precision, which a large offset would swamp."""
+        if not self.objective.has_identity_link:
+            return 0.0, 1.0
+        left = rows.target if rows.base is None else rows.target - rows.base[:, 0]
+        return float(left.mean()) if rows.base is None else 0.0, float(left.std()) or 1.0
+
+    def labels(self, rows: Records, centre: float, spread: float) -> dict[str, Any]:
+        """The arguments of a ``lightgbm.Dataset`` beside X. Boosting starts at the rows' base."""
+        if not self.objective.has_identity_link:
+            label = rows.target / getattr(self.objective, "unit", 1.0)
+            return {"label": label, "weight": rows.weight, "init_score": rows.base}
+        start = centre if rows.base is None else rows.base[:, 0]
+        return {"label": (rows.target - start) / spread, "weight": rows.weight}
+
+    def fit(self, train: Records, stop: Records | int, batches: Any = None) -> Booster:
+        """Boost until the loss of the ``stop`` rows no longer falls, or for that many rounds.
+
+        ``batches`` stands in for the points of ``train``, where those are too many to hold.
+        """
+        lightgbm = import_lightgbm()
+        settings, (centre, spread) = self.settings_for(len(train)), self.scaling(train)
+        rounds, labels = settings.pop("num_iterations"), self.labels(train, centre, spread)
+        options = {"categorical_feature": self.categorical, "params": settings}
+        if batches is None:
+            rows = lightgbm.Dataset(train.points, **labels, **options)
+        else:
+            bins = lightgbm.Dataset(batches.sample, **options)
+            rows = lightgbm.Dataset(batches, reference=bins, **labels, **options)
+        if isinstance(stop, int):
+            trees = lightgbm.train(settings, rows, stop)
+        else:
+            held = rows.create_valid(stop.points, **self.labels(stop, centre, spread))
+            # Classes that are told apart without error would go on gaining crumbs to the end.
+            least = _LEAST_GAIN / len(stop) if self.objective.name == "log_loss" else 0.0
+            patience = int(2.5 / settings["learning_rate"])
+            stopping = lightgbm.early_stopping(patience, verbose=False, min_delta=least)
+            trees = lightgbm.train(settings, rows, rounds, [held], callbacks=[stopping])
+        return Booster(trees_of(trees.model_to_string()), self.objective, centre, spread)
+
+
+class _Batches:
+    """The training rows as a ``lightgbm.Sequence``, which is binned with one block in memory."""
+
+    batch_size = 16_384
+
+    def __init__(self, rows: TrainingRows, encoding: Encoding, sizes: list[int]) -> None:
+        self.rows, self.encoding, self.edges = rows, encoding, np.cumsum([0, *sizes])
+        self.sample = encoding(rows.first(_BINNING_ROWS).points)
+        self.open_number, self.open_block = -1, self.sample
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def __getitem__(self, wanted: slice) -> np.ndarray:
+        parts = []
+        for number, part in overlaps(self.edges.tolist(), wanted.start, wanted.stop):
+            if number != self.open_number:
+                self.open_number = number
+                self.open_block = self.encoding(self.rows.block(number).points)
+            parts.append(self.open_block[part or slice(None)])
+        return np.concatenate(parts)
+
+
+@dataclass(frozen=True)
+class BoostedTrees:
+    """The booster as a member. With an ``objective`` it has another link than the model."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    pace: float = 1.0
+    with_times: bool = False
+    objective: Objective | None = None
+
+    def encoding(self, table: CodedTable) -> TreeEncoding:
+        return TreeEncoding.of(table, with_times=self.with_times)
+
+    def budget(self, table: CodedTable) -> int:
+        row_bytes = len(table.usable) + _ROW_BYTES + _OUTPUT_BYTES * table.outputs
+        return int(min(table.memory / row_bytes, table.rows))
+
+    def boosting(self, task: FoldTask) -> Boosting:
+        assert isinstance(task.encoding, TreeEncoding)
+        objective, categorical = self.objective or task.objective, task.encoding.categorical
+        return Boosting(objective, categorical, task.seed, task.threads, self.settings, self.pace)
+
+    def fit(self, task: FoldTask) -> Booster:
+        def encoded(rows: Records) -> Records:
+            return replace(rows, points=task.encoding(rows.points))
+
+        stop: Records | int
+        if task.stop is None:
+            # A period that is unlike the earlier ones stops early, and tells little of the next.
+            stop = max(model.rounds for model in task.earlier if isinstance(model, Booster))
+        else:
+            stop = encoded(task.stop.first(_STOPPING_ROWS))
+        if task.train.count <= _BINNING_ROWS:
+            return self.boosting(task).fit(encoded(task.train.gathered()), stop)
+        targets = [
+            Records(np.empty((len(block), 0)), block.target, weight=block.weight)
+            for block in task.train.blocks()
+        ]
+        import_lightgbm().Sequence.register(_Batches)
+        batches = _Batches(task.train, task.encoding, list(map(len, targets)))
+        return self.boosting(task).fit(concatenate(*targets), stop, batches)

@@ -115,7 +115,7 @@ def warn_of_unweighted(estimators: Mapping[str, Any]) -> None:
         )
 
 
-Fit: TypeAlias = tuple[Callable[[Sample], Any], Any]
+Fit: TypeAlias = tuple[Callable[[Any], Any], Any]
 
 logger = logging.getLogger("kfc_dask")
 # libsvm and liblinear seed one generator a process, so two fits at once would not repeat.
@@ -163,10 +163,10 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
     return estimator, len(y)
 
 
-def _run_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
+def _run_all(fits: Sequence[Fit], n_jobs: int | None, in_this_process: bool) -> list[Any]:
     fits = [(Configured(fit), sample) for fit, sample in fits]
     functions, samples = zip(*fits, strict=True)
-    if active_client() is not None:
+    if active_client() is not None and not in_this_process:
         return compute(
             [dask.delayed(fit)(sample) for fit, sample in fits], "fitting base estimators"
         )
@@ -182,7 +182,7 @@ def _run_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
     return fitted
 
 
-def fit_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
+def fit_all(fits: Sequence[Fit], n_jobs: int | None, *, in_this_process: bool = False) -> list[Any]:
     """Run each function on its sample from ``joined``: on the cluster, or else in threads."""
     stages = [Stage.next("member") for _ in fits]
     found = [stage.found() for stage in stages]
@@ -191,7 +191,7 @@ def fit_all(fits: Sequence[Fit], n_jobs: int | None) -> list[Any]:
         for (fit, sample), stage, done in zip(fits, stages, found, strict=True)
         if not done
     ]
-    fitted = iter(_run_all(left, n_jobs) if left else ())
+    fitted = iter(_run_all(left, n_jobs, in_this_process) if left else ())
     return [done[0] if done else next(fitted) for done in found]
 
 

@@ -1,10 +1,10 @@
 """The coded table as finite numbers near 1 in size, for models that know no categories."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from kfc_dask.arrays.inputs import block_rows, from_memory
 from kfc_dask.arrays.rows import Rows
@@ -15,8 +15,6 @@ from kfc_dask.state import stored
 
 _RAREST_INDICATOR = 0.002
 _FEWEST_A_CATEGORY, _MOST_CATEGORIES = 3, 1000
-# The most that scikit-learn's booster takes.
-_MOST_FRAME_CATEGORIES = 255
 
 
 def _without_wild(values: np.ndarray, median: float) -> np.ndarray:
@@ -41,7 +39,7 @@ class DenseEncoding:
     names : list of str
         Of the dense columns.
     sizes : ndarray
-        For each feature, the codes that ``bounded`` leaves it, or 0 if it is no category.
+        For each feature, its number of codes, of which the last stands for all rarer ones, or 0 if it is no category.
     numbers : ndarray
         Rows of (feature, median, centre, spread, least, greatest).
     indicators : ndarray
@@ -58,12 +56,19 @@ class DenseEncoding:
 
     @classmethod
     def fitted(
-        cls, coded_sample: np.ndarray, features: list[Feature], squashed: bool = True
+        cls,
+        coded_sample: np.ndarray,
+        features: list[Feature],
+        squashed: bool = True,
+        only: Container[int] | None = None,
     ) -> Self:
+        """Of all features, or ``only`` of those at these places."""
         sizes, numbers = np.zeros(len(features), np.int64), []
         indicators: list[tuple[float, ...]] = []
         number_names, indicator_names = [], []
         for at, (values, feature) in enumerate(zip(coded_sample.T, features, strict=True)):
+            if only is not None and at not in only:
+                continue
             known = values[~np.isnan(values)]
             if feature.categories:
                 codes = known[known < min(feature.categories, _MOST_CATEGORIES)].astype(np.intp)
@@ -90,13 +95,6 @@ class DenseEncoding:
             squashed,
         )
 
-    @classmethod
-    def of_table(
-        cls, coded: Rows, features: list[Feature], seed: int, squashed: bool = True
-    ) -> Self:
-        """Fitted on a uniform sample of a coded table."""
-        return cls.fitted(Sample.drawn(coded, seed, coded.positions()).X, features, squashed)
-
     @property
     def feature_of(self) -> np.ndarray:
         """Each dense column's place among the features."""
@@ -117,22 +115,6 @@ class DenseEncoding:
         marks = (codes == wanted) | np.isnan(codes) & np.isnan(wanted)
         values = 2 * np.arcsinh(values / 2) if self.squashed else values
         return np.hstack([values, (marks - centre) / spread if centre.any() else marks])
-
-    def bounded(self, coded: np.ndarray) -> np.ndarray:
-        """The coded table with each feature's rare and unknown categories as its last code."""
-        if not self.sizes.any():
-            return coded
-        return np.minimum(coded, np.where(self.sizes, self.sizes - 1, np.inf))
-
-    def frame(self, coded: np.ndarray) -> pd.DataFrame:
-        """The coded table with pandas categories, as other people's boosters take it."""
-        columns: dict[str, Any] = {}
-        for at, (values, size) in enumerate(zip(coded.T, self.sizes, strict=True)):
-            if size := min(size, _MOST_FRAME_CATEGORIES):
-                codes = np.minimum(np.nan_to_num(values, nan=-1), size - 1).astype(np.intp)
-                values = pd.Categorical.from_codes(codes, range(size))
-            columns[f"x{at}"] = values
-        return pd.DataFrame(columns)
 
 
 @stored("columns", "target", "encoding", "roles", "log_offset")

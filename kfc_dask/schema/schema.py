@@ -124,6 +124,21 @@ class Schema(WithCaches):
     def _shared(self) -> Shared:
         return Shared(self, "schema")
 
+    def with_required_number(self, name: Any) -> tuple[Self, int]:
+        """The schema with this column as a feature, even if it was constant, and that one's place.
+
+        Its missing values stay missing.
+        """
+        (name,) = match_columns([str(name)], self.names, "X")
+        at = self.names.index(name)
+        if (column := self.columns[at]).kind not in ("number", "duration"):
+            raise ValueError(f"The column {name!r} must hold numbers, and it is a {column.kind}.")
+        columns = [*self.columns[:at], replace(column, reason=None), *self.columns[at + 1 :]]
+        features = [feature for feature in self.features if feature.column != name]
+        place = sum(feature.column in self.names[:at] for feature in features)
+        features.insert(place, Feature(name, name, "number"))
+        return replace(self, columns=columns, features=features), place
+
     def with_reading(self, reading: Reading, X: Rows | None = None) -> Self:
         """The schema for a table whose text is spelled otherwise.
 

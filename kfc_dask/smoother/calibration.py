@@ -14,6 +14,7 @@ import pandas as pd
 from kfc_dask.arrays.blocks import Records, spans_of
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.layers import Shared
+from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.ranking import GroupRanks
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.sampling import Subset
@@ -176,6 +177,10 @@ def _oldest(times: Rows, count: int) -> Rows:
     return times.map(_is_before, times.positions(), time, last, like=np.empty(0, bool))
 
 
+def _is_among(block: Records, numbers: np.ndarray) -> np.ndarray:
+    return np.isin(block.number, numbers)
+
+
 def _end_of_marks(marks: np.ndarray, positions: np.ndarray) -> int:
     return int(positions[marks].max(initial=-1)) + 1
 
@@ -328,6 +333,16 @@ class CalibrationSet:
                 for each in self.segments
             ]
         )
+
+    def without(self, numbers: Rows, store: Any = None) -> tuple["CalibrationSet", Rows | None]:
+        """The set without the rows of these numbers, and those rows if it had any."""
+        parts = []
+        for segment in self.segments:
+            marks = pairwise_reduce(_is_among, segment.rows, numbers, merge=operator.or_)
+            parts.append(segment.split(replace(marks, like=np.empty(0, bool)), store))
+        dropped = [gone.current(self._weighted) for gone, _ in parts if gone]
+        remaining = CalibrationSet(tuple(left for _, left in parts if left))
+        return remaining, chain(dropped) if dropped else None
 
     def latest(self, count: int | None, store: Any = None) -> tuple["CalibrationSet", Rows | None]:
         """The set with its latest rows alone, and the rows that are dropped.

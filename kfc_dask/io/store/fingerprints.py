@@ -151,7 +151,7 @@ _LINEAR_BELOW = 1e-3
 # These count by their name alone: they are made on demand, or follow from the rest, or record how
 # the model was found. A k-d tree of scikit-learn also counts the queries that it has answered.
 _DERIVED_CLASSES = {"Deferred", "Tuning", "TreeEngine", "PatternEngine", "KDTree", "BallTree"}
-_DERIVED_CLASSES |= {"RandomState", "Generator"}
+_DERIVED_CLASSES |= {"KeyedTable", "RandomState", "Generator"}
 # An estimator's arguments count as they were at the fit, through its `fingerprint_`.
 _IGNORED_FIELDS = {"params", "ids", "former_identity_"}
 # Attributes of base estimators that depend on the machine and not on the data.

@@ -114,7 +114,7 @@ def _summary(estimator: Any) -> dict[str, Any]:
         table = estimator.schema_.reset_index().astype(object).map(_as_scalar)
         found["schema"] = json.loads(table.to_json(orient="records", double_precision=15))
     if estimator.smooths():
-        found["calibration_rows"] = len(estimator.model_.smoother.calibration)
+        found["calibration_rows"] = len(estimator.model_.calibration)
     values = {name.rstrip("_"): getattr(estimator, name, None) for name in SUMMARISED}
     values["classes"] = None if values["classes"] is None else values["classes"].tolist()
     values["cv_score"] = getattr(estimator, "optimization_outputs_", {}).get("score")

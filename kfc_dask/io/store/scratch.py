@@ -1,5 +1,6 @@
 """Rows that a fit needs several times, computed once."""
 
+import math
 import pickle
 import tempfile
 import uuid
@@ -21,6 +22,10 @@ from kfc_dask.io.store.records import StoredRecords
 
 # Rows of up to this size are held in this process.
 HELD_BYTES = 256_000_000
+
+
+def row_bytes(like: Records) -> int:
+    return sum(array.itemsize * math.prod(array.shape[1:]) for array in like.arrays.values())
 
 
 def is_small(rows: Rows) -> bool:
@@ -90,6 +95,16 @@ def kept(rows: Rows, store: Any, stage: str) -> Rows:
         return where.parent == Location.of(store) and where.version() == found[1]
 
     return own.result(write, is_whole)[0].rows()
+
+
+def kept_for_reading(rows: Rows, store: Any, stage: str) -> Rows:
+    """As ``kept``, but a large table goes to a temporary folder, where tasks read parts of it."""
+    # Other machines cannot see this one's temporary folder.
+    if store is not None or is_remote() or len(rows) * row_bytes(rows.like) <= HELD_BYTES // 2:
+        return kept(rows, store, stage)
+    table = written(checkpointed(rows, stage), tempfile.gettempdir(), stage)
+    weakref.finalize(table, table.where.remove)
+    return table.rows()
 
 
 class Scratch:

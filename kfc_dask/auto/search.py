@@ -1,0 +1,272 @@
+"""The search for the keys, axes and widths that explain what the stack has left.
+
+A candidate's gain is the loss that a Newton step on its held-out sums would save. Candidates are
+screened from simple to compound, and then taken greedily, each from what the earlier ones left.
+The search runs on samples of whole keys: those keep a key's density, as a sample of rows would not.
+"""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import combinations, count
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.rows import Rows
+from kfc_dask.auto.folds import FoldPlan
+from kfc_dask.auto.neighborhoods import HeldOutRows, Neighborhood, Sorting, mixed_bits, value_bits
+from kfc_dask.auto.settings import Effort
+from kfc_dask.components.objectives import Objective
+from kfc_dask.compute.jit import compiled
+from kfc_dask.pool.bagging import CodedTable
+
+_PRIORS = np.array([0.3, 2.0, 12.0, 80.0])
+# A step is shortened, so that candidates which overlap with it keep some gain.
+_STEP_SHARE = 0.7
+# A gain counts from this many times what noise gives, which is three and a half standard errors,
+# and from this share of the loss.
+_LEAST_OVER_NOISE, _LEAST_SHARE = 12.0, 2e-4
+_SCREENED_KEYS, _SCREENED_AXES, _PAIRED_KEYS, _EXTENDED_PAIRS = 16, 3, 9, 6
+_MOST_ANCHORS, _FEWEST_SAMPLED_KEYS, _TIME_BLOCKS = 3, 10, 256
+_STAGE = "searching for neighbourhoods"
+
+
+@compiled
+def _fit_of_steps(
+    sums: np.ndarray, derivatives: np.ndarray, blocks: np.ndarray, count: int, priors: np.ndarray
+) -> np.ndarray:
+    """For each block of rows and each prior: step times gradient, and step squared times Hessian.
+
+    Both tables have the gradients and then the Hessians. Rows of a negative block are left out.
+    """
+    outputs, totals = sums.shape[1] // 2, np.zeros((2, count, len(priors)))
+    for row in range(len(sums)):
+        if blocks[row] >= 0:
+            for output in range(outputs):
+                for prior in range(len(priors)):
+                    step = sums[row, output] / (sums[row, outputs + output] + priors[prior])
+                    totals[0, blocks[row], prior] += step * derivatives[row, output]
+                    totals[1, blocks[row], prior] += step**2 * derivatives[row, outputs + output]
+    return totals
+
+
+class _Sample:
+    """Rows with what is left of their gradients. Gains are shares of the loss that they began with.
+
+    A step's length is always set by other blocks of rows than it is judged on. In time order the
+    blocks are periods, so a pattern counts only if it lasts.
+    """
+
+    def __init__(self, rows: Records, plan: FoldPlan, objective: Objective) -> None:
+        self.held = HeldOutRows(rows, plan)
+        derivatives = np.hstack(objective.derivatives(rows.target, rows.base))
+        self.derivatives, self.outputs = derivatives * rows.weights[:, None], objective.outputs
+        self.blocks = (rows.fold - 1 if plan.ordered else rows.group % 4).astype(np.int64)
+        gradient, hessian = np.hsplit(self.derivatives[self.blocks >= 0], 2)
+        self.judged = len(gradient)
+        self.priors = _PRIORS * (hessian.mean() if self.judged else 1.0)
+        self.loss = self.judged * (gradient**2).sum() / (hessian.sum() or 1.0) or np.inf
+
+    def _judged(
+        self, sorting: Sorting, width: float, values: np.ndarray
+    ) -> tuple[float, int, float]:
+        """The gain, the best prior's place, and the step's length."""
+        sums, blocks = sorting.sums(width, values), self.blocks[sorting.order]
+        along, size = _fit_of_steps(sums, values, blocks, 4, self.priors)
+        lengths = (along.sum(axis=0) - along) / (size.sum(axis=0) - size + 1e-300)
+        lengths = np.clip(lengths, 0.0, 2.0)
+        gains = (2 * lengths * along - lengths**2 * size).sum(axis=0)
+        best = int(gains.argmax())
+        return float(gains[best] / self.loss), best, float(lengths[:, best].mean())
+
+    def best_of(self, candidate: Neighborhood, widths: Iterable[float]) -> Neighborhood:
+        """The candidate at the best of these widths, with its prior and gain."""
+        sorting = self.held.sorting(candidate.key, candidate.axis)
+        values = self.derivatives.take(sorting.order, axis=0)
+        (gain, prior, _), width = max((self._judged(sorting, w, values), w) for w in widths)
+        return replace(candidate, width=float(width), prior=float(_PRIORS[prior]), gain=gain)
+
+    def first_widths(self, key: tuple[int, ...], axis: int) -> np.ndarray:
+        """From a third of the axis down to the distance between a key's rows, or to a short lead."""
+        values = self.held.rows.points[:, axis]
+        span = np.ptp(np.nanquantile(values[:: len(values) // 2000 + 1], [0.02, 0.98]))
+        sizes = np.bincount(self.held.codes(key))
+        crowd = min(sizes @ sizes / len(values), 1000 if self.held.plan.ordered else np.inf)
+        steps = int(np.clip(np.log(max(crowd / 4, 1)) / np.log(6) + 1, 1, 4))
+        return (span if span > 0 else 1.0) * np.geomspace(min(1.5 / crowd, 0.3), 0.3, steps)
+
+    def take_step(self, chosen: Neighborhood) -> None:
+        sorting = self.held.sorting(chosen.key, chosen.axis)
+        values = self.derivatives.take(sorting.order, axis=0)
+        _, prior, length = self._judged(sorting, chosen.width, values)
+        gradient, hessian = np.hsplit(sorting.sums(chosen.width, values), 2)
+        step = _STEP_SHARE * length * gradient / (hessian + self.priors[prior])
+        self.derivatives[sorting.order, : self.outputs] -= step * values[:, self.outputs :]
+
+
+@dataclass(frozen=True, eq=False)
+class _WholeKeys:
+    """A ``share`` of the values of one ``feature``, cut into blocks of ``block`` if it is a time.
+
+    The ``crowded`` values would fill the sample, so they give that share of their rows instead.
+    With no feature, all rows do.
+    """
+
+    share: float
+    total: int
+    feature: int | None = None
+    block: float = 0.0
+    crowded: np.ndarray | None = None
+
+    def __call__(self, rows: Records) -> Records:
+        wanted = rows.key < self.share * self.total
+        if self.feature is not None:
+            values = rows.points[:, self.feature]
+            bits = value_bits(np.floor(values / self.block) if self.block else values)
+            drawn = mixed_bits(bits + np.uint64(1)) / 2.0**64 < self.share
+            wanted = np.where(np.isin(bits, self.crowded), wanted, drawn)
+        return rows.taken(np.flatnonzero(wanted))
+
+    def for_feature(self, feature: int, usual: np.ndarray, *, in_blocks: bool) -> "_WholeKeys":
+        block = float(np.nanmax(usual) - np.nanmin(usual)) / _TIME_BLOCKS * in_blocks
+        bits = value_bits(np.floor(usual / block) if block else usual)
+        shares = pd.Series(bits).value_counts(normalize=True)
+        crowded = shares.index[shares > max(self.share / 4, 20 / len(usual))].to_numpy()
+        return replace(self, feature=feature, block=block, crowded=crowded)
+
+
+def _drawn(rows: Records, samplers: list[_WholeKeys]) -> list[Records]:
+    return [sampler(rows) for sampler in samplers]
+
+
+class NeighborhoodSearch:
+    """``rows`` are the training table's, with the stack's scores as their ``base``."""
+
+    def __init__(
+        self, rows: Rows, table: CodedTable, plan: FoldPlan, objective: Objective, effort: Effort
+    ) -> None:
+        features = {at: table.features[at] for at in table.usable}
+        times = [at for at, each in features.items() if each.kind == "time" or at in table.times]
+        self.keys = [
+            at
+            for at, each in features.items()
+            if each.categories or (each.whole and at not in times and each.distinct < len(rows) / 3)
+        ]
+        self.keys.sort(key=lambda at: -features[at].distinct)
+        numbers = [
+            at for at, each in features.items() if not each.categories and each.distinct > 20
+        ]
+        self.times = table.times[:1] if plan.ordered else times[:2]
+        self.axes = self.times if plan.ordered else list(dict.fromkeys(self.times + numbers))
+        # A small table can afford more neighbourhoods, and has weaker ones to add up.
+        self.most = effort.neighborhoods * (2 if len(rows) * objective.outputs < 50_000 else 1)
+        self.found: dict[tuple[frozenset[int], int | None], Neighborhood] = {}
+
+        share = effort.search_rows / np.sqrt(objective.outputs) / len(rows)
+        uniform = _WholeKeys(share if share < 0.7 else 1.0, len(rows))
+        samplers: dict[int | None, _WholeKeys] = {None: uniform}
+        if uniform.share < 1:
+            anchors = [k for k in self.keys if features[k].distinct * share >= _FEWEST_SAMPLED_KEYS]
+            for at in anchors[:_MOST_ANCHORS]:
+                samplers[at] = uniform.for_feature(at, table.sample[:, at], in_blocks=False)
+            for at in [] if plan.ordered else self.times[:1]:
+                samplers[None] = uniform.for_feature(at, table.sample[:, at], in_blocks=True)
+        parts = rows.per_block(_drawn, list(samplers.values()), stage=_STAGE)
+        drawn = (concatenate(*blocks) for blocks in zip(*parts, strict=True))
+        self.samples = {
+            anchor: _Sample(sample, plan, objective)
+            for anchor, sample in zip(samplers, drawn, strict=True)
+            if len(sample)
+        }
+
+    def _sample_for(self, key: tuple[int, ...]) -> _Sample:
+        anchor = next((at for at in self.samples if at in key), next(iter(self.samples)))
+        return self.samples[anchor]
+
+    def _is_worth_it(self, candidate: Neighborhood, share: float = 1.0) -> bool:
+        noise = 1 / max(self._sample_for(candidate.key).judged, 1)
+        return candidate.gain > share * max(_LEAST_OVER_NOISE * noise, _LEAST_SHARE)
+
+    def _screen(self, keys: Iterable[tuple[int, ...]], axes: list[int | None]) -> None:
+        for key in keys:
+            sample = self._sample_for(key)
+            if len(key) > 1 and self._is_no_finer(key, sample):
+                continue
+            for axis in axes:
+                if (key or axis is not None) and axis not in key:
+                    if (name := (frozenset(key), axis)) not in self.found:
+                        widths = [np.inf] if axis is None else sample.first_widths(key, axis)
+                        self.found[name] = sample.best_of(Neighborhood(key, axis), widths)
+
+    @staticmethod
+    def _is_no_finer(key: tuple[int, ...], sample: _Sample) -> bool:
+        """Whether one of the columns follows from the others, as a product's department does."""
+
+        def distinct(columns: tuple[int, ...]) -> int:
+            return int(np.count_nonzero(np.bincount(sample.held.codes(columns))))
+
+        return distinct(key) <= 1.02 * max(map(distinct, combinations(key, len(key) - 1)))
+
+    def _ranked(self) -> list[Neighborhood]:
+        return sorted(self.found.values(), key=lambda each: -each.gain)
+
+    def _best_axes(self, count: int) -> list[int | None]:
+        ranked = (each.axis for each in self._ranked() if each.axis is not None)
+        return list(dict.fromkeys([*self.times, *ranked]))[: max(count, len(self.times))]
+
+    def _best_keys(self, count: int) -> list[int]:
+        return list(dict.fromkeys(at for each in self._ranked() for at in each.key))[:count]
+
+    def _screen_all(self) -> None:
+        self._screen([()], list(self.axes))
+        self._screen([(at,) for at in self.keys], [None])
+        # A key may matter only along an axis, so the finest ones go on whatever they gained.
+        keys = dict.fromkeys(self._best_keys(_SCREENED_KEYS - 4) + self.keys[:4])
+        self._screen([(at,) for at in keys], self._best_axes(_SCREENED_AXES))
+        keys = dict.fromkeys(self._best_keys(_PAIRED_KEYS - 2) + self.keys[:2])
+        self._screen(combinations(keys, 2), [None, *self._best_axes(1)[:1]])
+        pairs = [each for each in self._ranked() if len(each.key) == 2 and self._is_worth_it(each)]
+        for pair in pairs[:_EXTENDED_PAIRS]:
+            self._screen([(*pair.key, at) for at in keys if at not in pair.key], [pair.axis])
+
+    def _refined(self, candidate: Neighborhood) -> Neighborhood:
+        sample = self._sample_for(candidate.key)
+        for factor in [] if candidate.axis is None else [3.0, 1.7]:
+            for _ in range(3):
+                width = candidate.width
+                other = sample.best_of(candidate, [width / factor, width * factor])
+                if other.gain <= 1.01 * candidate.gain:
+                    break
+                candidate = other
+        return candidate
+
+    def run(self) -> list[Neighborhood]:
+        """The neighbourhoods in the order in which they were taken."""
+        if not self.samples:
+            return []
+        self._screen_all()
+        # Gains fall as steps are taken, so only the best so far needs to be judged again.
+        turn, chosen = count(), []
+        queue = [(-c.gain, next(turn), 0, c) for c in self._ranked() if self._is_worth_it(c, 0.5)]
+        while queue and len(chosen) < self.most:
+            _, _, steps_then, candidate = heapq.heappop(queue)
+            sample = self._sample_for(candidate.key)
+            if steps_then == len(chosen):
+                if self._is_worth_it(candidate := self._refined(candidate)):
+                    chosen.append(candidate)
+                    for each in self.samples.values():
+                        each.take_step(candidate)
+                    if candidate.axis is not None:  # it may come back at quite another width
+                        widths = sample.first_widths(candidate.key, candidate.axis)
+                        widths = np.append(widths, candidate.width * np.array([1 / 6, 6]))
+                        taken = [c.width for c in chosen if c.key == candidate.key and c.axis]
+                        far = np.abs(np.log(widths[:, None] / (taken or 1e-300))).min(axis=1) > 1.4
+                        if far.any():
+                            again = sample.best_of(candidate, widths[far])
+                            heapq.heappush(queue, (-again.gain, next(turn), len(chosen), again))
+                continue
+            if self._is_worth_it(candidate := sample.best_of(candidate, [candidate.width]), 0.5):
+                heapq.heappush(queue, (-candidate.gain, next(turn), len(chosen), candidate))
+        return chosen

@@ -1,0 +1,75 @@
+"""What each step of an Auto model earned on held-out rows."""
+
+import numpy as np
+import pandas as pd
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.auto.corrections import Progress
+from kfc_dask.auto.model import CorrectedStack
+from kfc_dask.components.objectives import LogLoss
+from kfc_dask.pool.bagging import NO_FOLD
+from kfc_dask.pool.members import Pool
+
+_STACK, _NO_CORRECTION = "stack", "no local correction helps"
+
+
+def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str, float]:
+    objective = steps.objective
+    losses, errors = objective.losses(rows.target, means), objective.observed(rows.target) - means
+
+    def mean(values: np.ndarray) -> float:
+        return float(np.average(values, weights=weights))
+
+    weights = rows.weights
+    if isinstance(objective, LogLoss):
+        return {
+            "brier": mean((errors**2).sum(axis=1)),
+            "log_loss": mean(losses),
+            "error_rate": mean(means.argmax(axis=1) != rows.target),
+        }
+    errors = errors[:, 0]
+    if exposure := steps.exposure:  # back from rates to the user's own rows
+        sizes, weights = rows.points[:, exposure.feature], exposure.undone(rows).weights
+        errors, losses = errors * sizes, losses * sizes ** (2 - getattr(objective, "power", 0))
+    scores = {"rmse": mean(errors**2) ** 0.5, "mae": mean(np.abs(errors))}
+    return scores if objective.name.endswith("_error") else scores | {"deviance": mean(losses)}
+
+
+def _members_and_stack(
+    steps: CorrectedStack, pool: Pool, rows: Records, P: np.ndarray
+) -> dict[str, dict[str, float]]:
+    means = dict(zip(pool.members, np.hsplit(P, len(pool.members)), strict=True))
+    means[_STACK] = steps.means(steps.stack.scores(P))
+    return {name: _scores(steps, rows, each) for name, each in means.items()}
+
+
+def bagging_ratios(steps: CorrectedStack, pool: Pool, rows: Records) -> pd.DataFrame:
+    """From the rows that are in no fold: the scores of the folds' mean over those of one fold."""
+    rows, members = rows[rows.fold == NO_FOLD], list(pool.members.values())
+    if not len(rows):
+        return pd.DataFrame()
+
+    def scored(P: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(_members_and_stack(steps, pool, rows, P))
+
+    by_fold = [
+        np.hstack([member.mean_of([member.models[fold]], rows.points) for member in members])
+        for fold in range(len(members[0].models))
+    ]
+    single = sum(map(scored, by_fold)) / len(by_fold)
+    return (scored(np.mean(by_fold, axis=0)) / single).fillna(1.0).clip(0.5, 1.0)
+
+
+def summary_of(
+    steps: CorrectedStack, pool: Pool, progress: Progress, ratios: pd.DataFrame, name: str
+) -> pd.DataFrame:
+    """A row for each member, the stack, each correction on top of the earlier ones, and all."""
+    rows = progress.rows
+    lines = _members_and_stack(steps, pool, rows, rows.predictions)
+    stages = progress.stages or {_NO_CORRECTION: progress.scores}
+    for stage, scores in (stages | {name: progress.scores}).items():
+        lines[stage] = _scores(steps, rows, steps.means(scores))
+    table = pd.DataFrame(lines)
+    for line in table if len(ratios) else ():
+        table[line] *= ratios[line if line in ratios else _STACK].to_numpy()
+    return table.T.rename_axis("model").reset_index()

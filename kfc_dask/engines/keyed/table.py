@@ -1,0 +1,201 @@
+"""A sorted table of entries, in memory or in storage, that gives any query its kernel sum.
+
+Entries are ``Records`` with a ``key``, a ``place`` and their values as ``points``. A query has a
+``key``, and its place as its one point.
+
+A stored table is read in pages. What all other pages add to a page's sums is two more entries, one
+at each end, so a query needs one page even where its key has half of all the rows.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records, concatenate
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.layers import Shared
+from kfc_dask.arrays.pairwise import pairwise_reduce
+from kfc_dask.arrays.rows import Rows, chain
+from kfc_dask.arrays.shuffling import routed, shuffled
+from kfc_dask.engines.keyed.sweeps import RunningSums, decays_between, running_sums, sorting_order
+from kfc_dask.io.store.scratch import Scratch, checkpointed, kept_for_reading, row_bytes
+from kfc_dask.state import stored
+
+PAGE_ENTRIES = 65_536
+# Entries of up to this size in all are sorted in one piece, and more in parts of the second size.
+_SORTED_AT_ONCE_BYTES, _PART_BYTES = 128_000_000, 32_000_000
+_SAMPLED_A_PART = 200
+# With fewer blocks of queries, each reading the pages that it needs costs less than two shuffles.
+_FEWEST_ROUTED_BLOCKS = 6
+_STAGE = "sorting the neighbourhoods"
+_ADDRESS = np.dtype([("key", np.uint64), ("place", np.float64)])
+
+
+def merged(entries: Records) -> Records:
+    """The entries in order, with those of one key and place added up."""
+    order = sorting_order(entries.key, entries.place)
+    keys, places = entries.key[order], entries.place[order]
+    firsts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (places[1:] != places[:-1])))
+    values = np.add.reduceat(entries.points.take(order, axis=0), firsts, dtype=np.float64)
+    return Records(values.astype(entries.points.dtype), key=keys[firsts], place=places[firsts])
+
+
+def _count_at_or_before(marks: Records, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """For each key and place, how many of the sorted ``marks`` do not come after it."""
+    counts = np.searchsorted(marks.key, keys, "right")
+    tied = np.flatnonzero(marks.key[counts - 1] == keys) if len(marks) else counts[:0]
+    counts[tied] = np.searchsorted(
+        np.rec.fromarrays([marks.key, marks.place], _ADDRESS),
+        np.rec.fromarrays([keys[tied], places[tied]], _ADDRESS),
+        "right",
+    )
+    return counts
+
+
+def _size_and_sample(entries: Records, step: int) -> tuple[int, Records]:
+    entries = merged(entries)
+    return len(entries), entries.taken(np.arange(min(step, len(entries)) // 2, len(entries), step))
+
+
+def _part_of(entries: Records, borders: Records) -> np.ndarray:
+    return _count_at_or_before(borders, entries.key, entries.place)
+
+
+def _part_sizes(parts: np.ndarray, count: int) -> np.ndarray:
+    return np.bincount(parts, minlength=count)
+
+
+def _numbered(entries: Records, positions: np.ndarray) -> Records:
+    return replace(entries, number=positions)
+
+
+def _in_order(entries: Records) -> Records:
+    return replace(entries, number=None).taken(sorting_order(entries.key, entries.place))
+
+
+def _sorted_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
+    """Parts of like size are cut at borders from a sample, and each is then sorted by itself."""
+    part_entries = max(_PART_BYTES // row_bytes(entries.like), 1)
+    step = max(part_entries // _SAMPLED_A_PART, 1)
+    entries = entries.scheduled()
+    sizes, samples = zip(*entries.per_block(_size_and_sample, step, stage=_STAGE), strict=True)
+    entries = scratch.keep(entries.map(merged, sizes=sizes), _STAGE)
+    borders = merged(concatenate(*samples))[_SAMPLED_A_PART::_SAMPLED_A_PART]
+    if not len(borders):
+        return entries.recut(len(entries)).map(_in_order)
+    parts = entries.map(_part_of, borders, like=np.empty(0, np.int64))
+    counts = np.sum(parts.per_block(_part_sizes, len(borders) + 1, stage=_STAGE), axis=0)
+    numbered = entries.map(_numbered, entries.positions(), like=_numbered(entries.like, parts.like))
+    return shuffled(numbered, parts, counts.tolist()).map(_in_order, like=entries.like)
+
+
+def _ends_of_pages(entries: Records, page_entries: int) -> tuple[Records, Records]:
+    """Each page's first and last entry, with the sums over that page alone."""
+    firsts, lasts = [], []
+    for start in range(0, len(entries), page_entries):
+        page = entries[start : start + page_entries]
+        decays = decays_between(page.key, page.place)
+        backward = running_sums(decays, page.points, backward=True)
+        firsts.append(replace(page, points=backward).taken(np.array([0])))
+        lasts.append(replace(page, points=running_sums(decays, page.points)).taken(np.array([-1])))
+    return concatenate(*firsts), concatenate(*lasts)
+
+
+def _carried_through(ends: Records, *, backward: bool) -> Records:
+    """From the sums over each page alone to those over it and all the pages on one side."""
+    decays = decays_between(ends.key, ends.place)
+    return replace(ends, points=running_sums(decays, ends.points, backward=backward))
+
+
+def _sums_in_memory(queries: Records, sums: RunningSums) -> np.ndarray:
+    return sums.at(queries.key, queries.points[:, 0])
+
+
+def _sums_over_block(queries: Records, entries: Records) -> np.ndarray:
+    return _sums_in_memory(queries, RunningSums.of(entries.key, entries.place, entries.points))
+
+
+@stored("entries", "page_entries", "firsts", "lasts")
+@dataclass(frozen=True, eq=False)
+class KeyedTable:
+    """``entries`` are sorted by key and place.
+
+    ``firsts`` has each page's first entry with the sum from there on, and ``lasts`` its last entry
+    with the sum up to there.
+    """
+
+    entries: Rows
+    page_entries: int
+    firsts: Records
+    lasts: Records
+
+    @classmethod
+    def of(cls, entries: Rows, store: Any = None) -> Self:
+        """From entries in any order."""
+        if len(entries) * row_bytes(entries.like) <= _SORTED_AT_ONCE_BYTES or entries.eager:
+            entries = from_memory(merged(checkpointed(entries, _STAGE).gather(_STAGE)), "entries")
+        else:
+            with Scratch(store) as scratch:
+                entries = kept_for_reading(_sorted_by_shuffle(entries, scratch), store, _STAGE)
+                scratch.last_as_long_as(entries)
+        pages = entries.recut(8 * PAGE_ENTRIES)
+        ends = pages.per_block(_ends_of_pages, PAGE_ENTRIES, stage=_STAGE)
+        firsts, lasts = (concatenate(*side) for side in zip(*ends, strict=True))
+        return cls(
+            entries,
+            PAGE_ENTRIES,
+            _carried_through(firsts, backward=True),
+            _carried_through(lasts, backward=False),
+        )
+
+    def can_absorb(self, other: "KeyedTable") -> bool:
+        """Whether both are in memory, and the other is not much larger."""
+        in_memory = self.entries.eager and other.entries.eager
+        return in_memory and len(other.entries) <= 2 * len(self.entries)
+
+    def absorbed(self, other: "KeyedTable") -> "KeyedTable":
+        return KeyedTable.of(chain([other.entries, self.entries]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_in_memory"}
+
+    @cached_property
+    def _in_memory(self) -> Shared:
+        entries = self.entries.gather()
+        return Shared(RunningSums.of(entries.key, entries.place, entries.points), "keyed-sums")
+
+    def _page_of(self, queries: Records) -> np.ndarray:
+        return _count_at_or_before(self.firsts[1:], queries.key, queries.points[:, 0])
+
+    def _page(self, number: int) -> RunningSums:
+        start = number * self.page_entries
+        entries = self.entries.source(start, min(start + self.page_entries, len(self.entries)))()
+        before, after = self.lasts[max(number - 1, 0) : number], self.firsts[number + 1 :][:1]
+        page = concatenate(before, entries, after)
+        return RunningSums.of(page.key, page.place, page.points)
+
+    def block_sums(self, queries: Records) -> np.ndarray:
+        """The sums for one block of queries. The entries must not lie on a cluster's workers."""
+        if self.entries.eager:
+            return _sums_in_memory(queries, self._in_memory.value)
+        sums, pages = np.empty((len(queries), self.entries.width)), self._page_of(queries)
+        order = np.argsort(pages, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(pages[order])) + 1):
+            sums[rows] = _sums_in_memory(queries.taken(rows), self._page(int(pages[rows[0]])))
+        return sums
+
+    def sums(self, queries: Rows) -> Rows:
+        """For each query, the sum over the entries of its key of weight times values."""
+        like = np.empty((0, self.entries.width))
+        if self.entries.eager:
+            return queries.map(_sums_in_memory, self._in_memory, like=like, label="keyed-sums")
+        if not callable(self.entries.source):
+            return replace(pairwise_reduce(_sums_over_block, queries, self.entries), like=like).map(
+                np.asarray
+            )
+        look_up = partial(Rows.map, function=self.block_sums, like=like, label="keyed-sums")
+        if len(queries.sizes) < _FEWEST_ROUTED_BLOCKS:
+            return look_up(queries)
+        return routed(queries, self._page_of, look_up)
