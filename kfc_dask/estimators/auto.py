@@ -22,6 +22,7 @@ from kfc_dask.estimators.base import Fitter, keep_arguments
 from kfc_dask.estimators.smoothing import SmoothingEstimator, smoother_attributes
 from kfc_dask.fitting.data import FitData, Tables
 from kfc_dask.fitting.recipe import Recipe, recipe_of
+from kfc_dask.io.store.models import own_store
 from kfc_dask.model.model import Model
 from kfc_dask.state import stored
 
@@ -114,7 +115,7 @@ class AutoCOBRA(SmoothingEstimator):
     ) -> dict[str, Any]:
         if not isinstance(model, AutoModel):
             return super().updated_parts(model, tables, keep_last, retune)
-        model = update_auto(model, tables.whole, keep_last, self.store, draw_seed(0))
+        model = update_auto(model, tables.whole, keep_last, own_store(self), draw_seed(0))
         if not retune:
             return {"model_": model}
         model, summary = retuned(model, self.settings())

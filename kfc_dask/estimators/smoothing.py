@@ -22,6 +22,7 @@ from kfc_dask.fitting.data import FitData, Tables, flattened
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.targets import logged
 from kfc_dask.fitting.updating import checked_update, update_model
+from kfc_dask.io.store.models import own_store
 from kfc_dask.io.store.writers import turn_of
 from kfc_dask.model.model import Model, Tuning
 from kfc_dask.smoother.embedding import LearnedMetric
@@ -216,7 +217,9 @@ class SmoothingEstimator(KernelMethods, Estimator):
             bookkeeping, before = model.bookkeeping, model.calibration
             assert bookkeeping is not None
             data = data.with_groups_as_times() if bookkeeping.groups_are_times else data
-            tables = replace(data, X=self.model_input(data.X, data.numbers)).opened()
+            X = self.model_input(data.X, data.numbers)
+            y = None if data.y is None else self.model_targets(data.y)
+            tables = replace(data, X=X, y=y).opened()
             tables = tables.with_parts(partial(logged, offset=model.log_offset))
             tables = checked_update(tables, model)
             parts = self.updated_parts(model, tables, keep_last, retune)
@@ -235,7 +238,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
     ) -> dict[str, Any]:
         """The stored parts that these checked rows change. The caller counts the rows."""
         recipe = self.recipe() if retune else None
-        return {"model_": update_model(model, tables, keep_last, self.store, recipe)}
+        return {"model_": update_model(model, tables, keep_last, own_store(self), recipe)}
 
     def predict(self, X: Any, bandwidth: float | None = None) -> np.ndarray | da.Array:
         """Aggregate the targets of the calibration rows that the models predicted alike.

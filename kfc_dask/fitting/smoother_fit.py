@@ -14,6 +14,7 @@ from kfc_dask.fitting.calibrating import (
     check_rows,
     kept_ids,
     kept_spread_features,
+    kept_times,
     summarise,
 )
 from kfc_dask.fitting.data import Part
@@ -105,7 +106,12 @@ def calibrated_smoother(
     splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
-        CalibrationSet.of(rows, kept_ids(data.part, recipe.store), spread_features),
+        CalibrationSet.of(
+            rows,
+            kept_ids(data.part, recipe.store),
+            spread_features,
+            kept_times(data.part, recipe.store),
+        ),
         replace(recipe.weighting, split=embedding.split),
         aggregator.learn(statistics.sum(axis=0)),
         HoldOut(recipe.seed, statistics, recipe.max_validation_rows, splits),

@@ -158,7 +158,7 @@ def _nth_smallest(values: Rows, n: int) -> float:
 
 
 def _earlier_and_equal(times: np.ndarray, time: float) -> tuple[int, int]:
-    return np.count_nonzero(times < time), np.count_nonzero(times == time)
+    return int((times < time).sum()), int((times == time).sum())
 
 
 def _is_before(times: np.ndarray, positions: np.ndarray, time: float, position: int) -> np.ndarray:

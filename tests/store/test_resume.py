@@ -75,6 +75,17 @@ def test_a_job_goes_on_once_its_bad_row_is_mended(tmp_path):
     np.testing.assert_allclose(open_predictions(tmp_path), fitted().predict(Q), rtol=1e-12)
 
 
+def test_a_finished_output_outlives_a_resumed_job_whose_new_input_is_bad(tmp_path):
+    model, changed = fitted(query_chunk=50), Q.copy()
+    old, changed[[0, 199]] = model.predict_to_zarr(Q, tmp_path)[:], [[9.0], [np.nan]]
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict_to_zarr(changed, tmp_path, resume=True)
+    np.testing.assert_array_equal(open_predictions(tmp_path), old)
+    changed[199] = 8.0
+    assert redone(model, changed, tmp_path) == {0, 3}
+    np.testing.assert_allclose(open_predictions(tmp_path), model.predict(changed), rtol=1e-12)
+
+
 def test_the_form_of_the_input_does_not_count(tmp_path):
     fitted().predict_to_zarr(Q, tmp_path / "out")
     stored = zarr.create_array(tmp_path / "Q", data=Q, chunks=(37, 3))

@@ -360,6 +360,16 @@ def test_an_output_does_not_resume_after_an_update(predictions, tmp_path):
         model.update(P[:1], y[:1]).predict_to_zarr(Q, tmp_path / "out.zarr", resume=True)
 
 
+def test_a_file_does_not_choose_where_new_rows_go(predictions, tmp_path):
+    P, y, _ = predictions
+    model = GradientCOBRA(bandwidth_list=[2.0], store=tmp_path / "store")
+    model.fit(P[:100], y[:100], **READY).save(tmp_path / "model")
+    shutil.rmtree(tmp_path / "store")
+    loaded = kfc_dask.load(tmp_path / "model").update(P[100:200], y[100:200])
+    loaded.set_params(store=tmp_path / "mine").update(P[200:], y[200:])
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "mine"}
+
+
 def test_lazy_rows_into_a_store_on_a_cluster(client, predictions, tmp_path):
     P, y, Q = predictions
     model = GradientCOBRA(bandwidth_list=[2.0], store=tmp_path).fit(P[:100], y[:100], **READY)

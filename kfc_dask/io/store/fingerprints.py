@@ -241,7 +241,8 @@ class _Identity:
         blocks = rows.per_block(_column_sums, rows.positions(), stage="fingerprinting")
         for name, like in rows.like.arrays.items() if blocks else ():
             rounding = _ROUNDING[min(like.itemsize, 8) if like.dtype.kind == "f" else 8]
-            for column, (total, squares) in enumerate(sum(block[name] for block in blocks).T):
+            sums = np.sum([block[name] for block in blocks], axis=0)
+            for column, (total, squares) in enumerate(sums.T):
                 self.sums[f"{path}.{name}.{column}"].add(np.array([total]), rounding**2 * squares)
 
     def _add_parts(self, path: str, value: Any) -> None:

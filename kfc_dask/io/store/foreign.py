@@ -102,15 +102,18 @@ def _known() -> dict[str, set[str]]:
         classes = (thing for thing in things.values() if isinstance(thing, type))
         parts |= {full_name(kind) for kind in classes if issubclass(kind, bases)}
     compiled_losses = {name for name in parts if name.startswith("sklearn._loss._loss.")}
+    # A repeated splitter holds the class of the one that it repeats.
+    splitters = {name for name in parts if name.startswith("sklearn.model_selection._split.")}
+    dictionaries = {"builtins.dict", "collections.OrderedDict"}
     return {
         "ObjectNode": _OBJECTS | parts,
         "FunctionNode": _FUNCTIONS | metrics,
-        "TypeNode": {"builtins.object", "builtins.dict", "collections.OrderedDict"},
+        "TypeNode": {"builtins.object"} | dictionaries | splitters,
         "LossNode": compiled_losses,
         "ConstructorFromReduceNode": compiled_losses,
         "TreeNode": {"sklearn.tree._tree.Tree"},
         "DTypeNode": {"numpy.dtype"},
-        "DictNode": {"sklearn.utils._bunch.Bunch"},
+        "DictNode": {"sklearn.utils._bunch.Bunch"} | dictionaries,
         "DefaultDictNode": {"collections.defaultdict"},
         "PartialNode": {"functools.partial"},
     }

@@ -52,6 +52,8 @@ _PLAIN_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 # An estimator's attribute with a `_Revision` for each folder that it was loaded from or saved to.
 # Like other fitted attributes it passes to copies and through updates, and a new fit drops it.
 _REVISIONS = "_revisions_"
+# And one with the `store` that its file named.
+_LOADED_STORE = "_loaded_store_"
 
 
 def _checksum(contents: Any) -> str:
@@ -184,6 +186,11 @@ def _revision_to_follow(
     return None
 
 
+def own_store(estimator: Any) -> Any:
+    """Its ``store``, unless a model's file chose that: no file decides where new rows are put."""
+    return None if estimator.store == getattr(estimator, _LOADED_STORE, None) else estimator.store
+
+
 def _drops(model: Any) -> int:
     """How many of the model's updates have dropped rows."""
     return getattr(model.model_.bookkeeping, "drops", 0)
@@ -286,7 +293,8 @@ def _replace_model(
             "skops": encoder.foreign.__getitem__,
         }
         reopened = Decoder(_current_classes(), stored)(state)
-        setattr(reopened, _REVISIONS, getattr(model, _REVISIONS))
+        for name in (_REVISIONS, _LOADED_STORE):
+            setattr(reopened, name, getattr(model, name, None))
         model.take_over(reopened)
 
 
@@ -375,4 +383,5 @@ def load_model(
     }
     model = Decoder(classes or _current_classes(), stored)(contents["model"])
     _note_revision(model, where, manifest, was_loaded=True)
+    setattr(model, _LOADED_STORE, getattr(model, "store", None))
     return model

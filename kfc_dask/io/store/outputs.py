@@ -10,7 +10,7 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -147,6 +147,17 @@ class Chunks:
         self.writer.put(self.layout.receipt_name(place), text.encode(), durable=False)
         self.writer.put(self.layout.chunk_name(place), data)
         return receipt
+
+    def adopt(self, output: Layout, places: Iterable[Place]) -> None:
+        """Take these intact chunks of the output into its replacement."""
+        for place in places:
+            receipt = (self.writer.folder / output.receipt_name(place)).read_json()
+            receipt["chunk"] = receipt["chunk"].replace(
+                output.record["generation"], self.layout.record["generation"]
+            )
+            name = self.layout.receipt_name(place)
+            self.writer.put(name, json.dumps(receipt).encode(), durable=False)
+            self.writer.copy(output.chunk_name(place), self.layout.chunk_name(place))
 
     def _seal(self, data: bytes) -> str:
         return f"{self.layout.record['generation']}-{zlib.crc32(data):08x}"
@@ -368,10 +379,30 @@ class _Job:
         missing = [key for key in keys_of(writes) if key[1:] not in finished]
         return stream(writes, "predicting", missing) if missing else []
 
-    def write_replacement(self, writer: Writer, origin: dict[str, Any]) -> Layout:
+    def resume(self, writer: Writer, origin: dict[str, Any]) -> Layout:
+        layout = resumable(writer.folder, origin)
+        if layout.chunk_shape[1:] != self.result.chunksize[1:]:
+            raise ValueError(
+                f"Cannot resume {writer.folder} with other chunks than {layout.chunk_shape}."
+            )
+        finished = _finished_chunks(Chunks(writer, layout), self.hashes)
+        chunks = len(layout.places)
+        is_whole = layout.record["complete"] and len(present_chunks(writer.folder)) == chunks
+        if layout.is_replacement or not is_whole or len(finished) == chunks:
+            return self.run(writer, layout, finished)
+        # The input of a finished output has changed. That stays until the new result is whole.
+        replacement = self._new_replacement(writer, origin)
+        Chunks(writer, replacement).adopt(layout, finished)
+        return self.run(writer, replacement, finished)
+
+    def _new_replacement(self, writer: Writer, origin: dict[str, Any]) -> Layout:
         discard_replacement(writer)
         layout = Layout.new(self.result, origin).with_separator(".")
         layout.put(writer, _REPLACEMENT)
+        return layout
+
+    def write_replacement(self, writer: Writer, origin: dict[str, Any]) -> Layout:
+        layout = self._new_replacement(writer, origin)
         try:
             return self.run(writer, layout, {})
         except Exception:
@@ -408,15 +439,7 @@ def write_output(
             return
         check_not_read_by(result.dask, where)
         _finish_switch(writer)
-        if resume:
-            layout = resumable(where, origin)
-            if layout.chunk_shape[1:] != result.chunksize[1:]:
-                raise ValueError(
-                    f"Cannot resume {where} with other chunks than {layout.chunk_shape}."
-                )
-            layout = job.run(writer, layout, _finished_chunks(Chunks(writer, layout), hashes))
-        else:
-            layout = job.write_replacement(writer, origin)
+        layout = job.resume(writer, origin) if resume else job.write_replacement(writer, origin)
         if layout.is_replacement:
             switch_to(writer, layout)
             discard_replacement(writer)
