@@ -61,7 +61,7 @@ _TUNING_PASSES = 4
 
 
 def _value(text: str) -> Any:
-    """A Python literal, or the same without quotes: ``[ridge, svr]``, ``ridge,svr``, ``true``."""
+    """Read a Python literal, or the same without quotes: ``[ridge, svr]``, ``ridge,svr``, ``true``."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -79,6 +79,14 @@ def _with_numbers(value: Any) -> Any:
         return ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return value
+
+
+def _chosen_estimator(name: str | None, as_predictions: bool, settings: list[str]) -> str:
+    """The estimator's name. A setting that only one task has settles the task of ``auto``."""
+    name = (name or ("gradient" if as_predictions else "auto")).lower()
+    if name == "auto" and any(setting.startswith("class_weight") for setting in settings):
+        return "auto-classifier"
+    return name
 
 
 def _configured(estimator: str, settings: list[str], seed: int) -> Any:
@@ -113,11 +121,9 @@ def _for_the_target(regressor: Any, target: Target) -> Any:
     logger.info(f"The target {name!r} {reason}: {task}. Otherwise pass --estimator auto-{other}")
     if not classes:
         return regressor
-    classifier, usual = AutoCOBRAClassifier(), AutoCOBRARegressor().get_params(deep=False)
-    given = {k: v for k, v in regressor.get_params(deep=False).items() if v is not usual[k]}
-    if foreign := sorted(given.keys() - classifier.get_params(deep=False).keys()):
-        raise ValueError(f"{foreign[0]} is for regression: pass --estimator auto-regressor.")
-    return classifier.set_params(**given)
+    classifier = AutoCOBRAClassifier()
+    shared = classifier.get_params(deep=False).keys() & regressor.get_params(deep=False).keys()
+    return classifier.set_params(**{name: getattr(regressor, name) for name in shared})
 
 
 def _check_task(model: Any, target: Target, log_target: bool, with_quantiles: bool) -> None:
@@ -151,6 +157,31 @@ def _kinds_of_predictions(
     are_labels = target.column.kind == "category" and model.response == "predict"
     names = [name for name, kind in kinds.items() if kind != "ignore" and name != time]
     return dict.fromkeys(names, "category" if are_labels else "number")
+
+
+def _fitted_schema(
+    model: Any,
+    known: Labelled,
+    kinds: dict[str, str | None],
+    target: Target,
+    seed: int,
+    verbatim: bool,
+) -> Schema:
+    """The features' schema, which also remembers how the target was spelled."""
+    columns = {name: kind for name, kind in kinds.items() if kind}
+    if isinstance(model, AutoCOBRA):
+        model.set_params(columns=columns or None)
+    schema = Schema.fitted(
+        known.X,
+        columns=columns,
+        ordered=getattr(model, "split", None) == "ordered",
+        seed=seed,
+        reading=target.reading,
+        y=known.y,
+        numbers=known.numbers,
+        verbatim=verbatim,
+    )
+    return replace(schema, reading=schema.reading.completed([target.column]))
 
 
 def _set_algorithm(model: Any, algorithm: str) -> None:
@@ -262,16 +293,13 @@ def fit(
     where = Location.of(model)
     _check_replaceable(where, overwrite)
     refuse_overlap([model], data)
-    estimator = estimator or ("gradient" if as_predictions else "auto")
+    estimator = _chosen_estimator(estimator, as_predictions, settings or [])
     checkpoint = Location(f"{where}.checkpoint") if resume else None
     if checkpoint:
         check_checkpoint(checkpoint)
         refuse_overlap([checkpoint.url], data)
         seed = saved_seed(checkpoint) if seed is None else seed
     seed = secrets.randbelow(2**31) if seed is None else seed
-    # Only a classifier has class weights, so they settle the task.
-    if estimator.lower() == "auto" and any(s.startswith("class_weight") for s in settings or []):
-        estimator = "auto-classifier"
     ensemble = _configured(estimator, settings or [], seed)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
         raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
@@ -300,7 +328,7 @@ def fit(
         reading = reading_of(table, spelled or [target], setting.reading(table))
 
         y = Target.inferred(table, target, reading, as_text=declared.get(target) == "category")
-        if estimator.lower() == "auto":
+        if estimator == "auto":
             ensemble = _for_the_target(ensemble, y)
         _check_task(ensemble, y, log_target, with_quantiles)
         if as_predictions:
@@ -308,20 +336,7 @@ def fit(
         whole = fit_input(table, kinds)
         known = Labelled.read(table, whole, y, is_classifier(ensemble), roles)
 
-        columns = {name: kind for name, kind in kinds.items() if kind}
-        if auto:
-            ensemble.set_params(columns=columns or None)
-        schema = Schema.fitted(
-            known.X,
-            columns=columns,
-            ordered=getattr(ensemble, "split", None) == "ordered",
-            seed=seed,
-            reading=reading,
-            y=known.y,
-            numbers=known.numbers,
-            verbatim=as_predictions,
-        )
-        schema = replace(schema, reading=schema.reading.completed([y.column]))
+        schema = _fitted_schema(ensemble, known, kinds, y, seed, verbatim=as_predictions)
         preprocessing = Preprocessing(
             columns={column.name: column.kind for column in schema.columns},
             target=target,
@@ -350,7 +365,7 @@ def fit(
         "rows": len(known.X),
         "rows_without_target": len(whole) - len(known.X),
     }
-    result |= describe_model(where) | {"schema": ensemble.schema_.reset_index()}
+    result |= describe_model(where)
     if auto:
         title = "summary_of_the_logarithm" if log_target else "summary"
         result[title] = ensemble.summary().reset_index()

@@ -9,18 +9,16 @@ from kfc_dask.cli import options
 from kfc_dask.cli.console import show
 from kfc_dask.io.migrations import format_1
 from kfc_dask.io.store.datasets import read_dataset_record
-from kfc_dask.io.store.encoding import Decoder
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import holds_model, read_manifest
 from kfc_dask.io.store.outputs import describe_output, read_record
 
 
 def describe_model(where: Location) -> dict[str, Any]:
-    """From ``model.json`` alone, so that nothing in the model is imported."""
+    """Describe a model from ``model.json`` alone, so that nothing in it is imported."""
     manifest = read_manifest(where)
-    contents, old = manifest["contents"], manifest["format"] == 1
-    found = {"model": where.url, "estimator": contents["model"]["object"]["class"]}
-    found |= format_1.summary(contents) if old else Decoder({}, {})(contents["summary"])
+    found = {"model": where.url, "estimator": manifest["contents"]["model"]["object"]["class"]}
+    found |= format_1.summary_of(manifest)
     return found | {"format": manifest["format"], "versions": manifest["versions"]}
 
 
@@ -31,9 +29,8 @@ def show_model(described: dict[str, Any], as_json: bool) -> None:
         is_blank = (schema.isna() | (schema == "")).all()
         described = described | {"schema": schema.loc[:, ~is_blank]}
         described.pop("features", None)
-    show(
-        dict(sorted(described.items(), key=lambda item: isinstance(item[1], pd.DataFrame))), as_json
-    )
+    tables = {name: each for name, each in described.items() if isinstance(each, pd.DataFrame)}
+    show({name: each for name, each in described.items() if name not in tables} | tables, as_json)
 
 
 def inspect(

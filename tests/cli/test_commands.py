@@ -116,7 +116,7 @@ def test_from_a_table_to_every_kind_of_output(estimator, houses):
 def test_csv_and_parquet_give_the_same_model(price_model):
     from_parquet = fit_prices("houses.parquet")
     assert from_parquet["cv_score"] == pytest.approx(price_model["cv_score"])
-    assert from_parquet["schema"] == price_model["schema"]
+    assert from_parquet["schema"] == price_model["schema"] == run("inspect", "m")["schema"]
 
 
 @pytest.mark.parametrize("estimator", ["classifier", "kfc-classifier"])

@@ -276,5 +276,6 @@ class Labelled:
             "sample_weight": found("weight"),
             "groups": groups,
             "row_ids": found("id"),
+            "times": found("time"),
             "numbers": self.numbers,
         }
