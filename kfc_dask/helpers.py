@@ -17,7 +17,7 @@ from kfc_dask.components.kernels import resolve_kernel
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.estimators.gradient import DEFAULT_POOL
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.split import split_rows
+from kfc_dask.fitting.pools import split_rows
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.specs import name_of, numbered, resolve_estimators
 from kfc_dask.pool.training import fit_pool

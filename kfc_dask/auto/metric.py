@@ -23,11 +23,10 @@ from kfc_dask.components.stack import LinearStack, LogisticStack
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import BlockSums, Summands
-from kfc_dask.fitting.calibrating import calibration_rows
+from kfc_dask.fitting.calibrating import Calibrating, calibrated_smoother, calibration_rows
 from kfc_dask.fitting.data import Part
 from kfc_dask.fitting.learned import Learned, learn_embedding
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.fitting.smoother_fit import Calibrating, calibrated_smoother
 from kfc_dask.fitting.updating import with_rows_changed
 from kfc_dask.io.store.scratch import Scratch, kept
 from kfc_dask.model.model import Tuning

@@ -13,14 +13,19 @@ from kfc_dask.arrays.inputs import column_names
 from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.fitting.calibrating import Calibrating, fit_smoother
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.diagnosis import warn_of_duplicates
 from kfc_dask.fitting.gaps import given_gaps_filled, members_gaps_filled
-from kfc_dask.fitting.pools import computed_once, fitted_pool, pool_and_predictions
+from kfc_dask.fitting.pools import (
+    Split,
+    computed_once,
+    fitted_pool,
+    pool_and_predictions,
+    split_rows,
+)
 from kfc_dask.fitting.recipe import EmbeddingData, Recipe
 from kfc_dask.fitting.refit_gain import refit_comparison
-from kfc_dask.fitting.smoother_fit import Calibrating, fit_smoother
-from kfc_dask.fitting.split import Split, split_rows
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.io.store.scratch import Scratch

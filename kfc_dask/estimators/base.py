@@ -22,9 +22,9 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.estimators.columns import check_form, matched_columns, record_columns, with_text_names
 from kfc_dask.estimators.labelled import LabelledResults
 from kfc_dask.estimators.streaming import predict_to_zarr
-from kfc_dask.fitting.data import FitData, Tables, flattened
-from kfc_dask.fitting.resuming import resuming, settings_fingerprints
+from kfc_dask.fitting.data import FitData, Tables, data_fingerprints, flattened
 from kfc_dask.fitting.targets import logged, weighted
+from kfc_dask.io.store.checkpoints import check_checkpoint, checkpoint_of, settings_fingerprints
 from kfc_dask.io.store.fingerprints import settings_fingerprint
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import save_model
@@ -127,7 +127,9 @@ class Estimator(LabelledResults, BaseEstimator):
             )
             if known_by:
                 state = params.get("random_state")
-                seed = stack.enter_context(resuming(data.checkpoint, known_by, tables, state))
+                check_checkpoint(where := Location.of(data.checkpoint))
+                known_by |= data_fingerprints(tables)
+                seed = stack.enter_context(checkpoint_of(where, known_by, state))
                 if state is None:
                     fitter = type(self)(**params | {"random_state": seed}).fitter()
             set_attributes(fresh, fitter(tables))

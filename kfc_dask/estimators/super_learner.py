@@ -15,9 +15,13 @@ from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.estimators.base import Estimator, Fitter, keep_arguments
 from kfc_dask.estimators.gradient import DEFAULT_POOL
 from kfc_dask.fitting.data import FitData, Tables
-from kfc_dask.fitting.pools import best_meta_learner, computed_once, pool_and_predictions
+from kfc_dask.fitting.pools import (
+    best_meta_learner,
+    computed_once,
+    pool_and_predictions,
+    split_rows,
+)
 from kfc_dask.fitting.recipe import PoolRecipe
-from kfc_dask.fitting.split import split_rows
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.fingerprints import table_checksums
 from kfc_dask.io.store.scratch import Scratch

@@ -8,14 +8,23 @@ from typing import Any
 import dask
 import numpy as np
 import pandas as pd
+from dask.base import tokenize
 
 from kfc_dask.arrays.blocks import SparseRows, for_estimators
 from kfc_dask.arrays.grids import Grid, is_data_array
-from kfc_dask.arrays.inputs import aligned, as_column, as_labelled, as_table, from_memory
+from kfc_dask.arrays.inputs import (
+    aligned,
+    as_column,
+    as_labelled,
+    as_table,
+    column_names,
+    from_memory,
+)
 from kfc_dask.arrays.numbers import as_numbers, first_fault, raise_first
 from kfc_dask.arrays.ranking import hashed_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
+from kfc_dask.io.store.fingerprints import content_hash
 from kfc_dask.schema.names import as_text
 from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.calibration import RowBookkeeping
@@ -299,3 +308,28 @@ def flattened(data: FitData) -> FitData:
     given = {name: getattr(data, name) for name in names}
     columns = {name: grid.column(each, name) for name, each in given.items() if each is not None}
     return replace(data, X=grid.table(), **columns)
+
+
+_ARGUMENTS = {
+    "X": "X",
+    "y": "y",
+    "P": "pred_features",
+    "weights": "sample_weight",
+    "groups": "groups",
+    "ids": "row_ids",
+    "times": "the rows' times",
+    "numbers": "the rows' numbers",
+}
+
+
+def data_fingerprints(tables: Tables) -> dict[str, str]:
+    """By the name of each argument, so that a checkpoint can say in what another fit differs."""
+    found = {
+        name: str(getattr(tables, name)) for name in ("as_predictions", "split_ratio", "overlap")
+    }
+    for suffix, part in tables.parts.items():
+        for field, name in _ARGUMENTS.items():
+            rows = getattr(part, field)
+            if rows is not None and not (field == "P" and tables.as_predictions):
+                found[name + suffix] = f"{content_hash(rows)} {tokenize(column_names(rows))}"
+    return found

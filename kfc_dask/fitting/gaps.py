@@ -7,9 +7,9 @@ import numpy as np
 from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, sample_of
+from kfc_dask.fitting.calibrating import Calibrating
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.recipe import Recipe
-from kfc_dask.fitting.smoother_fit import Calibrating
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.model.imputers import Imputer, LinearImputer, VoteImputer, is_blank
 

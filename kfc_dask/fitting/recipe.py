@@ -21,7 +21,7 @@ from kfc_dask.fitting.data import Tables
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.pool.specs import resolve_estimators, row_budgets
 from kfc_dask.smoother.embedding import Embedding
-from kfc_dask.tuning.descent import Optimizer, resolve_optimizer
+from kfc_dask.tuning.search import Optimizer, resolve_optimizer
 
 # Each tuned parameter's candidates, or None to let the data place them.
 Candidates: TypeAlias = dict[str, np.ndarray | None]

@@ -14,8 +14,8 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, sample_of
+from kfc_dask.fitting.calibrating import Calibrating
 from kfc_dask.fitting.data import Part
-from kfc_dask.fitting.smoother_fit import Calibrating
 from kfc_dask.io.store.checkpoints import staged
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.embedding import Embedding

@@ -20,9 +20,15 @@ from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.model.model import Tuning
 from kfc_dask.smoother.embedding import LearnedMetric
 from kfc_dask.smoother.smoother import Smoother
-from kfc_dask.tuning.descent import descend
 from kfc_dask.tuning.scoring import Scorer
-from kfc_dask.tuning.search import Search, placed_range, search_bandwidth, search_plane, tied
+from kfc_dask.tuning.search import (
+    Search,
+    descend,
+    placed_range,
+    search_bandwidth,
+    search_plane,
+    tied,
+)
 from kfc_dask.tuning.validation import Validation
 
 _SAMPLE_ROWS = 1000

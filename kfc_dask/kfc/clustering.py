@@ -15,7 +15,7 @@ from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.numbers import as_finite, as_numbers, column_labels
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import sample_of
-from kfc_dask.components.divergences import Divergence
+from kfc_dask.components.distances import Divergence
 from kfc_dask.compute.assignment import best_centroids, cluster_totals
 from kfc_dask.io.store.checkpoints import Stage, staged
 from kfc_dask.smoother.queries import Answers

@@ -10,11 +10,10 @@ import numpy as np
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.numbers import advising_on_raw_tables, column_labels
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.components.divergences import Divergence
+from kfc_dask.components.distances import Divergence
 from kfc_dask.components.registry import look_up
 from kfc_dask.fitting.data import FitData, Part, Tables
-from kfc_dask.fitting.pools import computed_once
-from kfc_dask.fitting.split import split_rows
+from kfc_dask.fitting.pools import computed_once, split_rows
 from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.kfc.clustering import KMeansSettings, KStep, column_summary, fit_kstep

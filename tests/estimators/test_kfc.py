@@ -18,9 +18,9 @@ import kfc_dask
 from kfc_dask import KFCClassifier, KFCProcedure, KFCRegressor
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.sampling import draw_seed
-from kfc_dask.components.divergences import Divergence
+from kfc_dask.components.distances import Divergence
 from kfc_dask.fitting.data import FitData
-from kfc_dask.fitting.split import split_rows
+from kfc_dask.fitting.pools import split_rows
 from kfc_dask.kfc import clustering
 from kfc_dask.kfc.clustering import Clustering, iterate
 

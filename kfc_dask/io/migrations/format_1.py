@@ -20,7 +20,7 @@ from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.base import Engine
 from kfc_dask.engines.exact import ExactEngine, PatternEngine
 from kfc_dask.estimators import kfc, super_learner  # noqa: F401 (they register stored classes)
-from kfc_dask.io.migrations import format_2, members, schemas, trees  # noqa: F401
+from kfc_dask.io.migrations import format_2, schemas, trees  # noqa: F401
 from kfc_dask.io.store.arrays import check_present, read_rows
 from kfc_dask.io.store.encoding import Decoder
 from kfc_dask.io.store.locations import Location

@@ -12,9 +12,14 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.components.objectives import LogLoss, Objective, SquaredError
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import open_tables
 from kfc_dask.io.store.records import window_of
+from kfc_dask.pool.bagging import Bagged
+from kfc_dask.pool.booster import Booster, TreeEncoding
+from kfc_dask.pool.estimator_members import FrameEncoding
+from kfc_dask.pool.network import Network
 from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping, Segment
 from kfc_dask.state import STORED_CLASSES
 
@@ -119,3 +124,34 @@ def classes() -> dict[str, Conversion]:
     """The conversion for each class name that format 2 may hold."""
     names = (*STORED_CLASSES, *_CLASS_NAMES, *_CONVERSIONS)
     return {name: partial(converted, name) for name in names}
+
+
+def _objective(classes: int) -> Objective:
+    """The Auto estimators' members knew one loss each for numbers and for classes."""
+    return LogLoss(classes) if classes else SquaredError()
+
+
+@migrates("Booster")
+def _booster(old: State) -> Booster:
+    return Booster(old["arrays"], _objective(old["classes"]), old["centre"], old["spread"])
+
+
+@migrates("Network")
+def _network(old: State) -> Network:
+    weights, sizes = old["weights"], list(old["sizes"])
+    if old["classes"] == 2:  # it had an output for each, and their difference is the log-odds
+        earlier, last = np.split(weights.astype(np.float64), [-2 * (sizes[-2] + 1)])
+        weights, sizes[-1] = np.append(earlier, np.diff(last.reshape(-1, 2))), 1
+    return Network(weights, sizes, _objective(old["classes"]), old["centre"], old["spread"])
+
+
+@migrates("Bagged")
+def _bagged(old: State) -> Bagged:
+    sizes = old["coder"].sizes
+    columns, limits = np.arange(len(sizes)), np.where(sizes > 0, sizes - 1, np.inf)
+    encodings = {
+        "dense": old["coder"],
+        "coded": TreeEncoding(columns, limits, np.zeros(len(sizes), bool)),
+        "frame": FrameEncoding(columns, sizes),
+    }
+    return Bagged(old["models"], encodings[old["form"]], old["classes_"], old.get("ordered", False))

@@ -16,13 +16,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
 from importlib.metadata import version
+from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
+import numpy as np
+from dask.base import tokenize
 
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.overlap import check_not_nested
-from kfc_dask.io.store.writers import WRITERS_FILE, sole_writer
+from kfc_dask.io.store.writers import WRITERS_FILE, check_not_nested, sole_writer
 
 T = TypeVar("T")
 Arguments = ParamSpec("Arguments")
@@ -123,9 +125,17 @@ def check_checkpoint(where: Location) -> None:
         )
 
 
+def settings_fingerprints(estimator: str, settings: Mapping[str, Any]) -> dict[str, str]:
+    return {"the estimator": estimator} | {name: tokenize(v) for name, v in settings.items()}
+
+
 @contextmanager
-def checkpoint_of(where: Location, fit: Mapping[str, str], seed: int) -> Iterator[int]:
-    """Keep stages here, for the fit with these fingerprints. Gives the seed of its first run."""
+def checkpoint_of(where: Location, fit: Mapping[str, str], random_state: Any) -> Iterator[int]:
+    """Keep stages here, for the fit with these fingerprints.
+
+    Gives the seed of its first run, which stands in for a ``random_state`` of None.
+    """
+    seed = random_state if isinstance(random_state, Integral) else np.random.SeedSequence().pool[0]
     fit = {**fit, **{f"the version of {name}": version(name) for name in _LIBRARIES}}
     with sole_writer(where) as writer:
         if note := _note(where):
@@ -139,7 +149,8 @@ def checkpoint_of(where: Location, fit: Mapping[str, str], seed: int) -> Iterato
             logger.info("Going on from the checkpoint %s", where)
         else:
             # A folder of its own, since the tasks of an earlier, killed fit may still be writing.
-            note = {"kind": _KIND, "fit": fit, "seed": seed, "stages": f"stages-{uuid.uuid4().hex}"}
+            stages = f"stages-{uuid.uuid4().hex}"
+            note = {"kind": _KIND, "fit": fit, "seed": int(seed), "stages": stages}
             writer.put(_NOTE, json.dumps(note, indent=1).encode())
         with keeping_stages(f"{where / note['stages']}/"):
             yield note["seed"]

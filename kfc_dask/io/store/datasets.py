@@ -18,8 +18,7 @@ from kfc_dask.io.store.outputs import (
     switch_to,
     write_replacement,
 )
-from kfc_dask.io.store.overlap import check_not_nested
-from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer
+from kfc_dask.io.store.writers import WRITERS_FILE, Writer, check_not_nested, sole_writer
 
 
 def read_dataset_record(where: Location) -> dict[str, Any] | None:

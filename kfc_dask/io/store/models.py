@@ -24,9 +24,16 @@ from kfc_dask.io.store.arrays import DamagedError, read_rows, write_whole
 from kfc_dask.io.store.encoding import Decoder, Encoder
 from kfc_dask.io.store.foreign import dump_objects, load_objects
 from kfc_dask.io.store.locations import Location
-from kfc_dask.io.store.overlap import PARTS_FOLDER, check_not_nested, reachable
 from kfc_dask.io.store.records import Piece, are_held, checked_bytes, digest, remember, rows_of
-from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer, turn_of
+from kfc_dask.io.store.writers import (
+    PARTS_FOLDER,
+    WRITERS_FILE,
+    Writer,
+    check_not_nested,
+    reachable,
+    sole_writer,
+    turn_of,
+)
 from kfc_dask.state import STORED_CLASSES, is_stored
 
 FORMAT = 3

@@ -33,8 +33,13 @@ from kfc_dask.io.store.arrays import (
 )
 from kfc_dask.io.store.fingerprints import same_model
 from kfc_dask.io.store.locations import REQUESTS_AT_ONCE, Location
-from kfc_dask.io.store.overlap import check_not_nested, check_not_read_by
-from kfc_dask.io.store.writers import WRITERS_FILE, Writer, sole_writer
+from kfc_dask.io.store.writers import (
+    WRITERS_FILE,
+    Writer,
+    check_not_nested,
+    check_not_read_by,
+    sole_writer,
+)
 
 Place: TypeAlias = tuple[int, ...]
 
