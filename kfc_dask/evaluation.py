@@ -15,6 +15,7 @@ from kfc_dask.components.ranked import check_coverage
 from kfc_dask.fitting.data import FitData, flattened, weight_column
 from kfc_dask.model.model import Model
 from kfc_dask.smoother.embedding import InputSpace, LabelSpace
+from kfc_dask.uncertainty.sets import sets_of
 
 
 def format_score(value: float) -> str:
@@ -132,8 +133,8 @@ def _of_sets(model: Model, X: Rows, y: np.ndarray, coverages: list[float], per_c
     least = [model.least_probabilities(each, per_class) for each in coverages]
     shares = model.predict_proba(X).values.gather("scoring")
     true = encode(y, model.classes)[:, None] == np.arange(len(model.classes))
-    found = [((shares >= each) & true).any(axis=1) for each in least]
-    sizes = [(shares >= each).sum(axis=1) for each in least]
+    found = [(sets_of(shares, each) & true).any(axis=1) for each in least]
+    sizes = [sets_of(shares, each).sum(axis=1) for each in least]
     return {"coverage": np.transpose(found), "set_size": np.transpose(sizes)}
 
 
@@ -144,7 +145,7 @@ def score_uncertainty(
     coverages: Sequence[float] = (0.9,),
     *,
     method: str | None = None,
-    per_class: bool = False,
+    per_class: bool = True,
     sample_weight: Any = None,
     subsample: int = SCORED_ROWS,
 ) -> pd.DataFrame:

@@ -1,5 +1,7 @@
 """A fitted Auto model: pool, stack, corrections and link, one after the other."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,20 +10,30 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.labels import decode
+from kfc_dask.arrays.layers import Shared
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.auto.corrections import Correction, Estimates, Level
 from kfc_dask.auto.folds import column_of
 from kfc_dask.auto.metric import MetricCorrection
 from kfc_dask.auto.new_classes import NewClasses
 from kfc_dask.auto.stack import Stack
+from kfc_dask.components.histogram import Domain
 from kfc_dask.components.objectives import Objective
+from kfc_dask.components.ranked import Ranked, TooFewRows
+from kfc_dask.model.frames import around_prediction
 from kfc_dask.model.model import Model
+from kfc_dask.pool.booster import TreeEncoding
 from kfc_dask.schema.columns import Feature
 from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.queries import Answers, Queries
 from kfc_dask.smoother.smoother import Deferred
 from kfc_dask.state import stored
+from kfc_dask.uncertainty.residuals import Novelty, ResidualDistribution
+from kfc_dask.uncertainty.sets import ranked_doubts
+
+_FEWEST_HELD_OUT = 4
 
 
 @stored("feature", "name", "unit")
@@ -138,6 +150,43 @@ def _described_rows(
     )
 
 
+def in_users_units(rows: Records, numbers: np.ndarray, exposure: Exposure | None) -> Records:
+    """Described rows whose answers are no longer per exposure."""
+    if exposure is None:
+        return rows
+    sizes = exposure.of(rows.points, numbers)[:, None]
+    return replace(rows, base=rows.base * sizes, predictions=rows.predictions * sizes)
+
+
+def _range_columns(
+    rows: Records,
+    numbers: np.ndarray,
+    distribution: ResidualDistribution,
+    *,
+    exposure: Exposure | None,
+    multiples: np.ndarray,
+    levels: np.ndarray,
+    intervals: int,
+    with_prediction: bool,
+) -> np.ndarray:
+    rows = in_users_units(rows, numbers, exposure)
+    columns = np.hstack([rows.base, distribution.values(rows, multiples, levels)])
+    if exposure:  # with no exposure nothing can happen
+        columns[rows.points[:, exposure.feature] == 0] = 0.0
+    return around_prediction(columns, intervals, with_prediction)
+
+
+def optimism(steps: CorrectedStack, rows: int) -> float:
+    """How much larger new rows' errors are than those of the rows that the steps were tuned on.
+
+    This is Akaike's final prediction error. A member counts twice, for its weight and for where
+    its training stopped, and a neighbourhood for its weight, width and prior.
+    """
+    neighborhoods = sum(len(correction.described()) for correction in steps.corrections)
+    tuned = min(1 + 2 * np.count_nonzero(steps.stack.weights) + 3 * neighborhoods, rows / 3)
+    return float(np.sqrt((rows + tuned) / (rows - tuned)))
+
+
 @stored("feature", "latest")
 @dataclass(frozen=True)
 class Horizon:
@@ -184,6 +233,7 @@ class AutoModel(Model):
     horizon: Horizon | None
     ordered: bool
     bagging_ratios: pd.DataFrame
+    interval_method: str = "quantile"
     uncertainty: Deferred = field(default_factory=Deferred)
 
     @property
@@ -223,6 +273,90 @@ class AutoModel(Model):
         describe = partial(_described_rows, steps=steps, horizon=self.horizon)
         X = queries.inputs.with_sizes(estimates.scores.sizes)
         return X.map(describe, *columns, like=describe(X.like, *(each.like for each in columns)))
+
+    def distribution(self) -> ResidualDistribution:  # type: ignore[override]
+        """Fitted on the held-out rows at its first use, and then kept."""
+        return self.uncertainty.get(self._fitted_distribution)
+
+    def _fitted_distribution(self) -> ResidualDistribution:
+        rows, exposure = self.held_out.gather("reading the model"), self.combiner.exposure
+        if len(rows) < _FEWEST_HELD_OUT:
+            raise TooFewRows(f"Intervals need held-out rows, and there are {len(rows)} in all.")
+        rows = in_users_units(exposure.undone(rows) if exposure else rows, rows.number, exposure)
+        # The horizon stands for the time, since no query's time is like a held-out row's.
+        times = [self.horizon.feature] if self.horizon else []
+        times += [at for at, each in enumerate(self.features) if self.ordered and each.is_sorted]
+        columns = [at for at in range(len(self.features)) if at not in times]
+        counts = np.array([self.features[at].categories for at in columns], np.intp)
+        keys = [at for at in columns if self.features[at].categories]
+        found, names = self.neighborhoods()["key"], [self.features[at].name for at in keys]
+        keyed_by = np.array([[name in key for name in names] for key in found], float)
+        distribution = ResidualDistribution.fitted(
+            rows,
+            Domain.of(rows.target, rows.weights, has_negative=not self.combiner.non_negative),
+            TreeEncoding.of_columns(columns, counts, len(rows)),
+            Novelty.of(rows, columns, keys, keyed_by.reshape(len(found), len(keys))),
+        )
+        factor = optimism(self.combiner, len(rows))
+        if len(self.bagging_ratios):
+            factor *= float(self.bagging_ratios.iloc[1, -1])
+        return replace(distribution.with_key_factors(rows, self._described_anew), factor=factor)
+
+    def _described_anew(self, X: np.ndarray) -> Records:
+        rows = self.described(self.queries(from_memory(X))).gather("calibrating intervals")
+        return in_users_units(rows, np.arange(len(X)), self.combiner.exposure)
+
+    def _ranges(
+        self,
+        queries: Queries,
+        coverages: list[float],
+        levels: Sequence[float],
+        with_prediction: bool,
+        by_spread: bool,
+    ) -> Answers:
+        if not coverages and not levels:
+            return Answers.beside([self.combiner.predict(queries, np.empty(0))])
+        distribution, multiples, ends = self.distribution(), [], []
+        for coverage in coverages:
+            if by_spread:
+                multiples += [side * distribution.spreads.bound(coverage) for side in (-1, 1)]
+            else:
+                ends += distribution.bounds(coverage)
+        columns = partial(
+            _range_columns,
+            exposure=self.combiner.exposure,
+            multiples=np.array(multiples),
+            levels=np.array([*ends, *levels]),
+            intervals=len(coverages),
+            with_prediction=with_prediction,
+        )
+        rows = self.described(queries)
+        like = np.empty((0, with_prediction + 2 * len(coverages) + len(levels)))
+        shared = Shared(distribution, "distribution")
+        values = rows.map(columns, rows.positions(), shared, like=like, label="ranges")
+        return Answers.of(values.with_sizes(queries.predictions.sizes))
+
+    def doubts(self, per_class: bool) -> list[Ranked]:
+        overall, *by_class = self.uncertainty.get(self._ranked_doubts)
+        return by_class if per_class else [overall]
+
+    def _ranked_doubts(self) -> list[Ranked]:
+        rows, new = self.held_out.gather("reading the model"), self.combiner.new_classes
+        shares, codes = rows.base, rows.target.astype(np.intp)
+        if new:
+            shares, codes = new.held_out_probabilities(rows), new.places[codes]
+        factors = self.class_weights()
+        doubts, weights = -shares[np.arange(len(rows)), codes], rows.weights / factors[codes]
+        return [
+            *ranked_doubts(doubts, weights, codes, classes=None),
+            *ranked_doubts(doubts, weights, codes, classes=len(factors)),
+        ]
+
+    def calibrate(self) -> None:
+        with suppress(TooFewRows):
+            self.uncertainty.get(
+                self._fitted_distribution if self.classes is None else self._ranked_doubts
+            )
 
     def member_answers(self, queries: Queries) -> Rows:
         P, exposure = self.presented(queries), self.combiner.exposure

@@ -14,7 +14,7 @@ from kfc_dask.state import stored
 _LEVELS = np.union1d(np.linspace(0, 1, 129)[1:], expit(np.linspace(-9, 9, 129)))
 # A value with this share of the rows has a bin to itself.
 _POINT_MASS = 0.002
-_MOST_DISCRETE_VALUES = 2000
+_MOST_DISCRETE_VALUES, _FEWEST_IN_A_PILE = 2000, 5
 
 
 def _distinct(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -91,13 +91,18 @@ class Domain:
     is_lumpy: bool
 
     @classmethod
-    def of(cls, targets: np.ndarray, weights: np.ndarray) -> Self:
+    def of(cls, targets: np.ndarray, weights: np.ndarray, has_negative: bool = False) -> Self:
+        """From a sample of the targets. ``has_negative`` tells of those that it leaves out."""
         values, shares, counts = _distinct(targets, weights)
         # A little under a hundredth, since the targets may be a sample.
-        piled = np.maximum(shares, counts / len(targets)) > 0.009
+        piled = (np.maximum(shares, counts / len(targets)) > 0.009) & (counts >= _FEWEST_IN_A_PILE)
+        # The last of some whole numbers that get ever rarer is no pile.
+        piled[[0, -1]] &= 2 * counts[[0, -1]] > counts.take([1, len(counts) - 2], mode="clip")
         floor, cap = (float(values[end]) if piled[end] else None for end in (0, -1))
+        if floor is None and values[0] >= 0 and not has_negative:
+            floor = 0.0
         discrete = len(values) <= _MOST_DISCRETE_VALUES and (counts == 1).sum() < len(targets) / 100
-        masses = shares * (counts >= 5)
+        masses = shares * (counts >= _FEWEST_IN_A_PILE)
         lumpy = masses.max() >= 0.2 or (not discrete and masses[1:-1].max(initial=0) >= 0.05)
         return cls(Bins.of(targets, weights), floor, cap, values if discrete else None, bool(lumpy))
 
@@ -105,19 +110,28 @@ class Domain:
         """-1 on the floor, 1 on the cap, and else 0."""
         return 1.0 * (targets == self.cap) - (targets == self.floor)
 
-    def _borders(self) -> np.ndarray:
-        assert self.grid is not None
-        return np.r_[-np.inf, self.grid[:-1] / 2 + self.grid[1:] / 2, np.inf]
+    def _on_grid(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The nearest value of the grid, and from where to where that one is nearest.
+
+        Beyond its ends the grid goes on in its usual step.
+        """
+        if self.grid is None or len(self.grid) < 2:
+            return values, values, values
+        grid, step = self.grid, np.median(np.diff(self.grid))
+        borders = np.r_[grid[0] - step / 2, grid[:-1] / 2 + grid[1:] / 2, grid[-1] + step / 2]
+        at = np.searchsorted(borders[1:-1], values)
+        beyond = step * np.round((values - values.clip(grid[0], grid[-1])) / step)
+        return grid[at] + beyond, borders[at] + beyond, borders[at + 1] + beyond
+
+    def clipped(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(values, self.floor, self.cap)
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
         """The nearest values that a target can have."""
-        if self.grid is not None:
-            return self.grid[np.searchsorted(self._borders(), values) - 1]
-        return np.clip(values, self.floor, self.cap)
+        return self.clipped(self._on_grid(values)[0])
 
     def span(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and highest values that are nearest to each target on the grid."""
-        if self.grid is None:
-            return targets, targets
-        above = np.searchsorted(borders := self._borders(), targets)
-        return borders[above - 1], borders[above]
+        """The lowest and highest values that ``nearest`` takes to each target."""
+        _, low, high = self._on_grid(targets)
+        sides = self.side(targets)
+        return np.where(sides < 0, -np.inf, low), np.where(sides > 0, np.inf, high)

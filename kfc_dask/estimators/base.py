@@ -294,6 +294,7 @@ class Estimator(LabelledResults, BaseEstimator):
             A directory or an fsspec URL that every worker can reach.
         """
         check_is_fitted(self)
+        self.fitted_model().calibrate()
         if moved := save_model(self, Location.of(path)):
             self.take_over(moved)
 

@@ -44,7 +44,7 @@ class LabelledResults:
         proba: bool = False,
         support: bool = False,
         sets: float | None = None,
-        per_class: bool = False,
+        per_class: bool = True,
         interval_method: str | None = None,
         pred_X: Any = None,
     ) -> Any:
@@ -63,7 +63,7 @@ class LabelledResults:
             Adds ``support``, the effective number of neighbours.
         sets : float, optional
             Adds ``set_<class>`` for each class: whether it is in the set of this coverage.
-        per_class : bool, default=False
+        per_class : bool, default=True
             As for ``predict_set``.
         interval_method : {"spread", "quantile"}, optional
             The ``method`` of ``predict_interval``.
@@ -97,7 +97,7 @@ class LabelledResults:
         proba: bool = False,
         support: bool = False,
         sets: float | None = None,
-        per_class: bool = False,
+        per_class: bool = True,
         interval_method: str | None = None,
     ) -> Any:
         """``predict_frame`` for a labelled array of any number of dimensions.

@@ -165,18 +165,20 @@ class KernelMethods:
 
     @available_if(_has_sets)
     def predict_set(
-        self, X: Any, coverage: float = 0.9, per_class: bool = False
+        self, X: Any, coverage: float = 0.9, per_class: bool = True
     ) -> np.ndarray | da.Array:
         """A set of classes that holds the true one with about this probability.
 
-        A set is empty where no class is as likely as held-out rows' true classes mostly were.
+        A class is in the set if it is as likely as held-out rows' true classes mostly were. No set
+        is empty: where no class is that likely, it has the likeliest.
 
         Parameters
         ----------
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         coverage : float, default=0.9
-        per_class : bool, default=False
-            The coverage holds within each class. Otherwise a rare class may never be in a set.
+        per_class : bool, default=True
+            The coverage holds within each class, and a class with too few rows to calibrate is in
+            every set. Otherwise it holds over all rows, and a rare class may never be in a set.
 
         Returns
         -------

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.uncertainty.distribution import check_quantiles
+from kfc_dask.uncertainty.sets import sets_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Wanted:
     proba: bool = False
     support: bool = False
     sets: float | None = None
-    per_class: bool = False
+    per_class: bool = True
     interval_method: str | None = None
 
     @property
@@ -51,9 +52,17 @@ class Wanted:
         ]
 
 
+def around_prediction(columns: np.ndarray, intervals: int, with_prediction: bool) -> np.ndarray:
+    """Stretch the intervals, whose bounds follow the prediction in pairs, until they hold it."""
+    columns, end = columns.copy(), 1 + 2 * intervals
+    columns[:, 1:end:2] = np.minimum(columns[:, 1:end:2], columns[:, :1])
+    columns[:, 2:end:2] = np.maximum(columns[:, 2:end:2], columns[:, :1])
+    return columns if with_prediction else columns[:, 1:]
+
+
 def class_columns(shares: np.ndarray, proba: bool, least: np.ndarray | None) -> np.ndarray:
     """The likeliest class's place, any probabilities, and any set."""
-    sets = [] if least is None else [shares >= least]
+    sets = [] if least is None else [sets_of(shares, least)]
     return np.column_stack([shares.argmax(axis=1), *[shares] * bool(proba), *sets]).astype(float)
 
 

@@ -1,21 +1,23 @@
 """A fitted model: a pool that makes P, and a combiner that turns P into answers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import dask.array as da
 import numpy as np
 
 from kfc_dask.arrays.inputs import aligned, as_table, column_names
-from kfc_dask.arrays.labels import decode, most_likely
+from kfc_dask.arrays.labels import decode, encode, most_likely
 from kfc_dask.arrays.numbers import checked_finite
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.losses import Loss
-from kfc_dask.components.ranked import check_coverage
+from kfc_dask.components.ranked import Ranked, TooFewRows, check_coverage
 from kfc_dask.components.registry import look_up
-from kfc_dask.model.frames import Wanted, class_columns
+from kfc_dask.model.frames import Wanted, around_prediction, class_columns
 from kfc_dask.model.imputers import Imputer, LinearImputer, is_blank
 from kfc_dask.pool.members import Pool
 from kfc_dask.smoother.calibration import CalibrationSet, RowBookkeeping
@@ -27,7 +29,10 @@ from kfc_dask.tuning.search import Search
 from kfc_dask.tuning.validation import RefitComparison
 from kfc_dask.uncertainty.distribution import Distribution, check_quantiles
 from kfc_dask.uncertainty.distribution_fit import distribution_of
-from kfc_dask.uncertainty.sets import least_probabilities
+from kfc_dask.uncertainty.sets import doubts_of, least_probabilities, sets_of
+
+# Calibrating sums over all rows, so that beyond this many a save leaves it to the first request.
+_MOST_ROWS_CALIBRATED_AT_SAVE = 1_000_000
 
 
 def unlogged(values: np.ndarray, offset: float) -> np.ndarray:
@@ -202,24 +207,63 @@ class Model:
         """Any prediction, then the two bounds of each coverage, then the quantiles."""
         method = self.interval_method if method is None else method
         by_spread = look_up("interval method", {"spread": True, "quantile": False}, method)
-        coverages, parts = list(map(check_coverage, coverages)), []
+        checked = list(map(check_coverage, coverages))
+        found = self._ranges(queries, checked, levels, with_prediction, by_spread)
+        return self._in_own_units(found)
+
+    def _ranges(
+        self,
+        queries: Queries,
+        coverages: list[float],
+        levels: Sequence[float],
+        with_prediction: bool,
+        by_spread: bool,
+    ) -> Answers:
+        needs_prediction, parts = with_prediction or bool(coverages), []
         if coverages and by_spread:
             unknown = self.imputer.variance if isinstance(self.imputer, LinearImputer) else 0.0
-            parts.append(self.smoother.interval(queries, coverages, with_prediction, unknown))
-        else:
-            parts += [self.combiner.predict(queries, np.empty(0))] if with_prediction else []
-            levels = [
-                *(at for each in coverages for at in self.distribution().bounds(each)),
-                *levels,
-            ]
+            parts.append(self.smoother.interval(queries, coverages, unknown))
+        elif needs_prediction:
+            parts.append(self.combiner.predict(queries, np.empty(0)))
+            ends = [at for each in coverages for at in self.distribution().bounds(each)]
+            levels = [*ends, *levels]
         if levels:
             parts.append(self.distribution().answers(self.smoother, queries, np.array(levels)))
-        return self._in_own_units(Answers.beside(parts))
+        found = Answers.beside(parts)
+        if not coverages:
+            return found
+        finish = partial(
+            around_prediction, intervals=len(coverages), with_prediction=with_prediction
+        )
+        return replace(found, values=found.values.map(finish, like=finish(found.values.like)))
+
+    def class_weights(self) -> np.ndarray:
+        """The factor that ``class_weight`` put on the rows of each of ``classes``."""
+        assert self.classes is not None
+        factors, kept = np.ones(len(self.classes)), self.bookkeeping
+        if kept and kept.classes is not None and kept.class_weights is not None:
+            factors[encode(kept.classes, self.classes).astype(np.intp)] = kept.class_weights
+        return factors
+
+    def doubts(self, per_class: bool) -> list[Ranked]:
+        """What sets are calibrated on."""
+        return doubts_of(self.smoother, self.class_weights(), per_class, self.chunks.calibration)
 
     def least_probabilities(self, coverage: float, per_class: bool) -> np.ndarray:
-        assert self.classes is not None
-        how = coverage, bool(per_class), self.chunks.calibration
-        return least_probabilities(self.smoother, self.classes, *how)
+        coverage = check_coverage(coverage)
+        return least_probabilities(self.doubts(bool(per_class)), coverage, bool(per_class))
+
+    def calibrate(self) -> None:
+        """Make now what the default intervals or sets would make at their first use."""
+        if not self.has_rows or len(self.calibration) > _MOST_ROWS_CALIBRATED_AT_SAVE:
+            return
+        with suppress(TooFewRows):
+            if self.classes is not None:
+                self.doubts(per_class=True)
+            elif self.interval_method == "spread":
+                self.smoother.calibrated_spread(self.chunks.calibration)
+            else:
+                self.distribution()
 
     def member_names(self, given: Sequence[str] = ()) -> list[str]:
         """The pool's, or else those that the columns of P were ``given``."""
@@ -269,10 +313,10 @@ class Model:
         levels = check_quantiles(quantiles).tolist()
         return self.ranges(self.queries(X, pred_X), levels=levels)
 
-    def predict_set(self, X: Rows, coverage: float = 0.9, per_class: bool = False) -> Answers:
+    def predict_set(self, X: Rows, coverage: float = 0.9, per_class: bool = True) -> Answers:
         least, shares = self.least_probabilities(coverage, per_class), self.predict_proba(X)
         like = shares.values.like.astype(bool)
-        return replace(shares, values=shares.values.map(np.greater_equal, least, like=like))
+        return replace(shares, values=shares.values.map(sets_of, least, like=like))
 
     def frame_columns(self, **wanted: Any) -> list[str]:
         """The names of the columns of ``predict_frame``."""

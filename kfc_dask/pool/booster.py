@@ -121,7 +121,7 @@ class TreeEncoding:
     def of_columns(cls, columns: list[int], counts: np.ndarray, rows: int) -> Self:
         """``counts`` has each column's number of categories, or 0."""
         most = np.clip(rows // _ROWS_A_CATEGORY, _FEW_CATEGORIES, _MOST_CATEGORIES)
-        return cls(np.array(columns), np.where(counts > 0, counts, np.inf), counts > most)
+        return cls(np.array(columns, np.intp), np.where(counts > 0, counts, np.inf), counts > most)
 
     @property
     def categorical(self) -> list[int]:

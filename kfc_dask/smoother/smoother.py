@@ -1,6 +1,7 @@
 """The fitted kernel smoother: every result is the same sum over the calibration rows."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,8 +17,10 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.pairwise import pairwise_matrix, pairwise_reduce
 from kfc_dask.arrays.plan import ChunkSetting, Workload, choose_chunks
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.arrays.sampling import sample_of
 from kfc_dask.arrays.shuffling import routed
 from kfc_dask.components.aggregators import Aggregator, LocalCorrection, ResidualMean
+from kfc_dask.components.histogram import Domain
 from kfc_dask.components.ranked import TooFewRows
 from kfc_dask.components.registry import positive
 from kfc_dask.components.weighting import Weighting
@@ -130,18 +133,26 @@ T = TypeVar("T")
 @stored("value")
 @dataclass(eq=False)
 class Deferred:
-    """A result that costs passes over the pairs: made at its first use, and then kept."""
+    """A result that costs passes over the pairs: made at its first use, and then kept.
+
+    Threads that ask at the same time wait for the first of them.
+    """
 
     value: Any = None
 
     def get(self, make: Callable[[], T]) -> T:
         if self.value is None:
-            self.value = make()
+            with vars(self).setdefault("lock", threading.Lock()):
+                if self.value is None:
+                    self.value = make()
         return self.value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": self.value}
 
 
 MOST_NEIGHBORS = 1000
-HELD_OUT_ROWS, _CHOOSING_ROWS = 10_000, 1000
+HELD_OUT_ROWS, _CHOOSING_ROWS, _DOMAIN_ROWS = 10_000, 1000, 200_000
 _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 
@@ -226,16 +237,17 @@ class Smoother:
         summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
         return self.reduce(queries, summation, answers_of, like)
 
-    def interval(
-        self, queries: Queries, coverages: list[float], with_prediction: bool, blank_variance: float
-    ) -> Answers:
-        """Any prediction, and then the lower and upper bound for each coverage, by the spread."""
-        conformal = self.conformal.get(partial(self.conformalise, queries.chunks.calibration))
+    def calibrated_spread(self, chunk: ChunkSetting) -> Conformal:
+        """Found at its first use, and then kept."""
+        return self.conformal.get(partial(self.conformalise, chunk))
+
+    def interval(self, queries: Queries, coverages: list[float], blank_variance: float) -> Answers:
+        """The prediction, and then the lower and upper bound for each coverage, by the spread."""
+        conformal = self.calibrated_spread(queries.chunks.calibration)
         conformal = replace(
             conformal, spread=replace(conformal.spread, blank_variance=blank_variance)
         )
-        sides = [0.0] * with_prediction
-        sides += [side * conformal.multiple(each) for each in coverages for side in (-1, 1)]
+        sides = [0.0, *(side * conformal.multiple(each) for each in coverages for side in (-1, 1))]
         bounds = partial(conformal.bounds, sides=np.array(sides))
         summation = self.engine.summation(self.calibration.rows, len(queries.inputs))
         sums = partial(conformal.spread.sums, summation.block_sums)
@@ -334,6 +346,11 @@ class Smoother:
                 self.held_out(summation, chunk, _CHOOSING_ROWS), spread, self.weighting
             )
         found = conformalise(self.held_out(summation, chunk), spread, self.weighting)
+        targets = self.calibration.column("target")
+        sample = sample_of(targets, _DOMAIN_ROWS, self.holdout.seed, "bins").gather("sampling")
+        has_negative = min(targets.per_block(np.min, stage="sampling")) < 0
+        domain = Domain.of(sample, np.ones(len(sample)), has_negative)
+        found = replace(found, floor=domain.floor, cap=domain.cap)
         if (comparison := self.holdout.comparison) is None:
             return found
         summands = self.holdout.summands(self.aggregator)

@@ -64,15 +64,20 @@ def _widths(parts: np.ndarray, squared_error: float) -> np.ndarray:
     return np.sqrt(np.maximum(spread, 1e-300))
 
 
-@stored("spread", "squared_error", "scores", "weights")
+@stored("spread", "squared_error", "scores", "weights", "floor", "cap")
 @dataclass(frozen=True, eq=False)
 class Conformal:
-    """``scores`` has the held-out rows' errors over their spreads, sorted, with ``weights``."""
+    """``scores`` has the held-out rows' errors over their spreads, sorted, with ``weights``.
+
+    No bound lies beyond the targets' ``floor`` or ``cap``.
+    """
 
     spread: Spread
     squared_error: float
     scores: np.ndarray
     weights: np.ndarray | None = None
+    floor: float | None = None
+    cap: float | None = None
 
     def multiple(self, coverage: float) -> float:
         return Ranked(self.scores, self.weights).bound(coverage)
@@ -82,7 +87,8 @@ class Conformal:
     ) -> np.ndarray:
         """The prediction plus each of ``sides`` times the spread."""
         parts = self.spread.parts(sums, queries, aggregator)
-        return parts[0] + _widths(parts, self.squared_error) * sides
+        bounds = parts[0] + _widths(parts, self.squared_error) * sides
+        return np.where(sides == 0, bounds, np.clip(bounds, self.floor, self.cap))
 
 
 def _held_sums(

@@ -10,7 +10,7 @@ from kfc_dask.arrays.plan import ChunkSetting
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.components.aggregators import Aggregator
-from kfc_dask.components.ranked import Ranked, check_coverage
+from kfc_dask.components.ranked import Ranked, TooFewRows
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import BlockSums, Summands, answers_of
@@ -53,8 +53,18 @@ def _doubts(sums: Sums, held: Records, aggregator: Aggregator) -> np.ndarray:
     return np.column_stack([-own, held.weight, held.target])
 
 
-def _ranked(smoother: Smoother, classes: int, per_class: bool, chunk: ChunkSetting) -> list[Ranked]:
-    rows = smoother.calibration.rows
+def ranked_doubts(
+    doubts: np.ndarray, weights: np.ndarray, codes: np.ndarray, classes: int | None
+) -> list[Ranked]:
+    """Held-out rows' negated probabilities of their own class: for each of ``classes``, or all."""
+    parts: list[Any] = [codes == code for code in range(classes)] if classes else [slice(None)]
+    return [Ranked.of(doubts[part], weights[part]) for part in parts]
+
+
+def _ranked(
+    smoother: Smoother, class_weights: np.ndarray, per_class: bool, chunk: ChunkSetting
+) -> list[Ranked]:
+    rows, classes = smoother.calibration.rows, len(class_weights)
     summation = smoother.engine.summation(rows, len(rows))
     if per_class:
         smoother.check_held_out()
@@ -69,20 +79,36 @@ def _ranked(smoother: Smoother, classes: int, per_class: bool, chunk: ChunkSetti
     doubts, weights, codes = np.concatenate(
         validation.results(sums, _doubts, stage="calibrating sets")
     ).T
-    parts: list[Any] = [codes == code for code in range(classes)] if per_class else [slice(None)]
-    return [Ranked.of(doubts[part], weights[part]) for part in parts]
+    weights = weights / class_weights[codes.astype(np.intp)]
+    return ranked_doubts(doubts, weights, codes, classes if per_class else None)
 
 
-def least_probabilities(
-    smoother: Smoother, classes: np.ndarray, coverage: float, per_class: bool, chunk: ChunkSetting
-) -> np.ndarray:
-    """The probability from which a class is in the set: one for all classes, or one for each."""
-    check_coverage(coverage)
+def doubts_of(
+    smoother: Smoother, class_weights: np.ndarray, per_class: bool, chunk: ChunkSetting
+) -> list[Ranked]:
+    """Found at their first use, and then kept with the smoother."""
     kept = smoother.sets_by_class if per_class else smoother.sets
-    ranked = kept.get(partial(_ranked, smoother, len(classes), per_class, chunk))
-    names = [f"held-out rows of the class {label!r}" for label in classes.tolist()]
-    names = names if per_class else ["held-out rows"]
+    return kept.get(partial(_ranked, smoother, class_weights, per_class, chunk))
+
+
+def least_probabilities(doubts: list[Ranked], coverage: float, per_class: bool) -> np.ndarray:
+    """The probability from which a class is in the set: one for all classes, or one for each."""
+
+    def bound(ranked: Ranked) -> float:
+        try:
+            return ranked.bound(coverage)
+        except TooFewRows:
+            if not per_class:
+                raise
+            return 0.0  # only a class that is in every set is sure to be covered
+
     # Probabilities that differ by rounding alone are a tie.
-    return -1e-12 - np.array(
-        [r.bound(coverage, rows=n) for r, n in zip(ranked, names, strict=True)]
-    )
+    return -1e-12 - np.array(list(map(bound, doubts)))
+
+
+def sets_of(shares: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """The classes that reach their ``least`` probability, or the likeliest where none does."""
+    sets = shares >= least
+    empty = np.flatnonzero(~sets.any(axis=1))
+    sets[empty, shares[empty].argmax(axis=1)] = True
+    return sets
