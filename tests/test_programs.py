@@ -59,7 +59,7 @@ def test_links_in_the_docs():
 def test_imports_point_down():
     layers = """
         flights old_modules state compute components arrays io.store schema io.tables engines pool
-        tuning engines.tree metric smoother uncertainty model explain fitting cobra kfc auto
+        tuning engines.tree metric smoother uncertainty model fitting cobra kfc auto explain
         estimators evaluation helpers io.migrations loading displays cluster cli
     """.split()  # noqa: SIM905
 

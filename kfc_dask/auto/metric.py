@@ -122,11 +122,15 @@ class MetricCorrection:
         P = P.map(self.residuals.columns, scores, like=self.residuals.columns(P.like, scores.like))
         return replace(estimates.queries, predictions=P, blank=None)
 
-    def corrected(self, estimates: Estimates) -> Estimates:
+    def local_answers(self, estimates: Estimates) -> Rows:
+        """What ``Residuals.corrected`` takes."""
         queries, smoother = self.queries(estimates), self.smoother
         summation = smoother.engine.summation(smoother.calibration.rows, len(queries.inputs))
         like = np.empty((0, max(self.residuals.classes, 1) + 2))
-        local = smoother.reduce(queries, summation, _local_answers, like).values
+        return smoother.reduce(queries, summation, _local_answers, like).values
+
+    def corrected(self, estimates: Estimates) -> Estimates:
+        local = self.local_answers(estimates)
         like = np.empty((0, len(estimates.level) + 1))
         scores = estimates.scores.with_sizes(local.sizes)
         return estimates.after(

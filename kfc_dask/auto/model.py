@@ -16,7 +16,10 @@ from kfc_dask.arrays.layers import Shared
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.auto.corrections import Correction, Estimates, Level
 from kfc_dask.auto.folds import column_of
+from kfc_dask.auto.keyed import KeyedCorrection
 from kfc_dask.auto.metric import MetricCorrection
+from kfc_dask.auto.neighborhoods import Neighborhood
+from kfc_dask.auto.neighbors import KeyedNeighbors, MetricNeighbors
 from kfc_dask.auto.new_classes import NewClasses
 from kfc_dask.auto.stack import Stack
 from kfc_dask.components.histogram import Domain
@@ -107,6 +110,14 @@ class CorrectedStack:
         means = self.objective.means(scores)
         return np.maximum(means, 0.0) if self.non_negative else means
 
+    def answers(self, means: np.ndarray, X: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """What users get: with the exposure, or with the classes that came after the fit."""
+        if self.new_classes:
+            return self.new_classes.probabilities(means, X)
+        if means.shape[1] > 1:
+            return means
+        return self.exposure.applied(means[:, 0], X, numbers) if self.exposure else means[:, 0]
+
     def predict(self, queries: Queries, like: np.ndarray) -> Answers:
         X, scores = queries.inputs, self.estimates(queries).scores
         last_steps = replace(self, corrections=[])  # those are too large to travel with each task
@@ -125,12 +136,7 @@ class CorrectedStack:
 def _answers(
     scores: np.ndarray, X: np.ndarray, numbers: np.ndarray, steps: CorrectedStack
 ) -> np.ndarray:
-    means = steps.means(scores)
-    if steps.new_classes:
-        return steps.new_classes.probabilities(means, X)
-    if means.shape[1] > 1:
-        return means
-    return steps.exposure.applied(means[:, 0], X, numbers) if steps.exposure else means[:, 0]
+    return steps.answers(steps.means(scores), X, numbers)
 
 
 def _described_rows(
@@ -252,6 +258,18 @@ class AutoModel(Model):
 
     def rescaled(self, **scales: Any) -> CorrectedStack:
         return self.combiner.rescaled(**scales)
+
+    def leading_neighborhood(self, **scales: Any) -> KeyedNeighbors | MetricNeighbors:
+        """The first learned metric, or else the one of largest gain, or else all rows alike."""
+        steps, rows = self.rescaled(**scales) if scales else self.combiner, self.calibration.rows
+        for at, correction in enumerate(steps.corrections):
+            if isinstance(correction, MetricCorrection):
+                earlier = replace(steps, corrections=steps.corrections[:at])
+                return MetricNeighbors(correction, earlier.estimates, rows)
+        keyed = [each.summing for each in steps.corrections if isinstance(each, KeyedCorrection)]
+        found = [each for summing in keyed for each in summing.neighborhoods]
+        best = max(found, key=lambda each: each.gain, default=Neighborhood(key=()))
+        return KeyedNeighbors(best, rows, getattr(steps.objective, "classes", 0))
 
     def users_rows(self, rows: Rows) -> Rows:
         """Calibration rows with the targets and weights that the user gave."""

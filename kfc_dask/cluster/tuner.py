@@ -18,9 +18,14 @@ from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.plan import Chunks, Workers, Workload, auto_chunks, check_chunk, even_chunk
 from kfc_dask.arrays.progress import listener, reporting_to
 from kfc_dask.arrays.rows import Rows
+from kfc_dask.auto.metric import MetricCorrection
+from kfc_dask.auto.model import AutoModel
+from kfc_dask.auto.neighbors import MetricNeighbors
 from kfc_dask.components.registry import positive
 from kfc_dask.displays.base import pyplot
 from kfc_dask.model.model import Model
+from kfc_dask.smoother.queries import Answers
+from kfc_dask.smoother.smoother import Smoother
 
 _FACTORS = (1 / 16, 1 / 4, 1, 4)
 _PROBE_WAVES, _MOST_ROUNDS = 2, 5
@@ -86,8 +91,32 @@ def read_chunks(path: str | os.PathLike[str]) -> dict[str, int]:
 def workload_of(estimator: Any, X: Any, method: str, arguments: dict[str, Any]) -> Workload | None:
     """The shape of the pairwise sum that a method runs, if it runs one."""
     model = estimator.fitted_model().with_chunks(query="auto", calibration="auto")
-    result = model.result_named(method)(model, estimator.model_input(X).scheduled(), **arguments)
-    return getattr(result, "work", None)
+    X = estimator.model_input(X).scheduled()
+    result = model.result_named(method)(model, X, **arguments)
+    if not (isinstance(model, AutoModel) and isinstance(result, Answers)):
+        return getattr(result, "work", None)
+    # The members' work counts, and any sum under a learned metric. Keyed sums have no chunks.
+    queries, leading = model.queries(X), model.leading_neighborhood()
+    if isinstance(leading, MetricNeighbors):
+        return leading.correction.smoother.predict(leading.queries(queries), np.empty(0)).work
+    assert model.pool is not None
+    members = {"estimators": len(model.pool.members), "estimator_bytes": model.pool.shared.nbytes}
+    return Workload(len(X), rows=1, width=1, values=0, input_width=X.cells, **members)
+
+
+def _with_first_rows(model: Model, count: int) -> Model:
+    """The model with each pairwise sum cut down to this many calibration rows."""
+
+    def cut(smoother: Smoother) -> Smoother:
+        return replace(smoother, calibration=smoother.calibration.first(count))
+
+    if not isinstance(model, AutoModel):
+        return replace(model, combiner=cut(model.smoother))
+    corrections = [
+        replace(each, smoother=cut(each.smoother)) if isinstance(each, MetricCorrection) else each
+        for each in model.combiner.corrections
+    ]
+    return replace(model, combiner=replace(model.combiner, corrections=corrections))
 
 
 @dataclass
@@ -105,11 +134,9 @@ class _Prober:
     seconds_a_query: float = 0.0
 
     def time(self, chunks: Chunks, blocks: int, parts: int) -> float:
-        smoother, count = self.model.smoother, min(blocks * chunks.query, len(self.X))
-        smoother = replace(
-            smoother, calibration=smoother.calibration.first(parts * chunks.calibration)
-        )
-        model = replace(self.model, combiner=smoother).with_chunks(**chunks._asdict())
+        count = min(blocks * chunks.query, len(self.X))
+        model = _with_first_rows(self.model, parts * chunks.calibration)
+        model = model.with_chunks(**chunks._asdict())
         given = dict(self.arguments)
         if given.get("pred_X") is not None:
             given["pred_X"] = as_table(given["pred_X"]).window(0, count)

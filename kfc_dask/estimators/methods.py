@@ -12,8 +12,12 @@ from sklearn.utils.metaestimators import available_if
 
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.explain.rows import column_types, explain
+from kfc_dask.auto.model import AutoModel
+from kfc_dask.explain.neighborhoods import explain_by_neighborhood, neighborhood_column_types
+from kfc_dask.explain.rows import column_types, explain_by_row
 from kfc_dask.model.model import Model
+from kfc_dask.schema.names import match_labels
+from kfc_dask.smoother.smoother import check_neighbor_count
 
 
 def has_calibration_rows(estimator: Any) -> bool:
@@ -26,6 +30,18 @@ def _has_intervals(estimator: Any) -> bool:
 
 def _has_sets(estimator: Any) -> bool:
     return is_classifier(estimator) and estimator.smooths()
+
+
+def _place_of(label: Any, classes: np.ndarray | None) -> int | None:
+    """The place in ``classes`` of the class that a label spells."""
+    if label is None:
+        return None
+    if classes is None:
+        raise ValueError("label names a class, and this model is a regressor.")
+    (found,) = match_labels(np.array([label], object), classes).tolist()
+    if found not in (known := classes.tolist()):
+        raise ValueError(f"label must be one of the classes {known}, got {label!r}.")
+    return known.index(found)
 
 
 class KernelMethods:
@@ -51,7 +67,7 @@ class KernelMethods:
         -------
         indices : ndarray or dask.array.Array of shape (queries, k)
             Rows of the data given to ``fit`` (of ``X_l`` if that was given), nearest first and
-            among equals earliest first.
+            among equals earliest first. Where too few rows share a query's key, the rest are -1.
         shares : ndarray or dask.array.Array of shape (queries, k)
             Their shares of the total weight; zero where the fallback answered.
         """
@@ -59,15 +75,16 @@ class KernelMethods:
         return both[:, :k].astype(np.int64), both[:, k:]
 
     @available_if(has_calibration_rows)
-    def explain(self, X: Any, k: int = 10, *, pred_X: Any = None) -> Any:
-        """The parts that add up to each prediction, or to the probability of its class.
+    def explain(self, X: Any, k: int = 10, *, label: Any = None, pred_X: Any = None) -> Any:
+        """The parts that add up to each prediction, or to the probability of a class.
 
         Parameters
         ----------
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         k : int, default=10
-            The nearest rows that are listed one by one; at most 1,000. A model without a local
-            correction lists none.
+            The nearest rows of each neighbourhood that are listed one by one; at most 1,000.
+        label : optional
+            The class whose probability is explained. By default it is the predicted one.
         pred_X : optional
             For MixCOBRA, as in its ``predict``.
 
@@ -78,16 +95,23 @@ class KernelMethods:
             ``intercept``, ``member`` for each member of a stack, ``neighbor``, or ``others`` for
             all other rows together. ``name`` is a member's name, or a row's id or number.
             ``contribution`` is how far the part moves the answer. Rows also have their ``share``
-            of the weight, and their ``target``.
+            of the weight, and their ``target``. An Auto estimator names their ``neighborhood``,
+            and says in a ``note`` why one lists no row. A classifier adds the ``label``.
         """
         model, table = self.fitted_model(), as_table(X)
-        members = model.member_names(getattr(self, "feature_names_in_", ()))
-        parts = explain(model, self.model_input(table), k, members, pred_X)
+        rows, column = self.model_input(table), _place_of(label, model.classes)
+        check_neighbor_count(k)
+        if isinstance(model, AutoModel) and pred_X is None:
+            parts = explain_by_neighborhood(model, rows, k, column)
+            types = neighborhood_column_types(model.classes)
+        else:
+            members = model.member_names(getattr(self, "feature_names_in_", ()))
+            parts = explain_by_row(model, rows, k, column, members, pred_X)
+            types = column_types(model.classes)
         if table.eager and (pred_X is None or as_table(pred_X, "pred_X").eager):
             return pd.concat(parts.blocks("explaining"))
         import dask.dataframe as dd  # slow to import, and workers need it only with such input
 
-        types = column_types(model.classes)
         with dask.config.set({"dataframe.convert-string": False}):  # row numbers stay numbers
             blocks = parts.array().to_delayed(optimize_graph=False).tolist()
             return dd.from_delayed(blocks, pd.DataFrame(columns=list(types)).astype(types))

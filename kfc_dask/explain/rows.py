@@ -1,14 +1,12 @@
-"""Why a prediction is what it is: parts that add up to it."""
+"""Reasons by row: the members and calibration rows that add up to a kernel smoother's answer."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_scalar
 
 from kfc_dask.arrays.blocks import Block, Records
 from kfc_dask.arrays.labels import decode
@@ -22,21 +20,22 @@ from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Summation
 from kfc_dask.engines.neighbors import Nearest, nearest_sums, shares_of
 from kfc_dask.model.model import Model, unlogged
+from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.embedding import Embedding
 from kfc_dask.smoother.queries import Queries
-from kfc_dask.smoother.smoother import MOST_NEIGHBORS, Smoother
+from kfc_dask.smoother.smoother import Smoother
 
 # What is known of each neighbour. Its contributions follow, one for each class.
 NUMBER, SHARE, TARGET, CONTRIBUTIONS = range(4)
 
 
-def _as_columns(answers: np.ndarray) -> np.ndarray:
+def as_columns(answers: np.ndarray) -> np.ndarray:
     return answers.reshape(len(answers), -1)
 
 
 def _without_weight(points: Records, aggregator: Aggregator) -> np.ndarray:
     nothing = Sums(np.zeros((len(points), aggregator.width)), np.zeros(len(points)))
-    return _as_columns(aggregator.unbounded(nothing, points.features))
+    return as_columns(aggregator.unbounded(nothing, points.features))
 
 
 def _neighbors(
@@ -50,7 +49,7 @@ def _neighbors(
     )
     for share, row in zip(shares.T, nearest.rows.transpose(1, 0, 2), strict=True):
         alone = Sums(row[:, 4:] * aggregator.mass(nearest)[:, None], nearest.shift)
-        gain = _as_columns(aggregator.unbounded(alone, points.features)) - base
+        gain = as_columns(aggregator.unbounded(alone, points.features)) - base
         found.append(np.column_stack([row[:, 1], share, row[:, 3], share[:, None] * gain]))
     return np.stack(found, axis=1)
 
@@ -63,14 +62,14 @@ def nearest_of(smoother: Smoother, queries: Queries, k: int) -> Rows:
     return smoother.reduce(queries, summation, finish, OPAQUE, 1 + 4 * k).values
 
 
-def _by_turns(stack: Callable[..., Any], P: np.ndarray, usual: np.ndarray, members: int) -> Any:
+def by_turns(stack: Callable[..., Any], P: np.ndarray, usual: np.ndarray, members: int) -> Any:
     """The stack's ``usual`` answer, and what each member changes as they are heard one by one.
 
     That is the mean of the first to the last and back, since a logistic stack depends on the order.
     """
     owners, turns = np.arange(P.shape[1]) * members // P.shape[1], range(members + 1)
-    forth = [_as_columns(stack(np.where(owners < turn, P, usual))) for turn in turns]
-    back = [_as_columns(stack(np.where(owners >= turn, P, usual))) for turn in turns]
+    forth = [as_columns(stack(np.where(owners < turn, P, usual))) for turn in turns]
+    back = [as_columns(stack(np.where(owners >= turn, P, usual))) for turn in turns]
     changes = (np.diff(forth, axis=0) - np.diff(back, axis=0)) / 2
     return np.concatenate([forth[:1], changes]).swapaxes(0, 1)
 
@@ -82,13 +81,13 @@ def _base_parts(
     stack, recoding = embedding.stack, embedding.recoding
     if isinstance(aggregator, ResidualMean):
         usual = np.split(aggregator.learned[1:], 2)[0]
-        parts = _by_turns(aggregator.stack, points.points[:, -len(usual) :], usual, len(usual))
+        parts = by_turns(aggregator.stack, points.points[:, -len(usual) :], usual, len(usual))
     elif isinstance(stack, LinearStack):
-        parts = _by_turns(stack, embedding.predictions(P), stack.centre, len(stack.centre))
+        parts = by_turns(stack, embedding.predictions(P), stack.centre, len(stack.centre))
     elif stack is not None:  # a member that knows nothing gives the classes' frequencies
         usual = aggregator.learned[recoding.places] if recoding else aggregator.learned
         members = len(stack.weights)
-        parts = _by_turns(stack, embedding.predictions(P), np.tile(usual, members), members)
+        parts = by_turns(stack, embedding.predictions(P), np.tile(usual, members), members)
         parts = recoding.shares(parts) if recoding else parts
     else:
         parts = _without_weight(points, aggregator)[:, None]
@@ -98,11 +97,12 @@ def _base_parts(
     return parts
 
 
-def _ids_in(near: np.ndarray, rows: Records) -> np.ndarray:
-    places = pd.Index(rows.points[:, 0]).get_indexer(near[..., NUMBER].astype(np.int64).ravel())
-    ids = rows.label[places].astype(object)
-    ids[places < 0] = None
-    return ids.reshape(near.shape[:2])
+def _labels_in(near: np.ndarray, rows: Records) -> np.ndarray:
+    numbers = np.nan_to_num(near[..., NUMBER], nan=-1).astype(np.int64)
+    places = pd.Index(rows.points[:, 0]).get_indexer(numbers.ravel())
+    labels = rows.label[places].astype(object)
+    labels[places < 0] = None
+    return labels.reshape(near.shape[:2])
 
 
 def _either(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -113,16 +113,25 @@ def _numbered(numbers: np.ndarray, ids: np.ndarray) -> Records:
     return Records(numbers[:, None], label=ids)
 
 
-def ids_of(near: Rows, smoother: Smoother) -> Rows | None:
+def looked_up(near: Rows, table: Rows) -> Rows:
+    """Each neighbour's ``label`` in a table whose one point is a row's number, or else None."""
+    return pairwise_reduce(_labels_in, near, table, merge=_either)
+
+
+def ids_of(near: Rows, calibration: CalibrationSet) -> Rows | None:
     """The user's own labels for the neighbours, if there are any."""
-    calibration = smoother.calibration
     if not any(segment.ids for segment in calibration.segments):
         return None
     table = calibration.rows.converted(getattr, "number").converted(_numbered, calibration.ids())
-    return pairwise_reduce(_ids_in, near, table, merge=_either)
+    return looked_up(near, table)
 
 
-def _in_own_units(contributions: np.ndarray, offset: float) -> np.ndarray:
+def explained_columns(answers: np.ndarray, column: int | None) -> np.ndarray:
+    """For each query the wanted column of its answers, or else that of its likeliest class."""
+    return as_columns(answers).argmax(axis=1) if column is None else np.full(len(answers), column)
+
+
+def in_own_units(contributions: np.ndarray, offset: float) -> np.ndarray:
     """The logarithm's parts share the way from the intercept to the prediction in proportion."""
     start, end = contributions[:, :1], contributions.sum(axis=1, keepdims=True)
     way, far = unlogged(end, offset) - unlogged(start, offset), np.abs(end - start) > 1e-12
@@ -139,12 +148,13 @@ def _table(
     members: list[str],
     classes: np.ndarray | None,
     log_offset: float | None,
+    column: int | None,
 ) -> pd.DataFrame:
-    answers, count = _as_columns(answers), len(answers)
+    answers, count, chosen = as_columns(answers), len(answers), explained_columns(answers, column)
     near = np.empty((count, 0, CONTRIBUTIONS + answers.shape[1])) if near is None else near
     parts = np.concatenate([base, near[..., CONTRIBUTIONS:]], axis=1)
     parts = np.concatenate([parts, (answers - parts.sum(axis=1))[:, None]], axis=1)
-    contributions = parts[np.arange(count), :, answers.argmax(axis=1)]
+    contributions = parts[np.arange(count), :, chosen]
     members, k = members[: base.shape[1] - 1], near.shape[1]
     kinds = ["intercept", *["member"] * len(members), *["neighbor"] * k, "others"]
     names = np.tile(np.array(["intercept", *members, *[""] * k, "others"], object), (count, 1))
@@ -157,7 +167,7 @@ def _table(
         targets[:, own] = decode(near[..., TARGET], classes)
     if log_offset is not None:
         contributions, targets = (
-            _in_own_units(contributions, log_offset),
+            in_own_units(contributions, log_offset),
             unlogged(targets, log_offset),
         )
     index = pd.RangeIndex(positions[0] * len(kinds), (positions[-1] + 1) * len(kinds))
@@ -168,6 +178,7 @@ def _table(
         contributions,
         shares,
         targets,
+        *([] if classes is None else [np.repeat(classes[chosen], len(kinds))]),
     )
     types = column_types(classes)
     series = (
@@ -179,21 +190,31 @@ def _table(
 def column_types(classes: np.ndarray | None) -> dict[str, Any]:
     names = ("query", "part", "name", "contribution", "share", "target")
     target = float if classes is None else object
-    return dict(zip(names, (np.int64, "str", object, float, float, target), strict=True))
+    types = dict(zip(names, (np.int64, "str", object, float, float, target), strict=True))
+    return types | label_type(classes)
 
 
-def explain(model: Model, X: Rows, k: int, members: list[str], pred_X: Any = None) -> Rows:
-    """Blocks that are DataFrames, each with all the parts of its queries."""
-    check_scalar(k, "k", Integral, min_val=1, max_val=MOST_NEIGHBORS)
+def label_type(classes: np.ndarray | None) -> dict[str, Any]:
+    """A classifier's reasons have a column that names the class that they explain."""
+    return {} if classes is None else {"label": pd.Series(classes).dtype}
+
+
+def explain_by_row(
+    model: Model, X: Rows, k: int, column: int | None, members: list[str], pred_X: Any = None
+) -> Rows:
+    """Blocks that are DataFrames. ``column`` is a class's place, or None for the likeliest."""
     smoother, queries = model.smoother, model.queries(X, pred_X)
     aggregator, near, ids = smoother.aggregator, None, None
     answers = replace(model, log_offset=None).combine(queries).values
     # Without a local correction no row is nearer than another.
     if not (isinstance(aggregator, LocalCorrection) and aggregator.gain == 0):
         near = nearest_of(smoother, queries, k)
-        ids = ids_of(near, smoother)
+        ids = ids_of(near, smoother.calibration)
     sizes = (near or answers).sizes
-    P, how = queries.predictions.with_sizes(sizes), (smoother.embedding, aggregator)
-    base = P.map(_base_parts, smoother.points(queries), *how, like=OPAQUE)
-    parts = answers.positions(), base, near, ids, members, model.classes, model.log_offset
-    return answers.with_sizes(sizes).map(_table, *parts, like=OPAQUE, label="explain")
+    P = queries.predictions.with_sizes(sizes)
+    base = P.map(_base_parts, smoother.points(queries), smoother.embedding, aggregator, like=OPAQUE)
+    table = partial(
+        _table, members=members, classes=model.classes, log_offset=model.log_offset, column=column
+    )
+    parts = answers.positions(), base, near, ids
+    return answers.with_sizes(sizes).map(table, *parts, like=OPAQUE, label="explain")

@@ -44,6 +44,18 @@ class Combiner(Protocol):
         """A number for each query, or its class shares, as the empty block ``like`` shows."""
 
 
+class Neighbors(Protocol):
+    """Which calibration rows are near a query, as a ``Smoother`` tells it."""
+
+    def support(self, queries: Queries) -> Answers: ...
+
+    def neighbors(self, queries: Queries, k: int) -> Answers: ...
+
+    def distances(self, queries: Queries, chunks: Any, space: str | None = None) -> da.Array: ...
+
+    def kernel_weights(self, queries: Queries, chunks: Any) -> da.Array: ...
+
+
 @stored("names", "search", "loss", "why_exact")
 @dataclass(frozen=True)
 class Tuning:
@@ -123,6 +135,10 @@ class Model:
 
     def rescaled(self, **scales: Any) -> Combiner:
         """The combiner with other scales than the fitted ones."""
+        return self.smoother.rescaled(**scales)
+
+    def leading_neighborhood(self, **scales: Any) -> Neighbors:
+        """The one that ``support``, ``neighbors`` and the two matrices describe."""
         return self.smoother.rescaled(**scales)
 
     def with_refit_comparison(self, comparison: RefitComparison | None) -> "Model":
@@ -337,14 +353,14 @@ class Model:
                 first, values=first.values.map(class_columns, wanted.proba, least, like=like)
             )
         return Answers.beside(
-            [first, self.smoother.support(queries)] if wanted.support else [first]
+            [first, self.leading_neighborhood().support(queries)] if wanted.support else [first]
         )
 
     def support(self, X: Rows, pred_X: Any = None, **scales: Any) -> Answers:
-        return self.smoother.rescaled(**scales).support(self.queries(X, pred_X))
+        return self.leading_neighborhood(**scales).support(self.queries(X, pred_X))
 
     def neighbors(self, X: Rows, k: int = 10, pred_X: Any = None, **scales: Any) -> Answers:
-        return self.smoother.rescaled(**scales).neighbors(self.queries(X, pred_X), k)
+        return self.leading_neighborhood(**scales).neighbors(self.queries(X, pred_X), k)
 
     def prediction_space(self, X: Rows) -> Answers:
         if self.needs_P:
@@ -354,12 +370,9 @@ class Model:
     def distances(
         self, X: Rows, chunks: Any = "auto", pred_X: Any = None, space: str | None = None
     ) -> da.Array:
-        scales: tuple[float, ...] = (1.0,)
-        if len(self.smoother.weighting.scales) == 2:
-            scales = look_up("space", {"x": (1.0, 0.0), "p": (0.0, 1.0)}, space)
-        return self.smoother.distances(self.queries(X, pred_X), scales, chunks)
+        return self.leading_neighborhood().distances(self.queries(X, pred_X), chunks, space)
 
     def kernel_weights(
         self, X: Rows, chunks: Any = "auto", pred_X: Any = None, **scales: Any
     ) -> da.Array:
-        return self.smoother.rescaled(**scales).kernel_weights(self.queries(X, pred_X), chunks)
+        return self.leading_neighborhood(**scales).kernel_weights(self.queries(X, pred_X), chunks)

@@ -22,7 +22,7 @@ from kfc_dask.arrays.shuffling import routed
 from kfc_dask.components.aggregators import Aggregator, LocalCorrection, ResidualMean
 from kfc_dask.components.histogram import Domain
 from kfc_dask.components.ranked import TooFewRows
-from kfc_dask.components.registry import positive
+from kfc_dask.components.registry import look_up, positive
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines import neighbors
@@ -156,6 +156,10 @@ HELD_OUT_ROWS, _CHOOSING_ROWS, _DOMAIN_ROWS = 10_000, 1000, 200_000
 _SPREAD_FACTORS = tuple(4.0 ** np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]))
 
 
+def check_neighbor_count(k: int, rows: int = MOST_NEIGHBORS) -> None:
+    check_scalar(k, "k", Integral, min_val=1, max_val=min(rows, MOST_NEIGHBORS))
+
+
 def _marked(queries: Records, blank: np.ndarray) -> Records:
     return replace(queries, blank=blank)
 
@@ -265,16 +269,17 @@ class Smoother:
 
     def neighbors(self, queries: Queries, k: int) -> Answers:
         """The numbers of the k nearest rows, and then their shares of the weight."""
-        check_scalar(
-            k, "k", Integral, min_val=1, max_val=min(len(self.calibration), MOST_NEIGHBORS)
-        )
+        check_neighbor_count(k, len(self.calibration))
         summation = self.walked_or_exact(len(queries.inputs))
         nearest = partial((summation.walks or neighbors).nearest_sums, k=k)
         summation = replace(summation, block_sums=nearest)
         finish = partial(neighbors.numbers_and_shares, weighting=self.weighting)
         return self.reduce(queries, summation, finish, np.empty((0, 2 * k)), 1 + k)
 
-    def distances(self, queries: Queries, scales: tuple[float, ...], chunks: Any) -> da.Array:
+    def distances(self, queries: Queries, chunks: Any, space: str | None = None) -> da.Array:
+        scales: tuple[float, ...] = (1.0,)
+        if len(self.weighting.scales) == 2:
+            scales = look_up("space", {"x": (1.0, 0.0), "p": (0.0, 1.0)}, space)
         block = partial(_matrix, self.weighting.scaled(*scales), False)
         return pairwise_matrix(
             block, self.points(queries), self.calibration.rows, chunks, "distance"

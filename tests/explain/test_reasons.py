@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from conftest import noisy_labels, noisy_predictions
 
-from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor, CombinedClassifier, GradientCOBRA
+from kfc_dask import CombinedClassifier, GradientCOBRA
 
 
 def totals(parts):
@@ -99,31 +99,6 @@ def test_a_fallback_is_all_intercept(predictions):
     assert len(rest) == 2 * 301
     np.testing.assert_allclose(rest[["contribution", "share"]], 0, atol=1e-12)
     np.testing.assert_allclose(totals(parts), y.mean())
-
-
-@pytest.mark.parametrize("classes", [False, True])
-def test_auto_has_members_and_rows(classes):
-    X = np.random.default_rng(0).random((500, 2))
-    y = X[:, 0] + np.sin(12 * X[:, 1])
-    y = np.where(y > 0.5, "high", "low") if classes else y
-    kind, pool = (
-        (AutoCOBRAClassifier, ["logistic_regression", "gaussian_nb"])
-        if classes
-        else (AutoCOBRARegressor, ["ridge", "lasso"])
-    )
-    model = kind(pool, random_state=0).fit(X, y)
-    parts, stack = model.explain(X[:20], k=500), model.stack_(model.prediction_space(X[:20]))
-    assert column(parts, "member", "name")[0].tolist() == pool
-    assert (
-        column(parts, "neighbor", "target") == y[column(parts, "neighbor", "name").astype(int)]
-    ).all()
-    if classes:
-        shares = model.predict_proba(X[:20])
-        np.testing.assert_allclose(totals(parts), shares.max(axis=1))
-        before_rows = totals(parts[parts["part"].isin(["intercept", "member"])])
-        np.testing.assert_allclose(before_rows, stack[np.arange(20), shares.argmax(axis=1)])
-    else:
-        np.testing.assert_allclose(totals(parts[parts["part"] != "others"]), model.predict(X[:20]))
 
 
 @pytest.mark.parametrize("k", [0, 1001, 2.5])
