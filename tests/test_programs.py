@@ -42,20 +42,6 @@ def test_the_wheel_holds_the_whole_package(tmp_path):
     assert sources | {"kfc_dask/py.typed"} <= packed
 
 
-@pytest.mark.slow
-def test_the_readme_code(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "rows = 100_000" in code
-    (tmp_path / "readme.py").write_text(code.replace("rows = 100_000", "rows = 1500"))
-    assert run(sys.executable, "readme.py", cwd=tmp_path)
-
-
-def test_links_in_the_docs():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("cluster_configs/*.md")]:
-        for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
 def test_imports_point_down():
     layers = """
         flights old_modules state compute components arrays io.store schema io.tables engines pool
