@@ -15,6 +15,7 @@ y, day, past = y[X.index], 100 * X["month"] + X["day"], X["month"] < 7
 # With the days as groups, the model is tuned for a day that it knows nothing of yet.
 model = AutoCOBRARegressor(split="ordered", random_state=0)
 model.fit(X[past], y[past], groups=day[past])
+print(model.neighborhoods_)  # the keys and times by which new rows will count
 alone, daily = model.predict(X[~past]), []
 for _, today in X[~past].groupby(day):
     daily.extend(model.predict(today))
