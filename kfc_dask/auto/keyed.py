@@ -92,21 +92,27 @@ class NeighborhoodSums:
         return steps, targets / (sums[:, -1:] + _MEAN_PRIOR), np.log1p(sums[:, -1])
 
 
-@stored("weights", "encoding", "boosters")
+@stored("weights", "encoding", "boosters", "ordered")
 @dataclass(frozen=True, eq=False)
 class Mixer:
     """From the neighbourhoods' features to a change of the scores.
 
     The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum cannot
     say, such as that a product's price in this shop counts only once it has been seen there.
+
+    Among shuffled rows, the members that scored a row's neighbours have learned from the row
+    itself, and a booster could read its target from their residuals. So the boosters get each
+    step by itself only if the rows are ``ordered``.
     """
 
     weights: np.ndarray
     encoding: TreeEncoding
     boosters: list[Booster]
+    ordered: bool
 
     def inputs(self, X: np.ndarray, scores: np.ndarray, *features: np.ndarray) -> np.ndarray:
-        flat = (each.reshape(len(X), -1) for each in features)
+        read = features if self.ordered else features[1:]
+        flat = (each.reshape(len(X), -1) for each in read)
         # In single precision, so that the rounding of a sum does not decide a split.
         return np.hstack([self.encoding(X), np.hstack([scores, *flat], dtype=np.float32)])
 
@@ -221,10 +227,10 @@ def _fitted_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple
         return mixer, changes
     trees = {
         "num_leaves": 95 if many else 24,
-        "learning_rate": (0.1 if many else 0.04) * effort.learning_rate,
+        "learning_rate": (0.1 if many else 0.06) * effort.learning_rate,
         "num_iterations": int(600 / effort.learning_rate),
         "min_data_in_leaf": 40,
-        "feature_fraction": 0.5,
+        "feature_fraction": 0.5 if rows.points.shape[1] < 50 else 0.3,
         "lambda_l2": 5.0,
         "max_bin": 127,
     }
@@ -283,7 +289,7 @@ def fit_keyed(task: CorrectionTask, progress: Progress) -> tuple[list[Correction
     features = summing.features(sums[:, at], np.zeros(objective.outputs))
     del sums
     weights = _fitted_weights(task, judged.rows, judged.scores, features[0])
-    mixer = Mixer(weights, TreeEncoding.of(task.table, with_times=False), [])
+    mixer = Mixer(weights, TreeEncoding.of(task.table, with_times=False), [], task.plan.ordered)
     names, stages, scores = [feature.name for feature in task.table.features], {}, judged.scores
     for place, each in enumerate(neighborhoods):
         scores = stages[f"+ {each.described(names)}"] = (

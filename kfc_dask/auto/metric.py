@@ -38,7 +38,8 @@ from kfc_dask.state import stored
 from kfc_dask.tuning.folds import Folds, Splits, dealt_folds
 from kfc_dask.tuning.validation import Validation
 
-_LEARNING_ROWS, _FEWEST_ROWS = 100_000, 20
+# In time order a query has no close neighbours, so a thinner sample shows as much.
+_LEARNING_ROWS, _ORDERED_LEARNING_ROWS, _FEWEST_ROWS = 50_000, 20_000, 20
 # This many rows get held-out scores after the correction.
 _JUDGED_ROWS, _JUDGED_PAIRS = 40_000, 2e9
 # On a large table the sum is costly, and must save this share of the loss.
@@ -236,7 +237,7 @@ def _fit_one(
         return None
     hessians = task.objective.derivatives(progress.rows.target, progress.scores)[1]
     residuals = Residuals(task.objective, float(hessians.mean()))
-    sample = _first_ranks(progress, _LEARNING_ROWS)
+    sample = _first_ranks(progress, _ORDERED_LEARNING_ROWS if plan.ordered else _LEARNING_ROWS)
     learned = _learned(task, residuals, sample, recipe)
     is_forced, is_large = recipe.metric != "auto", len(sample.rows) < len(progress.rows)
     if learned.kind == "none" or (is_large and learned.gain < _LEAST_GAIN and not is_forced):

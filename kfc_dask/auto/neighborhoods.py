@@ -18,6 +18,9 @@ from kfc_dask.state import stored
 
 # A row sees all but one of this many folds, so nearly all the neighbours that a query has.
 _FOLDS = 16
+# From sums that leave out so little, a booster learns each crowded key's total, and with it the
+# row's own target. So its sums have few folds, unless a narrow kernel leaves few rows in them.
+_FOLDS_OF_CROWDS, _CROWD = 4, 30
 # In time order most rows are predicted from their period's start, as a forecast's rows are. The
 # others look less far ahead, down to this share of a period, as a model that gets updates does.
 _NEAR_SHARE, _NEAREST = 0.3, 1 / 200
@@ -107,12 +110,12 @@ class Sorting:
     folds: np.ndarray | None
     latest: np.ndarray | None
 
-    def sums(self, width: float, values: np.ndarray) -> np.ndarray:
+    def sums(self, width: float, values: np.ndarray, folds: int = _FOLDS) -> np.ndarray:
         """The weighted sum of the sorted ``values`` that each row may see."""
         places = self.axis / width
         decays = decays_between(self.codes, places)
         if self.latest is None:
-            return out_of_fold_sums(decays, values, self.folds, _FOLDS)
+            return out_of_fold_sums(decays, values, self.folds % folds, folds)
         distances = np.abs(places - places[self.latest])
         weights = np.exp(-np.minimum(distances, 60.0)) * ((self.latest >= 0) & (distances < 60.0))
         return running_sums(decays, values).take(self.latest, axis=0) * weights[:, None]
@@ -161,6 +164,13 @@ class HeldOutRows:
         return Sorting(order, codes[order], values[order], self.rows.group[order] % _FOLDS, None)
 
     def sums(self, neighborhood: Neighborhood, values: np.ndarray) -> np.ndarray:
+        """Each row's sum of the ``values``, in a form that is safe for a booster to read."""
         sorting, sums = self.sorting(neighborhood.key, neighborhood.axis), np.empty(values.shape)
-        sums[sorting.order] = sorting.sums(neighborhood.width, values.take(sorting.order, axis=0))
+        width = neighborhood.width
+        is_crowded = (
+            neighborhood.axis is None
+            or sorting.sums(width, np.ones((len(sums), 1))).mean() > _CROWD
+        )
+        folds = _FOLDS_OF_CROWDS if is_crowded else _FOLDS
+        sums[sorting.order] = sorting.sums(width, values.take(sorting.order, axis=0), folds)
         return sums

@@ -26,7 +26,8 @@ from kfc_dask.pool.training import fit_all, warn_of_unweighted
 BOOSTER, _LOG_BOOSTER = "lightgbm", "lightgbm_log"
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
-_JUDGING_ROWS = 30_000
+# Fewer rows than the second number cannot tell which candidate will get no weight.
+_JUDGING_ROWS, _FEWEST_JUDGING_ROWS = 30_000, 1500
 
 # The candidates beside the booster and the linear model, in the order in which they are tried.
 CANDIDATES: dict[str, Callable[[Settings], Member]] = {
@@ -203,7 +204,9 @@ def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
         candidates["lightgbm_by_time"] = replace(_booster(settings), with_times=True)
     linear = _linear_member(settings, fitter.objective, fitter.classes)
     race.enter(candidates | linear)
-    names = race.winners([BOOSTER, *linear], settings.effort.least_gain)
+    keeps_all = settings.effort.keeps_doubtful_members and len(race.rows) < _FEWEST_JUDGING_ROWS
+    kept = [BOOSTER, *linear, *(candidates if keeps_all else [])]
+    names = race.winners(kept, settings.effort.least_gain)
     return {name: fitter.members[name] for name in names}
 
 

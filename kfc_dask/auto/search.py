@@ -30,6 +30,10 @@ _STEP_SHARE = 0.7
 _LEAST_OVER_NOISE, _LEAST_SHARE = 12.0, 2e-4
 _SCREENED_KEYS, _SCREENED_AXES, _PAIRED_KEYS, _EXTENDED_PAIRS = 16, 3, 9, 6
 _MOST_ANCHORS, _FEWEST_SAMPLED_KEYS, _TIME_BLOCKS = 3, 10, 256
+# A neighbourhood with a column less is preferred if it keeps this share of the gain.
+_SIMPLER_SHARE = 0.85
+# Rows times neighbourhoods, up to which a table can afford all pairs of its identifiers.
+_IDENTIFIED_ENTRIES = 1_500_000
 _STAGE = "searching for neighbourhoods"
 
 
@@ -87,6 +91,9 @@ class _Sample:
         values = self.derivatives.take(sorting.order, axis=0)
         (gain, prior, _), width = max((self._judged(sorting, w, values), w) for w in widths)
         return replace(candidate, width=float(width), prior=float(_PRIORS[prior]), gain=gain)
+
+    def distinct(self, key: tuple[int, ...]) -> int:
+        return int(np.count_nonzero(np.bincount(self.held.codes(key))))
 
     def first_widths(self, key: tuple[int, ...], axis: int) -> np.ndarray:
         """From a third of the axis down to the distance between a key's rows, or to a short lead."""
@@ -156,12 +163,16 @@ class NeighborhoodSearch:
         ]
         self.keys.sort(key=lambda at: -features[at].distinct)
         numbers = [
-            at for at, each in features.items() if not each.categories and each.distinct > 20
+            at
+            for at, each in features.items()
+            if not each.categories and each.distinct > 20 and at not in table.identifiers
         ]
         self.times = table.times[:1] if plan.ordered else times[:2]
         self.axes = self.times if plan.ordered else list(dict.fromkeys(self.times + numbers))
         # A small table can afford more neighbourhoods, and has weaker ones to add up.
         self.most = effort.neighborhoods * (2 if len(rows) * objective.outputs < 50_000 else 1)
+        self.identifiers = sorted(table.identifiers, key=lambda at: -features[at].distinct)
+        self.affordable = min(_IDENTIFIED_ENTRIES // (len(rows) * objective.outputs), 2 * self.most)
         self.found: dict[tuple[frozenset[int], int | None], Neighborhood] = {}
 
         share = effort.search_rows / np.sqrt(objective.outputs) / len(rows)
@@ -203,11 +214,8 @@ class NeighborhoodSearch:
     @staticmethod
     def _is_no_finer(key: tuple[int, ...], sample: _Sample) -> bool:
         """Whether one of the columns follows from the others, as a product's department does."""
-
-        def distinct(columns: tuple[int, ...]) -> int:
-            return int(np.count_nonzero(np.bincount(sample.held.codes(columns))))
-
-        return distinct(key) <= 1.02 * max(map(distinct, combinations(key, len(key) - 1)))
+        parts = combinations(key, len(key) - 1)
+        return sample.distinct(key) <= 1.02 * max(map(sample.distinct, parts))
 
     def _ranked(self) -> list[Neighborhood]:
         return sorted(self.found.values(), key=lambda each: -each.gain)
@@ -242,6 +250,37 @@ class NeighborhoodSearch:
                 candidate = other
         return candidate
 
+    def _simplified(self, candidate: Neighborhood) -> Neighborhood:
+        """Without the columns that add little, since each one thins the neighbours out."""
+        key, axis = candidate.key, candidate.axis
+        simpler = [Neighborhood(key)] if key and axis is not None else []
+        if len(key) + (axis is not None) > 1:
+            simpler += [replace(candidate, key=k) for k in combinations(key, len(key) - 1)]
+        judged = (self._sample_for(each.key).best_of(each, [each.width]) for each in simpler)
+        best = max(judged, key=lambda each: each.gain, default=None)
+        if best is None or best.gain < _SIMPLER_SHARE * candidate.gain:
+            return candidate
+        return self._simplified(self._refined(best))
+
+    def _of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
+        """The identifiers and their pairs, as far as the table can afford them beside ``chosen``.
+
+        Each may gain too little by itself, while a booster gains much from all their mean targets.
+        """
+        if len(self.identifiers) < 3 or len(chosen) + len(self.identifiers) > self.affordable:
+            return []
+        sample = self._sample_for(())
+        keys: list[tuple[int, ...]] = []
+        for at in self.identifiers:  # two columns may be one identifier, as a code and its name are
+            pairs = ((at, other) for (other,) in keys)
+            if not any(sample.distinct(pair) == sample.distinct((at,)) for pair in pairs):
+                keys.append((at,))
+        pairs = ((first, second) for (first,), (second,) in combinations(keys, 2))
+        keys += [pair for pair in pairs if not self._is_no_finer(pair, sample)]
+        taken = {frozenset(each.key) for each in chosen if each.axis is None}
+        others = [Neighborhood(key, prior=2.0) for key in keys if frozenset(key) not in taken]
+        return others[: self.affordable - len(chosen)]
+
     def run(self) -> list[Neighborhood]:
         """The neighbourhoods in the order in which they were taken."""
         if not self.samples:
@@ -255,7 +294,7 @@ class NeighborhoodSearch:
             sample = self._sample_for(candidate.key)
             if steps_then == len(chosen):
                 if self._is_worth_it(candidate := self._refined(candidate)):
-                    chosen.append(candidate)
+                    chosen.append(candidate := self._simplified(candidate))
                     for each in self.samples.values():
                         each.take_step(candidate)
                     if candidate.axis is not None:  # it may come back at quite another width
@@ -269,4 +308,4 @@ class NeighborhoodSearch:
                 continue
             if self._is_worth_it(candidate := sample.best_of(candidate, [candidate.width]), 0.5):
                 heapq.heappush(queue, (-candidate.gain, next(turn), len(chosen), candidate))
-        return chosen
+        return chosen + self._of_identifiers(chosen)

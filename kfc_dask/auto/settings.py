@@ -14,6 +14,8 @@ class Effort:
         The members' folds on a table of ordinary size.
     least_gain : float
         The share of the loss that a member must save to stay in the pool.
+    keeps_doubtful_members : bool
+        Whether all members stay on a table that is too small to judge them.
     learning_rate : float
         A factor on the boosters' steps.
     network_steps : int
@@ -26,6 +28,7 @@ class Effort:
 
     folds: int
     least_gain: float
+    keeps_doubtful_members: bool
     learning_rate: float
     network_steps: int
     neighborhoods: int
@@ -38,6 +41,7 @@ EFFORTS = {
     "fast": Effort(
         folds=3,
         least_gain=0.01,
+        keeps_doubtful_members=False,
         learning_rate=2.0,
         network_steps=1500,
         neighborhoods=5,
@@ -48,6 +52,7 @@ EFFORTS = {
     "normal": Effort(
         folds=4,
         least_gain=0.002,
+        keeps_doubtful_members=True,
         learning_rate=1.0,
         network_steps=12_000,
         neighborhoods=12,
@@ -58,6 +63,7 @@ EFFORTS = {
     "best": Effort(
         folds=8,
         least_gain=0.0,
+        keeps_doubtful_members=True,
         learning_rate=0.6,
         network_steps=40_000,
         neighborhoods=24,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.blocks import Records, concatenate
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
@@ -22,6 +22,7 @@ from kfc_dask.schema.schema import Schema
 _SAMPLE_ROWS, _SAMPLE_CELLS = 100_000, 4_000_000
 # A member's rows may fill this share of a worker's memory, or else this many bytes.
 _MEMBER_SHARE, _MEMBER_BYTES = 0.45, 8e9
+_FEWEST_IDENTIFIED = 30
 
 
 def fitted_schema(settings: Settings, tables: Tables) -> tuple[Schema, Exposure | None]:
@@ -80,19 +81,44 @@ def _rising(features: list[Feature], sample: np.ndarray) -> list[int]:
     return sorted(places, key=lambda at: (features[at].kind != "time", -features[at].distinct))
 
 
+def _is_identifier(feature: Feature, values: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the rows of one value have like targets, and those of the next value do not.
+
+    That tells a customer's number from a floor area, though both are whole numbers.
+    """
+    if not feature.whole or feature.kind == "time" or feature.distinct < _FEWEST_IDENTIFIED:
+        return False
+    codes = np.unique(values, return_inverse=True)[1]
+    # Each value's mean target in standard errors, whose squares average one by chance.
+    scores = np.clip(np.bincount(codes, y) / np.sqrt(np.bincount(codes)), -5, 5)
+    excess = np.mean(scores**2) - 1
+    if excess <= 3 * np.std(scores**2) / np.sqrt(len(scores)) or len(scores) < 2:
+        return False
+    return bool(feature.categories or np.mean(scores[1:] * scores[:-1]) < excess / 2)
+
+
+def _identifiers(features: list[Feature], usable: list[int], sample: Records) -> tuple[int, ...]:
+    ranks = pd.Series(sample.target).rank().to_numpy()
+    y = (ranks - ranks.mean()) / (ranks.std() or 1.0)
+    return tuple(at for at in usable if _is_identifier(features[at], sample.points[:, at], y))
+
+
 def coded_table(
     rows: Rows, features: list[Feature], exposure: Exposure | None, outputs: int, ordered: bool
 ) -> CodedTable:
     """From the rows of a training table."""
     count = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // rows.width, 1000))
-    sample = np.vstack([b.points for b in rows.per_block(_first_ranks, count, stage="sampling")])
+    sample = concatenate(*rows.per_block(_first_ranks, count, stage="sampling"))
     usable = [at for at in range(len(features)) if not exposure or at != exposure.feature]
     if not usable:
         raise ValueError("X needs a column to learn from beside the exposure.")
-    times = [at for at in _rising(features, sample) if at in usable] if ordered else []
+    times = [at for at in _rising(features, sample.points) if at in usable] if ordered else []
     workers = Workers.current()
     memory = min(_MEMBER_SHARE * workers.bytes_each / workers.threads_each, _MEMBER_BYTES)
-    return CodedTable(features, usable, times, len(rows), sample, outputs, memory)
+    identifiers = _identifiers(features, [at for at in usable if at not in times], sample)
+    return CodedTable(
+        features, usable, times, len(rows), sample.points, outputs, memory, identifiers
+    )
 
 
 def warn_if_sorted_by_date(features: list[Feature], split: Any) -> None:

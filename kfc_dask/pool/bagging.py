@@ -90,7 +90,8 @@ class CodedTable:
     """What members may know of the table as a whole, to choose their inputs and budgets.
 
     ``usable`` has the places of the features that they may read, and ``times`` those of them that
-    go on rising after the fit. A budget may fill ``memory`` bytes.
+    go on rising after the fit. ``identifiers`` have many values that say something of the target,
+    in an order that says nothing. A budget may fill ``memory`` bytes.
     """
 
     features: list[Feature]
@@ -100,6 +101,7 @@ class CodedTable:
     sample: np.ndarray
     outputs: int
     memory: float
+    identifiers: tuple[int, ...] = ()
 
     def dense(self, *, with_times: bool) -> DenseEncoding:
         places = [at for at in self.usable if with_times or at not in self.times] or self.usable
