@@ -20,7 +20,7 @@ from benchmarks.measure import (
 )
 from kfc_dask.cli.main import app
 
-POOL = ["--set", "estimators=ridge", "--seed", "0"]
+POOL = ["--estimator", "gradient", "--overwrite", "--set", "estimators=ridge", "--seed", "0"]
 
 
 def _table(rows, columns):

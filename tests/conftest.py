@@ -1,9 +1,5 @@
 import gc
-import json
-import signal
 import socket
-import sys
-import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +10,6 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import make_friedman1
 
-from kfc_dask.cli import main
 from kfc_dask.cluster.connect import _SLOW_POLLING
 
 settings.register_profile(
@@ -112,24 +107,6 @@ def near_copies(groups, copies=10, seed=0):
     group = rng.permutation(np.repeat(np.arange(groups), copies))
     noise = rng.normal(size=(len(group), 6))
     return X[group] + 0.002 * noise[:, :5], y[group] + 0.1 * noise[:, 5], group
-
-
-@pytest.fixture
-def run(cluster, capsys, monkeypatch):
-    """A command's JSON result, or with ``fails`` its error message."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-
-    def run(*arguments, fails=False, as_json=True):
-        flags = ["--scheduler", cluster.scheduler_address, *["--json"] * as_json]
-        monkeypatch.setattr(sys, "argv", ["kfc-dask", *map(str, arguments), *flags])
-        with pytest.raises(SystemExit) as exit:
-            main.main()
-        printed = capsys.readouterr()
-        assert bool(exit.value.code) == fails, printed.err
-        return printed.err if fails else json.loads(printed.out) if as_json else printed.out
-
-    return run
 
 
 @pytest.fixture

@@ -12,6 +12,9 @@ from fixtures import recording
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures/released-api.json").read_text())
 
+# Each has its upgrade step in the changelog, and a test of its new default with the commands'.
+CHANGED_ON_PURPOSE = {"fit": {"--estimator"}}
+
 
 def changed(now, then):
     return {name: (now.get(name), was) for name, was in then.items() if now.get(name) != was}
@@ -40,7 +43,7 @@ def test_arguments_keep_their_place_and_default(name, signatures):
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_flags_keep_their_default(name):
     now, then = current.commands()[name], RELEASED["commands"][name]
-    assert not changed(now, then)
+    assert changed(now, then).keys() == CHANGED_ON_PURPOSE.get(name, set())
     assert not [flag for flag in now.keys() - then.keys() if now[flag].endswith("required")]
 
 

@@ -232,7 +232,6 @@ class AutoModel(Model):
     """
 
     combiner: CorrectedStack
-    checksums: list[float] = field(default_factory=list)
     features: list[Feature]
     calibration_set: CalibrationSet
     held_out: Rows

@@ -1,6 +1,6 @@
 """The pool of an Auto fit: a race on one fold picks the members, which are then cross-fitted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,10 +20,10 @@ from kfc_dask.pool.booster import BoostedTrees, Booster
 from kfc_dask.pool.estimator_members import EstimatorMember, LinearMember
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.network import NeuralNetwork
-from kfc_dask.pool.specs import resolve_estimators, row_budget
+from kfc_dask.pool.specs import resolve_estimators, row_budget, row_budgets
 from kfc_dask.pool.training import fit_all, warn_of_unweighted
 
-BOOSTER, _LOG_BOOSTER = "lightgbm", "lightgbm_log"
+BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_by_time"
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
 # Fewer rows than the second number cannot tell which candidate will get no weight.
@@ -52,7 +52,7 @@ def _linear_member(
     settings: Settings, objective: Objective, classes: np.ndarray | None
 ) -> dict[str, Member]:
     """The user's ``estimators_params`` may name the usual one."""
-    estimators = settings.smoother.pool.estimators(settings.seed)
+    estimators = replace(settings.smoother.pool, max_train_rows="auto").estimators(settings.seed)
     if isinstance(objective, Tweedie) and not settings.smoother.pool.params:
         spec = "tweedie_regressor", {"power": objective.power, "link": "log", "alpha": 1e-3}
         estimators = resolve_estimators([spec], None, "regressor", settings.seed)
@@ -88,10 +88,11 @@ class CrossFitter:
 
     def budget(self, name: str) -> int:
         given = self.settings.smoother.pool.max_train_rows
-        given = (
-            {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {name: given}
-        )
-        if (wanted := given.get(name, "auto")) == "auto":
+        wanted = given
+        if isinstance(given, Mapping):
+            by_name = {key.lower(): value for key, value in given.items()}
+            wanted = by_name.get(BOOSTER if name == _LOG_BOOSTER else name, "auto")
+        if wanted == "auto":
             return min(self.members[name].budget(self.coded), self.most_rows)
         return min(row_budget(None, wanted, self.coded.rows, 1), self.most_rows)
 
@@ -191,9 +192,19 @@ def _with_the_better_link(race: _Race, settings: Settings) -> None:
         race.predictions[BOOSTER] = race.predictions.pop(_LOG_BOOSTER)
 
 
+def _check_row_budgets(settings: Settings) -> None:
+    """``max_train_rows`` may name any member of the usual pool, even one that then drops out."""
+    pool = settings.smoother.pool
+    linear = replace(pool, max_train_rows="auto").estimators(settings.seed)
+    names = [BOOSTER, *CANDIDATES, _BOOSTER_BY_TIME, *linear]
+    names += ["tweedie_regressor"] if pool.kind == "regressor" else []
+    row_budgets(dict.fromkeys(names), pool.max_train_rows, 1, 1)
+
+
 def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
     """The members that pay for their time. The fitter keeps their models, and the better link."""
     settings, race = fitter.settings, _Race(fitter)
+    _check_row_budgets(settings)
     if may_use_log_link:
         _with_the_better_link(race, settings)
     else:
@@ -201,7 +212,7 @@ def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
     fitter.objective = fitter.objective.adapted(race.rows.target, race.predictions[BOOSTER])
     candidates = {name: make(settings) for name, make in CANDIDATES.items()}
     if fitter.coded.times:
-        candidates["lightgbm_by_time"] = replace(_booster(settings), with_times=True)
+        candidates[_BOOSTER_BY_TIME] = replace(_booster(settings), with_times=True)
     linear = _linear_member(settings, fitter.objective, fitter.classes)
     race.enter(candidates | linear)
     keeps_all = settings.effort.keeps_doubtful_members and len(race.rows) < _FEWEST_JUDGING_ROWS

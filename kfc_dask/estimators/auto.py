@@ -19,12 +19,14 @@ from kfc_dask.components.aggregators import LocalCorrection
 from kfc_dask.components.objectives import OBJECTIVES
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.base import Fitter, keep_arguments
-from kfc_dask.estimators.smoothing import SmoothingEstimator, smoother_attributes
+from kfc_dask.estimators.smoothing import Adapter, SmoothingEstimator, smoother_attributes
 from kfc_dask.fitting.data import FitData, Tables
 from kfc_dask.fitting.recipe import Recipe, recipe_of
 from kfc_dask.io.store.models import own_store
 from kfc_dask.model.model import Model
+from kfc_dask.pool.bagging import NO_FOLD
 from kfc_dask.state import stored
+from kfc_dask.tuning.folds import Fold
 
 # The kernel smoother of a correction under a learned metric.
 _METRIC_SMOOTHER: dict[str, Any] = {
@@ -129,6 +131,31 @@ class AutoCOBRA(SmoothingEstimator):
         for first in model.combiner.metrics[:1]:
             shown |= smoother_attributes(first.smoother, first.tuning)
         return shown
+
+    @property
+    def cv_folds_(self) -> list[Fold]:
+        """``(train_idx, eval_idx, fold_id)`` for each fold, indexing the calibration rows.
+
+        They hold the held-out rows that the model keeps, which on a large table are a sample.
+        """
+        model = self.fitted_model()
+        if not isinstance(model, AutoModel):
+            return super().cv_folds_
+        held_out = model.held_out.gather()
+        places = pd.Index(np.asarray(self.row_numbers_)).get_indexer(held_out.number)
+        in_a_fold = (places >= 0) & (held_out.fold != NO_FOLD)
+        places, folds = places[in_a_fold], held_out.fold[in_a_fold]
+        found = []
+        for fold in np.unique(folds).tolist():
+            judged = np.sort(places[folds == fold])
+            learned = np.arange(judged[0]) if model.ordered else np.sort(places[folds != fold])
+            found.append(Fold(learned, judged, fold))
+        return found
+
+    @property
+    def adapter_(self) -> Adapter:
+        """``adapter_.transform(D)`` scales distances by ``bandwidth_``."""
+        return Adapter((self.bandwidth_,))
 
     def summary(self) -> pd.DataFrame:
         """What each step earned: the loss of each member, the stack and each correction.

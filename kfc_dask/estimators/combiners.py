@@ -17,7 +17,6 @@ from kfc_dask.estimators.classifier import CombinedClassifier
 from kfc_dask.estimators.gradient import GradientCOBRA
 from kfc_dask.estimators.mix import MixCOBRARegressor
 from kfc_dask.fitting.data import FitData, Part, Tables
-from kfc_dask.io.store.fingerprints import table_checksums
 from kfc_dask.model.model import Combiner, Model
 from kfc_dask.model.rules import MetaLearner, WeightedSum, features_of, triangle
 from kfc_dask.pool.members import Pool
@@ -41,7 +40,7 @@ class RuleEstimator(Estimator):
             classes = find_classes([y]) if is_classifier(self) else None
             features, space = features_of(P, classes), Space(column_labels(P, "P"))
             rule = self.learn(features, tables.whole, classes)
-            return {"model_": Model(None, space, rule, table_checksums(features), classes)}
+            return {"model_": Model(None, space, rule, classes)}
 
         return fit
 

@@ -23,7 +23,6 @@ from kfc_dask.fitting.pools import (
 )
 from kfc_dask.fitting.recipe import PoolRecipe
 from kfc_dask.fitting.targets import Targets
-from kfc_dask.io.store.fingerprints import table_checksums
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.model.model import Combiner, Model
 from kfc_dask.model.rules import MetaLearner, WeightedSum, convex_weights
@@ -143,7 +142,7 @@ class SuperLearner(RegressorMixin, Estimator):
             else:
                 part = replace(tables.whole, X=P, y=y, P=None)
                 rule = best_meta_learner(meta, part, self.n_fold, seed, scratch)
-            return {"model_": Model(pool, Space(labels), rule, table_checksums(P))}
+            return {"model_": Model(pool, Space(labels), rule)}
 
     def shown_attributes(self) -> dict[str, Any]:
         rule, pool = self.model_.combiner, self.model_.pool

@@ -18,7 +18,6 @@ from kfc_dask.fitting.learned import Learned, learn_embedding
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.fitting.searching import tune
 from kfc_dask.io.store.checkpoints import staged
-from kfc_dask.io.store.fingerprints import block_checksums
 from kfc_dask.io.store.records import StoredRecords
 from kfc_dask.io.store.scratch import Scratch, kept
 from kfc_dask.model.model import Model, Tuning
@@ -105,14 +104,13 @@ def check_rows(
 
 
 class Summary(NamedTuple):
-    """Each fold's statistics and number of rows, and the checksums of all rows."""
+    """Each fold's statistics and number of rows."""
 
     statistics: np.ndarray
     counts: np.ndarray
-    checksums: list[float]
 
 
-def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> tuple[Any, ...]:
+def _summary(block: Records, aggregator: Aggregator) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(block.fold, kind="stable")
     folds, statistics = [], []
     for rows in np.split(order, np.flatnonzero(np.diff(block.fold[order])) + 1):
@@ -120,19 +118,17 @@ def _summary(block: Records, positions: np.ndarray, aggregator: Aggregator) -> t
         given = {} if fold.weight is None else {"weights": fold.weight}
         statistics.append(aggregator.statistics(fold.features, fold.target, **given))
         folds.append((fold.fold[0], len(fold)))
-    weights = [] if block.weight is None else [block.weight]
-    table = np.column_stack([block.points, block.target, block.fold, block.number, *weights])
-    return np.array(folds), np.array(statistics), block_checksums(table, positions)
+    return np.array(folds), np.array(statistics)
 
 
 @staged("summarising")
 def summarise(rows: Rows, aggregator: Aggregator, folds: int) -> Summary:
-    found = rows.per_block(_summary, rows.positions(), aggregator, stage="summarising")
+    found = rows.per_block(_summary, aggregator, stage="summarising")
     statistics, counts = np.zeros((folds, *found[0][1].shape[1:])), np.zeros(folds, np.int64)
-    for present, totals, _ in found:
+    for present, totals in found:
         statistics[present[:, 0]] += totals
         counts[present[:, 0]] += present[:, 1]
-    return Summary(statistics, counts, np.sum([each[2] for each in found], axis=0).tolist())
+    return Summary(statistics, counts)
 
 
 # Their median is a point amid the data, even if one of them is wild.
@@ -190,7 +186,7 @@ def calibrated_smoother(
     scratch: Scratch,
     learned: Learned | None,
 ) -> tuple[Smoother, Tuning]:
-    """Keep the rows under this embedding, which is the ``learned`` one if there is one, and tune."""
+    """Keep the rows under this embedding, which may be the ``learned`` one, and tune."""
     aggregator, classes = (learned or recipe).aggregator, data.classes
     rows = kept(data.rows(embedding), recipe.store, "calibrating")
     spread_features = kept_spread_features(
@@ -206,7 +202,7 @@ def calibrated_smoother(
     anchor = np.median(first.points, axis=0), float(np.median(first.target))
     aggregator = aggregator.anchored(*anchor, embedding.split)
     aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
-    statistics, counts, _ = summarise(rows, aggregator, len(data.folds.splits.counts))
+    statistics, counts = summarise(rows, aggregator, len(data.folds.splits.counts))
     splits = replace(data.folds.splits, counts=counts)
     smoother = Smoother(
         embedding,
@@ -236,5 +232,5 @@ def fit_smoother(
     smoother, tuning = calibrated_smoother(recipe, data, embedding, scratch, learned)
     source = smoother.calibration.segments[0].rows.source
     stored_at = source.where.url if isinstance(source, StoredRecords) else None
-    model = Model(data.pool, embedding.predictions, smoother, [], data.classes, tuning)
+    model = Model(data.pool, embedding.predictions, smoother, data.classes, tuning)
     return replace(model, store_path=stored_at), learned

@@ -328,8 +328,8 @@ def data_fingerprints(tables: Tables) -> dict[str, str]:
         name: str(getattr(tables, name)) for name in ("as_predictions", "split_ratio", "overlap")
     }
     for suffix, part in tables.parts.items():
-        for field, name in _ARGUMENTS.items():
-            rows = getattr(part, field)
-            if rows is not None and not (field == "P" and tables.as_predictions):
+        for attribute, name in _ARGUMENTS.items():
+            rows = getattr(part, attribute)
+            if rows is not None and not (attribute == "P" and tables.as_predictions):
                 found[name + suffix] = f"{content_hash(rows)} {tokenize(column_names(rows))}"
     return found

@@ -36,7 +36,7 @@ _BLOCK_ROWS = 250_000
 
 @dataclass(frozen=True)
 class Learned:
-    """The held-out rows' loss is ``score``, which is the share ``gain`` less than with no metric."""
+    """The held-out loss is ``score``, which is the share ``gain`` less than with no metric."""
 
     embedding: Embedding
     aggregator: Aggregator

@@ -131,11 +131,7 @@ def kfc_model(kstep: KStep, fstep: FStep, combiner: Model) -> Model:
     space = Space(pool.labels)
     if combiner.classes is not None:
         space = LabelSpace(pool.labels, dtype=fstep.dtype, known=combiner.classes)
-    centroid_sums = np.abs(list(kstep.centroids_.values())).sum(axis=(1, 2))
-    checksums = [*centroid_sums.tolist(), *combiner.checksums]
-    return replace(
-        combiner, pool=pool, space=space, checksums=checksums, numeric=True, needs_P=False
-    )
+    return replace(combiner, pool=pool, space=space, numeric=True, needs_P=False)
 
 
 def resolve_divergences(

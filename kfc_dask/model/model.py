@@ -71,7 +71,6 @@ class Tuning:
     "pool",
     "space",
     "combiner",
-    "checksums",
     "classes",
     "tuning",
     "numeric",
@@ -87,13 +86,11 @@ class Model:
 
     Without a pool X is P itself, unless the model ``needs_P`` beside X. A ``numeric`` model takes
     finite numbers alone. An ``imputer`` fills gaps in P, and ``bookkeeping`` serves updates.
-    ``checksums`` tell this fit from others, but not from a repeat of it.
     """
 
     pool: Pool | None
     space: Space
     combiner: Combiner
-    checksums: list[float]
     classes: np.ndarray | None = None
     tuning: Tuning | None = None
     numeric: bool = False

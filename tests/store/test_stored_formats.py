@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from cli.running import run
 from conftest import stamps
 from fixtures import recording
 
@@ -120,7 +121,7 @@ def test_old_pickles_are_upgraded(path, tmp_path):
     assert_as_recorded(kfc_dask.load(tmp_path / "new"), case)
 
 
-def test_the_upgrade_command(run, tmp_path):
+def test_the_upgrade_command(tmp_path):
     old, case = FIXTURES / "format-1/kfc-mean", read(FIXTURES / "format-1/kfc-mean.json")
     assert run("upgrade", old, tmp_path / "new")["format"] == 3
     assert "choose a new path" in run("upgrade", old, tmp_path / "new", fails=True)

@@ -118,7 +118,6 @@ def _smoothing_model(old: State) -> Model:
         pool,
         embedding.predictions,
         smoother,
-        old["_identity"]["numbers"],
         classes,
         Tuning(list(tried), search, old["loss_"], old.get("algorithm_reason_")),
         numeric=embedding.inputs is not None,
@@ -136,7 +135,7 @@ def _rule_model(old: State) -> Model:
     if "meta_model_" in old:
         rule = MetaLearner(Pool({"meta_model": old["meta_model_"]}, classes=classes))
     space = Space([f"column {i} of P" for i in range(width)])
-    return Model(None, space, rule, old["_identity"]["numbers"], classes)
+    return Model(None, space, rule, classes)
 
 
 def _estimator(name: str, old: State) -> Any:

@@ -75,9 +75,10 @@ def converted(name: str, state: State) -> Any:
     parts = state["parts"] if name in ESTIMATORS else {}
     sums = vars(parts["model_"]).pop("former_sums") if "model_" in parts else None
     make = _CONVERSIONS.get(name) or STORED_CLASSES[_CLASS_NAMES.get(name, name)].from_state
+    checksums = state.pop("checksums") if name == "Model" else None
     made: Any = make(dict(state))
     if name == "Model":
-        vars(made)["former_sums"] = state["checksums"]  # until its estimator is converted
+        vars(made)["former_sums"] = checksums  # until its estimator is converted
     return (
         with_former_identity(made, parts["fingerprint_"], sums) if "fingerprint_" in parts else made
     )

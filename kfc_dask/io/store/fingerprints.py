@@ -124,19 +124,6 @@ def settings_fingerprint(settings: Mapping[str, Any]) -> str:
     return _short_digest(str(_described(settings)))
 
 
-def block_checksums(block: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    # The golden ratio gives each position its own weight, so that the order of rows counts.
-    weights = 0.5 + (positions * 0.6180339887498949) % 1
-    return np.concatenate([weights @ np.maximum(block, 0), weights @ np.maximum(-block, 0)])
-
-
-def table_checksums(rows: Rows) -> list[float]:
-    """Sums that differ between tables, but only by rounding between chunkings of one table."""
-    return np.sum(
-        rows.per_block(block_checksums, rows.positions(), stage="fingerprinting"), axis=0
-    ).tolist()
-
-
 # A model's identity comes from all that it stores, so that no new part can be forgotten.
 #
 # Text, integers and shapes go into a hash. Real numbers cannot, since a seeded fit on another
