@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= .venv-lowest
 BIN = $(VENV)/bin
+# Each worker starts with a run of neighbouring tests, so that few shared fits are made twice.
+PARALLEL = -n 2 --dist worksteal
 
 .PHONY: demo test suite test-slow test-lowest test-slurm lint bench
 
@@ -11,14 +13,14 @@ demo: $(VENV)/.demo
 test: lint suite
 
 suite: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 -m 'not slow'
+	$(BIN)/pytest -q $(PARALLEL) -m 'not slow'
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q $(PARALLEL) -m slow
 
 # The quick tests with every lower bound of pyproject.toml as the exact version.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -q -n 2 -m 'not slow'
+	$(LOWEST)/bin/pytest -q $(PARALLEL) -m 'not slow'
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)

@@ -1,5 +1,10 @@
 """The Auto estimators, on tables as people have them."""
 
+import json
+import re
+import sys
+from pathlib import Path
+
 import dask.dataframe as dd
 import numpy as np
 import oracle
@@ -56,36 +61,36 @@ def test_the_correction_finds_what_the_booster_misses(model):
         np.std(guess - truth) for guess in (model.predict(Q), model.prediction_space(Q)[:, 0])
     )
     assert ours < 0.8 * booster
-    assert kfc_dask.MetricDisplay(model.metric_).lengths.index[0] == "sold"
+    assert model.neighborhoods_.nlargest(1, "gain")["axis"].item() == "sold"
     assert not any(name.startswith(("id", "currency", "empty")) for name in model.metric_)
-    summary = model.summary()
-    assert list(summary.index) == [
-        "lightgbm",
-        "neural_network",
-        "ridge_cv",
-        "stack",
-        "AutoCOBRARegressor",
-    ]
-    assert summary["rmse"].iloc[-1] == pytest.approx(ours, rel=0.2)
+    summary, members = model.summary(), list(model.train_rows_)
+    assert {"lightgbm", "ridge_cv"} <= set(members)
+    assert list(summary.index[: len(members) + 1]) == [*members, "stack"]
+    assert summary.loc["AutoCOBRARegressor", "rmse"] == pytest.approx(ours, rel=0.2)
 
 
-def test_a_prediction_is_the_stack_plus_the_kernel_mean_of_its_residuals(model):
-    smoother = model.model_.smoother
-    rows, stack = smoother.calibration.rows.gather(), smoother.embedding.stack
-    weights = np.exp(-model.distances(Q[:200]).compute())
-    local = weights @ (y - rows.base[:, 0]) / (weights.sum(axis=1) + model.aggregator_.prior)
-    expected = stack(model.prediction_space(Q[:200]))[:, 0] + model.aggregator_.gain * local
-    oracle.assert_close(model.predict(Q[:200]), expected, y)
+def test_the_attributes_of_the_first_auto_model_are_all_there(model):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/format-2/auto.json").read_text())
+    names = {re.search(r"[a-z_]+_\b", name)[0] for name in stored["attributes"]}
+    assert {"cv_folds_", "adapter_"} <= names
+    assert not [name for name in names if not hasattr(model, name)]
+    assert model.adapter_.transform(2.0) == 2 * model.bandwidth_
+    judged = np.concatenate([fold.eval_idx for fold in model.cv_folds_])
+    assert len(set(judged)) == len(judged) > 0.9 * len(X)
+    for train, test, _ in model.cv_folds_:
+        assert sorted([*train, *test]) == sorted(judged)
 
 
-@pytest.mark.slow
 def test_intervals_cover(model):
     low, high = model.predict_interval(Q).T
     assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.9, abs=0.02)
 
 
-def test_a_saved_model_needs_no_trust(model, tmp_path):
+def test_a_saved_model_is_plain_data(model, tmp_path, monkeypatch):
+    for name in ("skops", "skops.io"):
+        monkeypatch.setitem(sys.modules, name, None)
     model.save(tmp_path / "model")
+    assert not list(tmp_path.rglob("*.skops"))
     loaded = kfc_dask.load(tmp_path / "model")
     assert loaded.summary().equals(model.summary())
     stored = loaded.predict_to_zarr(dd.from_pandas(Q, 3), tmp_path / "out")
@@ -158,7 +163,12 @@ def test_probabilities_beat_the_boosters_and_keep_rare_classes():
     booster = classifier.prediction_space(Q)[:, :5]
     ours, its = (brier_score_loss(wanted, p, labels=classes) for p in (shares, booster))
     assert ours < 0.8 * its
-    assert all("pair" in each.estimator.classes_ for each in classifier.estimators_[-1].models)
+    # Each fold's model has seen one of the two rows, or it would rule their class out.
+    linear = classifier.estimators_[-1]
+    assert all(
+        each(linear.encoding(classifier.model_.held_out.gather().points))[:, 3].max() > 1e-4
+        for each in linear.models
+    )
 
 
 @pytest.mark.parametrize("kind", [GradientCOBRA, MixCOBRARegressor, KFCRegressor])

@@ -199,11 +199,14 @@ def test_in_time_order_nothing_sees_its_future(cross_fit, days):
     assert model.optimization_outputs_["score"] == pytest.approx(expected)
 
 
-@pytest.mark.slow
 def test_auto_in_time_order_learns_from_the_past_and_answers_from_all():
     X, y = np.arange(500.0)[:, None], np.random.default_rng(0).normal(size=500)
     model = AutoCOBRARegressor([Spy(later=True)], split="ordered", random_state=0).fit(X, y)
-    assert model.row_numbers_.tolist() == list(range(100, 500))
+    assert model.row_numbers_.tolist() == list(range(500))
+    assert np.concatenate([fold.eval_idx for fold in model.cv_folds_]).tolist() == [
+        *range(100, 500)
+    ]
+    assert all(train.max() < test.min() for train, test, _ in model.cv_folds_)
     assert model.summary().loc["spy", "mae"] == pytest.approx(np.abs(y).mean(), rel=0.25)
     assert model.prediction_space([[499.0], [500.0]]).tolist() == [[1], [0]]
     labels = AutoCOBRAClassifier(split="ordered", random_state=0).fit(

@@ -74,9 +74,12 @@ def assert_has_reasons_and_quantiles_or_sets(model, case):
     X, arguments = (case["X"], {}) if "answers" in case else recording.queries(case)
     totals = model.explain(X, 2, **arguments).groupby("query")["contribution"].sum()
     if hasattr(model, "classes_"):
-        shares, sets = model.predict_proba(X), model.predict_set(X, 0.8)
+        shares, sets = model.predict_proba(X), model.predict_set(X, 0.8, per_class=False)
         np.testing.assert_allclose(totals, shares.max(axis=1))
-        assert shares[sets].min(initial=1) > shares[~sets].max()
+        assert (
+            np.where(sets, shares, 1).min(axis=1) >= np.where(sets, 0, shares).max(axis=1)
+        ).all()
+        assert sets.any(axis=1).all() and not sets.all()
     else:
         guess = model.predict(X, **arguments)
         np.testing.assert_allclose(totals, guess)

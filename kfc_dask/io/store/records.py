@@ -102,6 +102,8 @@ class StoredRecords:
         return Records(**{name: self._read(name, start, stop) for name in self.dtypes})
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:
+        if self.widths.get(name) == 0:  # an array without columns has no chunks
+            return np.empty((stop - start, 0), self._like(name).dtype)
         if (like := self._like(name)).dtype.kind in "fiu":
             return read_numbers(self.where / name, like, self.chunk, start, stop)
         return read_rows(self.where / name, start, stop)
@@ -186,7 +188,8 @@ class Piece:
         for name, expected in self.files.items():
             checked_bytes(records.where / name, expected)
         for name in records.dtypes:
-            check_present(records.where / name, self.chunks, name in records.widths)
+            if records.widths.get(name) != 0:
+                check_present(records.where / name, self.chunks, name in records.widths)
         return piece
 
     def whole_chunks(self) -> "Piece":
