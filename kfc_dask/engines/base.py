@@ -106,10 +106,11 @@ class Engine(Protocol):
     def exact(self) -> "Engine":
         """The engine for sums that must have no error."""
 
-    def updated(
-        self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]
-    ) -> "Engine":
-        """After rows were ``added`` and the oldest ``dropped``, leaving ``calibration()``."""
+    def updated(self, added: Rows, dropped: Rows | None, remaining: Callable[[], Rows]) -> "Engine":
+        """The engine after rows were ``added``, and any rows, known by their numbers, ``dropped``.
+
+        ``remaining()`` gives the calibration rows that are left, in their order of arrival.
+        """
 
 
 def answers_of(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:

@@ -35,7 +35,7 @@ class ExactEngine:
     def exact(self) -> Self:
         return self
 
-    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Self:
+    def updated(self, added: Rows, dropped: Rows | None, remaining: Callable[[], Rows]) -> Self:
         return self
 
 
@@ -70,13 +70,13 @@ class PatternEngine:
     def exact(self) -> Self:
         return self
 
-    def updated(self, added: Rows, dropped: Rows | None, calibration: Callable[[], Rows]) -> Engine:
+    def updated(self, added: Rows, dropped: Rows | None, remaining: Callable[[], Rows]) -> Engine:
         found = _merge(self.patterns, count_patterns(added))
         if found is not None and dropped is not None:
             gone = count_patterns(dropped)
             # Only whole counts can be taken away without a remainder.
             if gone is None or (found.weight % 1).any() or (gone.weight % 1).any():
-                return patterns_if_repeating(calibration())
+                return patterns_if_repeating(remaining())
             found = _merge(found, replace(gone, weight=-gone.weight))
         return ExactEngine() if found is None else PatternEngine(found[found.weight > 0])
 

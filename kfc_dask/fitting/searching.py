@@ -14,8 +14,14 @@ from kfc_dask.components.losses import Loss
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.engines.exact import PatternEngine
 from kfc_dask.engines.tree.engine import TreeEngine, TreeWalks, why_no_tree
-from kfc_dask.engines.tree.growing import grown, planned, tree_sample
-from kfc_dask.engines.tree.tuning import TreeScorer, probe_rows, tighten
+from kfc_dask.engines.tree.fitting import (
+    TreeScorer,
+    check_rows_of,
+    grown,
+    planned,
+    tighten,
+    tree_sample,
+)
 from kfc_dask.fitting.recipe import Recipe
 from kfc_dask.model.model import Tuning
 from kfc_dask.smoother.embedding import LearnedMetric
@@ -75,7 +81,7 @@ _TREE_PAYS = 100_000
 _NARROW, _PILOT_ROWS, _EXACT_PASSES = 8, 100, 4.0
 _ALIKE = 0.5
 # Each split summarises every tree anew, in each pass that measures them.
-_PROBED_SPLITS = 5
+_MEASURED_SPLITS = 5
 
 
 def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -> Scorer:
@@ -87,7 +93,7 @@ def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -
 def _tree_scorer(smoother: Smoother, tree: TreeEngine, loss: Loss) -> TreeScorer:
     summation = tree.summation(smoother.calibration.rows, 0)
     validation = smoother.validation(summation, "auto", whole_folds=True)
-    return TreeScorer(validation, smoother.weighting, loss, tree.walks)
+    return TreeScorer(validation, smoother.weighting, loss)
 
 
 def _walks_pay(smoother: Smoother, tree: TreeEngine, loss: Loss) -> bool:
@@ -144,12 +150,12 @@ def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
 
 def _measured(smoother: Smoother, tree: TreeEngine, sample: Records, squared_error: float) -> Any:
     rows, summands = smoother.calibration.rows, smoother.holdout.summands(smoother.aggregator)
-    summands = replace(summands, splits=summands.splits.merged(_PROBED_SPLITS))
-    probes = from_memory(probe_rows(rows, sample, tree.walks.frame))
+    summands = replace(summands, splits=summands.splits.merged(_MEASURED_SPLITS))
+    checks = from_memory(check_rows_of(rows, sample, tree.walks.frame))
 
     def paired(exactly: bool) -> Validation:
         summation = (tree.exact() if exactly else tree).summation(rows, 0)
-        return Validation(probes, summation, summands, "auto", whole_folds=True)
+        return Validation(checks, summation, summands, "auto", whole_folds=True)
 
     return tighten(paired, tree, smoother.weighting, np.sqrt(squared_error))
 
@@ -168,7 +174,7 @@ def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tupl
 
     if recipe.algorithm != "exact" and not (reason := _why_exact(smoother, recipe)):
         sample = tree_sample(rows, smoother.holdout.seed)
-        tree = grown(rows, sample, walks_for(smoother.weighting), recipe.store)
+        tree = grown(rows, sample, walks_for(smoother.weighting), smoother.aggregator, recipe.store)
 
     if score is not None and recipe.is_fixed and recipe.candidates["bandwidth"] == 1:
         search = Search("metric", np.ones((1, 1)), np.array([score]))
@@ -180,7 +186,7 @@ def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tupl
     if tree:
         # Two spaces were cut as if they counted alike.
         if (walks := walks_for(smoother.weighting)).frame.stretch.min() < _ALIKE:
-            tree = grown(rows, sample, walks, recipe.store)
+            tree = grown(rows, sample, walks, smoother.aggregator, recipe.store)
         squared, loss = tied(search.scores)[search.best], "brier" if recipe.classifier else "mse"
         if recipe.loss.name != loss:
             (squared,) = _tree_scorer(smoother, tree, Loss(loss)).at(scales[None])

@@ -116,7 +116,7 @@ def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_
 
 def test_other_machines_without_a_store_order_the_rows_in_each_task(client, monkeypatch):
     monkeypatch.setattr(scratch, "HELD_BYTES", 1000)
-    monkeypatch.setattr("kfc_dask.engines.tree.growing.is_remote", lambda: True)
+    monkeypatch.setattr("kfc_dask.engines.tree.fitting.is_remote", lambda: True)
     model = fitted(da.from_array(P, 3000), y, bandwidth_list=[9])
     assert_within_the_promise(model, model.predict(Q), oracle.predict(P, y, Q, 9))
 

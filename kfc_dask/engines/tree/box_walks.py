@@ -1,4 +1,4 @@
-"""Two walks that need only a tree's boxes: the nearest rows, and a histogram of those in reach."""
+"""What needs only boxes: the nearest rows, a histogram of those in reach, and a cell's outline."""
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
@@ -10,19 +10,32 @@ from kfc_dask.compute.kernels import weight_at
 from kfc_dask.compute.lanes import (
     CHILDREN,
     Lanes,
+    filled,
     lanes_sum,
     less_bits,
     load_children,
+    maximum,
+    minimum,
+    multiply_add,
     store,
     where_less,
 )
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import aligned_zeros, plain
-from kfc_dask.engines.tree.nodes import TOTALS, Tree, box_distances, place_query, row_distances
-from kfc_dask.engines.tree.sums import STACK, lowered
+from kfc_dask.engines.tree.nodes import (
+    TOTALS,
+    Tree,
+    box_distances,
+    lowered,
+    place_query,
+    row_distances,
+    scaled,
+)
 
 # Boxes lie on turned axes and rows on their own, so their distances differ by rounding.
 SLACK = 1 + 1e-9
+# Nodes that may wait: fifteen siblings on each level of the deepest tree.
+_STACK = 256
 
 
 @inlined
@@ -71,7 +84,7 @@ def _nearest(
     found: np.ndarray,
     lanes: np.ndarray,
 ) -> None:
-    lines, waiting, query = tree.lines, np.empty((STACK, 2)), np.empty(tree.lines.width)
+    lines, waiting, query = tree.lines, np.empty((_STACK, 2)), np.empty(tree.lines.width)
     for i in chosen:
         place_query(tree, turned, i, query)
         best, point, depth = found[i], queries[i], 1
@@ -137,7 +150,7 @@ def _histogram(
     shifts: np.ndarray,
     lanes: np.ndarray,
 ) -> None:
-    lines, waiting, query = tree.lines, np.empty((STACK, 2)), np.empty(tree.lines.width)
+    lines, waiting, query = tree.lines, np.empty((_STACK, 2)), np.empty(tree.lines.width)
     for i in chosen:
         place_query(tree, queries, i, query)
         totals, shift, depth = all_totals[i], shifts[i], 1
@@ -159,10 +172,11 @@ def _histogram(
             at = child * lines.leaf
             u = row_distances(metric, query, tree.leaves, at)
             counts = load_children(tree.leaves, at + lines.width)
-            lower = lowered(profile, u, counts, shift)
+            lower = lowered(profile, where_less(0.0, counts, u, np.inf), shift)
             if lower < shift:
-                totals *= 2.0 ** (lower - shift)
-                shift = lower
+                factor, shift = 2.0 ** (lower - shift), lower
+                for k in range(len(totals)):
+                    totals[k] *= factor
             weights = weight_at(profile, u, shift) * counts
             totals[0] += lanes_sum(weights)
             store(lanes, 0, weights)
@@ -189,3 +203,52 @@ def add_histograms(
     columns[: len(bins)] = 1 + bins
     arrays = columns, queries, chosen, sums.totals, sums.shift, aligned_zeros((1, CHILDREN))
     _histogram(metric, profile, lost_share, tree, *arrays)
+
+
+@compiled
+def _bound_weights(
+    metric: Metric,
+    profile: Profile,
+    outline: np.ndarray,
+    queries: np.ndarray,
+    chosen: np.ndarray,
+    shifts: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    width = queries.shape[1]
+    for j in range(len(chosen)):
+        i = chosen[j]
+        total = zeros = filled(load_children(outline, 0), 0.0)
+        for at in range(0, len(outline), 2 * width + 1):
+            first = second = zeros
+            for m in range(width):
+                x, low = queries[i, m], load_children(outline, at + m)
+                gap = minimum(maximum(low, x), load_children(outline, at + width + m)) - x
+                if m < metric.split:
+                    first = multiply_add(gap, gap, first)
+                else:
+                    second = multiply_add(gap, gap, second)
+            u = scaled(metric, first, metric.first)
+            if metric.second != 0.0:
+                u = u + scaled(metric, second, metric.second)
+            weights = load_children(outline, at + 2 * width)
+            total = multiply_add(weight_at(profile, u, shifts[i]), weights, total)
+        bounds[j] = lanes_sum(total)
+
+
+def weight_bounds(
+    metric: Metric,
+    profile: Profile,
+    boxes: np.ndarray,
+    weights: np.ndarray,
+    queries: np.ndarray,
+    chosen: np.ndarray,
+    shifts: np.ndarray,
+) -> np.ndarray:
+    """The most that rows of these ``weights`` in these ``boxes`` can weigh for each chosen query."""
+    outline, bounds = (
+        in_leaves(np.column_stack([boxes[:, 0], boxes[:, 1], weights])),
+        np.empty(len(chosen)),
+    )
+    _bound_weights(metric, profile, outline, queries, chosen, shifts, bounds)
+    return bounds

@@ -10,9 +10,10 @@ import cloudpickle
 import numpy as np
 from dask.base import tokenize
 
-from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.blocks import Records, edges_of, uniform_sizes
 from kfc_dask.arrays.layers import InMemory, Reader
 from kfc_dask.compute.distances import Metric
+from kfc_dask.compute.lanes import CHILDREN
 from kfc_dask.engines.tree.partition import (
     GROUP,
     boxes_of,
@@ -25,6 +26,8 @@ from kfc_dask.state import stored
 
 _CELL_BYTES = 16_000_000
 _CACHED_CELLS = 6
+# The rows of one box of the outline: a whole node of the cell's tree, three levels up.
+_OUTLINED_ROWS = CHILDREN**3
 # Queries walk in runs of neighbours, which find the same nodes in the CPU's cache.
 _QUERY_RUN = 64
 
@@ -68,7 +71,8 @@ class Frame:
 class Top:
     """The small top of the tree: where cells lie, and how many rows and how much weight they hold.
 
-    ``boxes`` has the shape (cell, low or high, axis).
+    ``boxes`` has the shape (cell, low or high, axis). After rows were dropped, the boxes and the
+    weights are upper bounds.
     """
 
     planes: np.ndarray
@@ -89,9 +93,49 @@ class Top:
         return Top(self.planes, boxes, self.counts + other.counts, self.weights + other.weights)
 
 
+@stored("boxes", "weights")
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """Some dozens of boxes that cover each cell's rows, with a bound on the weight in each.
+
+    They tell a query that a cell cannot matter to it, before the cell is read. ``boxes`` has the
+    shape (cell, box, low or high, axis).
+    """
+
+    boxes: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of_cell(cls, block: Records, frame: Frame) -> "Outline":
+        """Of one cell's rows, in tree order."""
+        runs = np.arange(len(block)) // _OUTLINED_ROWS
+        weights = np.bincount(runs, block.weights)
+        boxes = np.stack(boxes_of(frame.turned(block.points), runs, len(weights)), axis=1)
+        return cls(boxes[None], weights[None])
+
+    @classmethod
+    def joined(cls, outlines: Sequence["Outline"], counts: np.ndarray) -> "Outline":
+        """Of all cells, from the outlines of those whose count of rows is not zero."""
+        shape = len(counts), max(outline.weights.size for outline in outlines)
+        boxes, weights = np.zeros(shape + outlines[0].boxes.shape[2:]), np.zeros(shape)
+        for cell, outline in zip(np.flatnonzero(counts), outlines, strict=True):
+            size = outline.weights.size
+            boxes[cell, :size], weights[cell, :size] = outline.boxes[0], outline.weights[0]
+        return cls(boxes, weights)
+
+
 def homes_of(frame: Frame, planes: np.ndarray, block: Records) -> np.ndarray:
     """The cell that each row lies in."""
     return cells_of(planes, frame.stretched(frame.turned(block.points)), block.number)
+
+
+def read_rows(source: Any, start: int, stop: int, needed: Sequence[str]) -> Records:
+    """Rows from memory or from a reader, which may spare itself folds and numbers not ``needed``."""
+    if isinstance(source, InMemory):
+        return source.read(start, stop)
+    if hasattr(source, "without"):
+        source = source.without({"fold", "number"} - set(needed))
+    return source(start, stop)()
 
 
 class Search(Protocol):
@@ -104,6 +148,9 @@ class Search(Protocol):
 
     def reach(self) -> np.ndarray:
         """The scaled distance beyond which a cell no longer matters to each query."""
+
+    def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
+        """Those of these queries that must visit the cell, on a closer look."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,22 +170,39 @@ class Placed:
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """The tree as a task gets it. Rows with a number below ``first_number`` no longer count."""
+    """The tree as a task gets it: the cells of its table, and after them those of loose rows.
+
+    Loose rows are calibration rows that the table does not have. Their cells have no known place,
+    so every query visits them, and they are put in tree order as they are read.
+    """
 
     frame: Frame
-    top: Top
-    source: InMemory | Reader
-    first_number: int = 0
+    top: Top | None = None
+    outline: Outline | None = None
+    source: InMemory | Reader | None = None
+    loose: InMemory | Reader | None = None
+    loose_counts: tuple[int, ...] = ()
 
-    @classmethod
-    def of_loose(cls, block: Records, frame: Frame) -> Self:
-        """A tree of one cell, for rows that the stored tree does not have."""
-        top = Top.of(block, frame, np.empty((0, 4)))
-        return cls(frame, top, InMemory([frame.in_tree_order(block)], [len(block)]))
+    def with_loose(self, source: InMemory | Reader, count: int) -> Self:
+        sizes = uniform_sizes(count, cell_rows(len(self.frame.centre)))
+        return replace(self, loose=source, loose_counts=sizes)
+
+    def with_block(self, block: Records) -> Self:
+        """With these rows as the loose ones."""
+        return self.with_loose(InMemory([block], [len(block)]), len(block))
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """The number of rows in each cell of the table."""
+        return self.top.counts.tolist() if self.top else []
+
+    def box(self, cell: int) -> np.ndarray | None:
+        """The cell's lowest and highest coordinates, or None for loose rows."""
+        return self.top.boxes[cell] if self.top and cell < len(self.counts) else None
 
     @cached_property
     def _token(self) -> str:
-        return tokenize(self.frame.axes, self.top.counts, self.source, self.first_number)
+        return tokenize(self.frame.axes, self.counts, self.source, self.loose, self.loose_counts)
 
     def __dask_tokenize__(self) -> str:
         return self._token
@@ -147,23 +211,18 @@ class Cells:
         return {name: value for name, value in vars(self).items() if name != "_cached"}
 
     def read(self, cell: int, needed: Sequence[str]) -> Records:
-        """The cell's rows. Of their folds and numbers, only what is ``needed`` is surely there."""
-        start = int(self.top.counts[:cell].sum())
-        source, stop = self.source, start + int(self.top.counts[cell])
-        if isinstance(source, InMemory):
-            return source.read(start, stop)
-        spared = {"fold", "number"} - {*needed, "number" if self.first_number else ""}
-        return (source.without(spared) if hasattr(source, "without") else source)(start, stop)()
-
-    def kept(self, block: Records) -> np.ndarray:
-        return block.number >= self.first_number if self.first_number else np.ones(len(block), bool)
+        """The cell's rows in tree order. Their folds and numbers may be absent unless ``needed``."""
+        if cell < len(self.counts):
+            return read_rows(self.source, *edges_of(self.counts)[cell : cell + 2], needed)
+        start, stop = edges_of(self.loose_counts)[cell - len(self.counts) :][:2]
+        return self.frame.in_tree_order(read_rows(self.loose, start, stop, needed))
 
     @cached_property
     def _cached(self) -> Callable[[bytes, int], Any]:
         # A copy without this cache, so that no cycle keeps the trees alive after the model.
-        plain, held = replace(self), isinstance(self.source, InMemory)
+        plain, held = replace(self), not (callable(self.source) or callable(self.loose))
         # Room for a second tree of each cell, as intervals need one beside that of the mean.
-        size = 2 * len(self.top.counts) + 2 if held else _CACHED_CELLS
+        size = 2 * (len(self.counts) + len(self.loose_counts)) + 2 if held else _CACHED_CELLS
         return lru_cache(size)(lambda make, cell: pickle.loads(make)(plain, cell))
 
     def trees(self, make: Callable[["Cells", int], Any]) -> Callable[[int], Any]:
@@ -172,31 +231,38 @@ class Cells:
         return lambda cell: self._cached(key, cell)
 
     def place(self, points: np.ndarray) -> Placed:
-        points = self.frame.turned(points)
-        homes = cells_of(self.top.planes, self.frame.stretched(points))
+        """Sort the queries by their cells, and within those into runs of neighbours."""
+        points, planes = (
+            self.frame.turned(points),
+            self.top.planes if self.top else np.empty((0, 4)),
+        )
+        homes = cells_of(planes, self.frame.stretched(points))
         order = np.argsort(homes, kind="stable")
-        edges = np.append(0, np.bincount(homes, minlength=len(self.top.counts)).cumsum())
+        edges = np.append(0, np.bincount(homes, minlength=len(planes) + 1).cumsum())
         for cell in np.flatnonzero(np.diff(edges) > _QUERY_RUN):
             some = order[edges[cell] : edges[cell + 1]]
             some[:] = some[tree_order(self.frame.stretched(points.take(some, axis=0)), _QUERY_RUN)]
         return Placed(points.take(order, axis=0), order, edges)
 
     def search(self, queries: Placed, searches: Sequence[Search]) -> None:
-        """Each query visits its own cell, and then those others that can still matter to it."""
-        points, edges = queries.turned, queries.edges
-        for cell in np.flatnonzero(np.diff(edges)).tolist():
-            for search in searches:
+        """Each query visits its own cell, the loose ones, and those others that still matter."""
+        points, edges, count = queries.turned, queries.edges, len(self.counts)
+        for cell in np.flatnonzero(np.diff(edges)).tolist() if count else []:
+            for search in searches if self.counts[cell] else []:
                 search.visit(cell, np.arange(edges[cell], edges[cell + 1]))
-        if len(self.top.counts) == 1:
+        for cell in range(count, count + len(self.loose_counts)):
+            for search in searches:
+                search.visit(cell, np.arange(len(points)))
+        if self.top is None or count == 1:
             return
         starts = np.arange(0, len(points), GROUP)
         boxes = boxes_of(points, np.arange(len(points)) // GROUP, len(starts))
         reaches = [search.reach() for search in searches]
         groups = [(*boxes, np.maximum.reduceat(reach, starts)) for reach in reaches]
         # Backwards, to begin with the cells that are still in the cache.
-        for cell in reversed(range(len(self.top.counts))):
-            box, home = self.top.boxes[cell], edges[cell : cell + 2]
+        for cell in np.flatnonzero(self.counts)[::-1].tolist():
+            box, (home_start, home_stop) = self.top.boxes[cell], edges[cell : cell + 2]
             for search, reach, group in zip(searches, reaches, groups, strict=True):
-                chosen = within_reach(search.metric, box, points, reach, group, *home)
-                if len(chosen):
+                near = within_reach(search.metric, box, points, reach, group, home_start, home_stop)
+                if len(near) and len(chosen := search.needing(cell, near)):
                     search.visit(cell, chosen)

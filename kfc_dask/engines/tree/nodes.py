@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kfc_dask.compute.distances import EUCLIDEAN, Metric
+from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
+from kfc_dask.compute.kernels import halvings
 from kfc_dask.compute.lanes import (
     CHILDREN,
     Lanes,
+    any_less,
     filled,
     lanes_minimum,
     lanes_sum,
@@ -23,9 +26,11 @@ from kfc_dask.compute.lanes import (
 from kfc_dask.compute.tiles import aligned_zeros, plain
 
 # The first lines of a node. Half the box's diagonal has one for each of MixCOBRA's two spaces.
-NOISE, RADIUS, TOTALS = 0, 1, 3
+SCATTER, PEAK, RADIUS, TOTALS = 0, 1, 2, 4
 # Farther than any row, and still a number in single precision.
 FAR = 1e30
+# Weights may grow to 2 to this power before the sums are rescaled.
+HEADROOM = 30.0
 
 
 class Lines(NamedTuple):
@@ -34,7 +39,11 @@ class Lines(NamedTuple):
     A leaf has its rows' ``width`` coordinates and then their ``values``, of which the first is the
     weight. For each child, a node has the values' totals, its bounding box, its centroid, its
     variances, and the first moments of all values but the weight. The first ``steering`` of those
-    decide which nodes are opened, and ``NOISE`` is the root of their sum of squared deviations.
+    make the prediction, and so decide which children are opened.
+
+    Two more numbers say how unevenly those values lie in a child, by how far the totals of its own
+    children deviate from its mean. ``SCATTER`` bounds the sum of these deviations, and ``PEAK`` is
+    the largest one, on this level or any below it.
     """
 
     width: int
@@ -92,15 +101,17 @@ def _summarise_child(tree: Tree, split: int, child: int, line: int, lane: int) -
     count = lanes_sum(weights)
     if count == 0.0:
         return
-    scatter = filled(weights, 0.0) if is_leaf else load_children(table, at + NOISE)
-    scatter = scatter * scatter
+    squares = filled(weights, 0.0)
     for k in range(lines.values):
         values = load_children(table, totals + k)
         nodes[line + TOTALS + k, lane] = total = lanes_sum(values)
         if 0 < k <= lines.steering:
-            gap = values - weights * (total / count)
-            scatter = scatter + where_less(0.0, weights, gap * gap / weights, 0.0)
-    nodes[line + NOISE, lane] = np.sqrt(lanes_sum(scatter))
+            deviations = values - weights * (total / count)
+            squares = multiply_add(deviations, deviations, squares)
+    scatter = lanes_sum(where_less(0.0, weights, squares / weights, 0.0))
+    peaks = sqrt(squares) if is_leaf else maximum(sqrt(squares), load_children(table, at + PEAK))
+    nodes[line + SCATTER, lane] = np.sqrt(count * scatter)
+    nodes[line + PEAK, lane] = -lanes_minimum(0.0 - peaks)
     for space in range(1 + (split < lines.width)):
         diagonal = 0.0
         for m in range(split * space, lines.width if space else split):
@@ -176,6 +187,16 @@ def summarised(
 def place_query(tree: Tree, queries: np.ndarray, i: int, query: np.ndarray) -> None:
     for m in range(len(query)):
         query[m] = min(max(queries[i, m] - tree.origin[m], -tree.limit), tree.limit)
+
+
+@inlined
+def lowered(profile: Profile, u: Lanes, shift: float) -> float:
+    """The shift that suits these distances too. A whole number loses nothing in float32."""
+    if profile.decays:
+        depths = where_less(u, np.inf, halvings(profile, u), np.inf)
+        if any_less(depths, shift - HEADROOM):
+            return np.floor(lanes_minimum(depths))
+    return shift
 
 
 @inlined

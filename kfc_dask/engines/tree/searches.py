@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,27 @@ from kfc_dask.compute.families import Profile
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import plain
 from kfc_dask.engines.base import Summands
-from kfc_dask.engines.tree.box_walks import SLACK, add_histograms, add_nearest, in_leaves
+from kfc_dask.engines.tree.box_walks import (
+    SLACK,
+    add_histograms,
+    add_nearest,
+    in_leaves,
+    weight_bounds,
+)
 from kfc_dask.engines.tree.cells import Cells, Placed
 from kfc_dask.engines.tree.nodes import Tree, summarised
-from kfc_dask.engines.tree.sums import Accuracy, add_tree_sums, no_sums
+from kfc_dask.engines.tree.summaries import Accuracy
+from kfc_dask.engines.tree.sums import BOUND, WEIGHT_BOUND, add_tree_sums, no_errors, no_sums
 
 _DISTANCES = np.append(np.geomspace(1e-6, 1e12, 4096), np.inf)
 # Single precision is for numbers of about this size or smaller, whose fourth powers it still holds.
 _MODERATE = 1e8
+# The cells that a query leaves out may use this share of its allowance.
+_FAR_CELLS = 0.1
+# A query searches again with these shares of its allowance, until its bound is narrow enough.
+_TIGHTER = (0.5, 0.1, 0.01, 0.001, 0.0)
+# A weight is surely on its side of the fallback's if they are this many of its errors apart.
+_WEIGHT_MARGIN = 16.0
 
 
 @cache
@@ -31,11 +45,62 @@ def _halvings(profile: Profile) -> np.ndarray:
         return (values / np.log(2) if profile.decays else -np.log2(values)) * (1 + profile.squared)
 
 
-def _reach(profile: Profile, sums: Sums, prior: float, share: float) -> np.ndarray:
-    """The distance from which a row weighs at most this share of each query's weight so far."""
-    with np.errstate(divide="ignore"):
-        weight = np.logaddexp2(np.log2(sums.totals[:, 0]) - sums.shift, np.log2(prior))
-    return _DISTANCES[np.searchsorted(_halvings(profile), -weight - np.log2(share))]
+class FarCells:
+    """Decides which cells a query may leave out, by a bound on all the weight that they hold.
+
+    ``allowed`` is the share of its weight, with the prior, that each query may lose in all. Half of
+    it goes to cells beyond the query's reach. The other half is ``spent`` on cells whose outline
+    shows them to be light enough.
+    """
+
+    def __init__(
+        self,
+        cells: Cells,
+        queries: Placed,
+        weighting: Weighting,
+        sums: Sums,
+        log_prior: float = -np.inf,
+        power: int = 1,
+    ) -> None:
+        self.cells, self.queries, self.sums = cells, queries, sums
+        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
+        self.log_prior, self.power = log_prior, power
+        self.allowed, self.spent = np.zeros(len(queries.order)), np.zeros(len(queries.order))
+
+    def weights(self, chosen: Any = slice(None)) -> np.ndarray:
+        """The queries' weights so far, with the prior, on the scale of their sums."""
+        prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], 900.0))
+        return self.sums.totals[chosen, 0] + prior
+
+    def reach(self, allowed: np.ndarray | float) -> np.ndarray:
+        assert self.cells.top is not None
+        self.allowed[:], whole = allowed, (self.cells.top.weights**self.power).sum()
+        with np.errstate(divide="ignore"):
+            halvings = self.sums.shift - np.log2(self.weights() * self.allowed / (2 * whole))
+        return _DISTANCES[np.searchsorted(_halvings(self.profile), halvings)]
+
+    def needing(self, cell: int, near: np.ndarray) -> np.ndarray:
+        assert self.cells.outline is not None
+        boxes, weights = self.cells.outline.boxes[cell], self.cells.outline.weights[cell]
+        bounds = weight_bounds(
+            self.metric,
+            self.profile,
+            boxes,
+            weights**self.power,
+            self.queries.turned,
+            near,
+            self.sums.shift,
+        )
+        with np.errstate(over="ignore"):
+            shares = bounds / np.maximum(self.weights(near), 1e-300)
+        # A cell takes at most half of what is left, so the limit is never passed.
+        light = shares <= (self.allowed[near] / 2 - self.spent[near]) / 2
+        self.spent[near[light]] += shares[light]
+        return near[~light]
+
+
+def _profile(weighting: Weighting) -> Profile:
+    return weighting.kernel.profile._replace(squared=weighting.squared)
 
 
 def _tree(
@@ -46,14 +111,14 @@ def _tree(
     summands: Summands | None,
     split: int,
     steering: int = 0,
-    dtype: type = np.float64,
+    single: bool = False,
 ) -> Tree:
-    kept = cells.kept(block) & (True if summands is None else summands.kept(block))
+    kept = np.ones(len(block), bool) if summands is None else summands.kept(block)
+    points, box = cells.frame.turned(block.points), cells.box(cell)
     # Double precision needs no origin of its own, and a wild row would drag it far from the others.
-    origin = cells.top.boxes[cell].mean(axis=0) * (dtype is np.float32)
-    return summarised(
-        cells.frame.turned(block.points), values, kept, origin, split, steering, dtype
-    )
+    origin = box.mean(axis=0) if single and box is not None else np.zeros(points.shape[1])
+    dtype = np.float32 if single else np.float64
+    return summarised(points, values, kept, origin, split, steering, dtype)
 
 
 def _read(cells: Cells, cell: int, summands: Summands) -> Records:
@@ -67,86 +132,155 @@ def weight_leads(aggregator: Aggregator) -> bool:
 
 
 def _tree_of_sums(
-    summands: Summands | int, split: int, unit: float, largest: float, cells: Cells, cell: int
+    summands: Summands | None,
+    power: int,
+    split: int,
+    unit: float,
+    largest: float,
+    cells: Cells,
+    cell: int,
 ) -> Tree:
-    """Of the terms, or else of that power of the weights; single if no value passes ``largest``."""
-    if isinstance(summands, int):
+    """A cell's tree of the summands' values, or without them of a power of the rows' weights.
+
+    It is in single precision if all numbers are moderate, and no value is above ``largest``.
+    """
+    if summands is None:
         block, steering = cells.read(cell, []), 0
-        values = block.weights[:, None] ** summands
+        values = block.weights[:, None] ** power
     else:
         block, leads = _read(cells, cell, summands), weight_leads(summands.aggregator)
-        values, steering = (
-            replace(summands, seen=None).of(block, 0)[1],
-            summands.aggregator.width - leads,
-        )
+        _, values = replace(summands, seen=None).of(block, queries=0)
         values = values if leads else np.column_stack([block.weights, values])
+        steering = summands.aggregator.width - leads
     weights, sizes = values[:, 0], np.abs(values[:, 1 : 1 + steering])
     moderate = max(weights.max(), 1 / weights.min(), unit, 1 / unit) < _MODERATE
     single = moderate and largest > 0 and (sizes <= largest * weights[:, None]).all()
-    how = None if isinstance(summands, int) else summands, split, steering
-    return _tree(cells, cell, block, values, *how, np.float32 if single else np.float64)
+    return _tree(cells, cell, block, values, summands, split, steering, bool(single))
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """``span`` is the values' range, and ``digits`` how many units single precision can resolve."""
+    """How far a query's sums may be off, with what it takes to hold them to that.
+
+    ``span`` is the range of the values in the tree's table, and ``digits`` how many units single
+    precision can resolve. A query with less than ``min_weight`` gets the aggregator's fallback.
+    """
 
     accuracy: Accuracy
     span: float
     digits: float
+    min_weight: float = 0.0
+
+    def tightened(self, factor: float) -> "Allowance":
+        """With a smaller share, which also bounds the error of the weight itself."""
+        share, outside = self.accuracy.share * factor, max(self.accuracy.outside, 1.0)
+        return replace(self, accuracy=self.accuracy._replace(share=share, outside=outside))
 
 
 class SumSearch:
-    """The sums of ``summands``, or of that power of the rows' weights alone."""
+    """The sums of ``summands``, or without them of the rows' weights, squared if the kernel is."""
 
     def __init__(
         self,
         cells: Cells,
         queries: Placed,
         weighting: Weighting,
-        summands: Summands | int,
+        summands: Summands | None,
         allowance: Allowance,
     ) -> None:
         self.cells, self.queries, self.allowance, self.cost = cells, queries, allowance, 0
-        self.metric = weighting.metric(queries.turned.shape[1])
-        self.profile = weighting.kernel.profile._replace(squared=weighting.squared)
-        self.extra, width, self.heaviest = 0, 1, float(cells.top.weights.max())
-        if isinstance(summands, int):
-            self.heaviest **= summands
-        else:
-            self.extra = int(not weight_leads(summands.aggregator))
-            width = self.extra + summands.aggregator.width + summands.squares
-        self.sums, unit = no_sums(self.profile, len(queries.order), width), allowance.accuracy.unit
-        self.make = partial(_tree_of_sums, summands, self.metric.split, unit)
+        self.weighting, self.summands = weighting, summands
+        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
+        self.added_columns, self.steering, width, power = 0, 0, 1, 1 + weighting.squared
+        if summands is not None:
+            self.added_columns, power = int(not weight_leads(summands.aggregator)), 1
+            self.steering = self.added_columns + summands.aggregator.width - 1
+            width = 1 + self.steering + summands.squares
+        count, accuracy = len(queries.order), allowance.accuracy
+        self.accuracy = accuracy._replace(share=(1 - _FAR_CELLS) * accuracy.share)
+        self.sums = no_sums(self.profile, count, width, accuracy.log_prior)
+        self.errors = no_errors(count, self.steering)
+        self.far = FarCells(cells, queries, weighting, self.sums, accuracy.log_prior, power)
+        # How far loose rows have moved each prediction, maybe out of the range of the table's.
+        self.moved = np.zeros(count)
+        self.make = partial(_tree_of_sums, summands, power, self.metric.split, accuracy.unit)
         self.trees: dict[bool, Callable[[int], Tree]] = {}
 
     def _suits_single(self, cell: int) -> bool:
         """Rounding must move no distance in this cell by much, and decide no row's membership."""
-        metric, size = (
-            self.metric,
-            float(np.linalg.norm(np.diff(self.cells.top.boxes[cell], axis=0))),
+        if (box := self.cells.box(cell)) is None:
+            return False
+        size, scale = (
+            float(np.linalg.norm(box[1] - box[0])),
+            max(self.metric.first, self.metric.second),
         )
-        scale = max(metric.first, metric.second)
-        scale = scale if metric.code == EUCLIDEAN else 10 * scale**0.5
+        scale = scale if self.metric.code == EUCLIDEAN else 10 * scale**0.5
         moderate = 1 / _MODERATE < size < _MODERATE and 1 / _MODERATE < scale < _MODERATE
         return moderate and size * scale < self.allowance.digits and not self.profile.is_compact
 
+    def _means(self) -> np.ndarray:
+        weights = np.maximum(self.far.weights(), 1e-300)
+        return self.sums.totals[:, 1 : 1 + self.steering] / weights[:, None]
+
     def visit(self, cell: int, chosen: np.ndarray) -> None:
-        accuracy, single = self.allowance.accuracy, self._suits_single(cell)
+        single = self._suits_single(cell)
         if single not in self.trees:
-            largest = single * self.allowance.digits * accuracy.unit
+            largest = single * self.allowance.digits * self.accuracy.unit
             self.trees[single] = self.cells.trees(partial(self.make, largest))
-        given = self.trees[single](cell), self.queries.turned, chosen, self.sums
-        self.cost += add_tree_sums(self.metric, self.profile, accuracy, *given)
+        before = self._means() if self.cells.box(cell) is None else None
+        self.cost += add_tree_sums(
+            self.metric,
+            self.profile,
+            self.accuracy,
+            self.trees[single](cell),
+            self.queries.turned,
+            chosen,
+            self.sums,
+            self.errors,
+        )
+        if before is not None:
+            self.moved += np.abs(self._means() - before).sum(axis=1)
 
     def reach(self) -> np.ndarray:
-        share, unit, prior = self.allowance.accuracy
-        pull = 4 * self.heaviest * (1 + self.allowance.span / unit)
-        return _reach(self.profile, self.sums, prior, share / pull)
+        accuracy = self.allowance.accuracy
+        pull = 1 + accuracy.outside + (self.allowance.span + self.moved) / accuracy.unit
+        return self.far.reach(_FAR_CELLS * accuracy.share / pull)
+
+    def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
+        return self.far.needing(cell, within_reach)
+
+    def _unsure(self, share: float) -> np.ndarray:
+        """Which queries have a bound over this share, or may lie on either side of the fallback."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            above = (
+                np.log2(self.sums.totals[:, 0])
+                - self.sums.shift
+                - np.log2(self.allowance.min_weight)
+            )
+        doubt = _WEIGHT_MARGIN * (self.errors[:, WEIGHT_BOUND] + self.far.allowed)
+        return self.queries.restored((self.errors[:, BOUND] > share) | (np.abs(above) < doubt))
 
     def result(self) -> Sums:
+        """The sums as they are, in the order of the queries."""
         restored = self.queries.restored
-        return Sums(restored(self.sums.totals[:, self.extra :]), restored(self.sums.shift))
+        return Sums(restored(self.sums.totals[:, self.added_columns :]), restored(self.sums.shift))
+
+    def bounded_result(self, points: np.ndarray) -> Sums:
+        """The sums, after those of the ``points`` whose bound was too wide have searched again.
+
+        A bound grows too wide where a later cell moves the prediction far from an earlier one's.
+        """
+        sums, search, again = self.result(), self, np.arange(len(points))
+        for factor in _TIGHTER:
+            again = again[search._unsure(self.accuracy.share)]
+            if not len(again):
+                break
+            placed, allowance = self.cells.place(points[again]), self.allowance.tightened(factor)
+            search = SumSearch(self.cells, placed, self.weighting, self.summands, allowance)
+            self.cells.search(placed, [search])
+            better = search.result()
+            sums.totals[again], sums.shift[again] = better.totals, better.shift
+        return sums
 
 
 def _tree_of_bins(
@@ -169,21 +303,22 @@ class HistogramSearch:
         count: int,
         lost: float,
     ) -> None:
-        self.queries, self.lost, self.weight = queries, lost / 2, float(cells.top.weights.sum())
-        self.metric, self.profile = (
-            weighting.metric(queries.turned.shape[1]),
-            weighting.kernel.profile,
-        )
+        # Half of the loss is for the cells that are opened, and half for those that are not.
+        self.queries, self.lost = queries, lost / 2
+        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
         self.trees = cells.trees(partial(_tree_of_bins, places, summands, self.metric.split))
         self.sums = no_sums(self.profile, len(queries.order), count + 2)
+        self.far = FarCells(cells, queries, weighting, self.sums)
 
     def visit(self, cell: int, chosen: np.ndarray) -> None:
-        tree, bins = self.trees(cell)
-        given = tree, bins, self.queries.turned, chosen, self.sums
-        add_histograms(self.metric, self.profile, self.lost, *given)
+        (tree, bins), points = self.trees(cell), self.queries.turned
+        add_histograms(self.metric, self.profile, self.lost, tree, bins, points, chosen, self.sums)
 
     def reach(self) -> np.ndarray:
-        return _reach(self.profile, self.sums, 0.0, self.lost / self.weight)
+        return self.far.reach(self.lost)
+
+    def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
+        return self.far.needing(cell, within_reach)
 
     def result(self) -> Sums:
         restored = self.queries.restored
@@ -207,9 +342,11 @@ class NearestSearch:
         self.found = np.full((len(points), k, 3), [np.inf, np.inf, 0.0])
 
     def visit(self, cell: int, chosen: np.ndarray) -> None:
-        given = self.queries.turned, self.points, chosen, self.found
-        tree, rows, numbers = self.trees(cell)
-        add_nearest(self.metric, tree, rows, numbers, *given)
+        (tree, rows, numbers), turned = self.trees(cell), self.queries.turned
+        add_nearest(self.metric, tree, rows, numbers, turned, self.points, chosen, self.found)
+
+    def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
+        return within_reach
 
     def reach(self) -> np.ndarray:
         return self.found[:, -1, 0] * SLACK

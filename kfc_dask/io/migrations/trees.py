@@ -11,19 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from kfc_dask.engines.tree.cells import Frame
+from kfc_dask.engines.tree.cells import Frame, Outline
 from kfc_dask.engines.tree.engine import TreeEngine, TreeWalks
 from kfc_dask.io.migrations.format_2 import State, migrates
 from kfc_dask.model.model import Model, Tuning
 from kfc_dask.tuning.search import tied
 
 # No fit measured this share for today's walk, so it is a cautious one, in tolerances.
-_CAUTIOUS_SHARE = 1.0
+_CAUTIOUS_SHARE = 5.0
+# Old trees knew the range of the values only from a sample, or just a typical error. Today's takes
+# it to be this many times that, which costs little as kernels fall steeply.
+_SPAN_MARGIN = 1000.0
 # Format 1 accepted a tree whose measured RMS error was at most this share of its tolerance, and
 # whose own share was at most this many tolerances.
 _OLD_RMS_MARGIN, _OLD_LOOSEST = 0.7, 2.0
 # For a loss that says nothing of the RMSE: the share of a linear fit's error that stands for it.
 _UNKNOWN_RMSE = 0.01
+_MEASURED = ("cost", "rms_error", "worst_error")
 
 
 def _least_rmse(loss: str, score: float, linear_error: float) -> float:
@@ -37,7 +41,9 @@ def _least_rmse(loss: str, score: float, linear_error: float) -> float:
 
 def _of_block_trees(forest: Any, tolerance: float, measured: State) -> TreeEngine:
     frame = Frame(forest.centre, np.ascontiguousarray(forest.axes.T), np.ones(len(forest.centre)))
-    walks = TreeWalks(frame, forest.unit, forest.unit, tolerance, _CAUTIOUS_SHARE * tolerance)
+    walks = TreeWalks(
+        frame, forest.unit, _SPAN_MARGIN * forest.unit, tolerance, _CAUTIOUS_SHARE * tolerance
+    )
     return TreeEngine(walks, **measured)
 
 
@@ -67,8 +73,20 @@ def _block_tree_engine(state: State) -> TreeEngine:
     forest = state["sums"]
     # It did not store its tolerance, which was at least each of these.
     tolerance = max(state["rms_error"] / _OLD_RMS_MARGIN, forest.share / _OLD_LOOSEST)
-    measured = {name: state[name] for name in ("cost", "rms_error", "worst_error")}
+    measured = {name: state[name] for name in _MEASURED}
     return _of_block_trees(forest, tolerance, measured)
+
+
+@migrates("TreeEngine")
+def _tree_engine(state: State) -> TreeEngine:
+    old, top = state["walks"], state["top"]
+    walks = replace(old, span=_SPAN_MARGIN * old.span, share=_CAUTIOUS_SHARE * old.tolerance)
+    measured = {name: state[name] for name in _MEASURED}
+    # Dropped rows stayed in the table, which did not always know the right ones: all of it goes.
+    if top is None or state["dropped"]:
+        return TreeEngine(walks, **measured)
+    outline = Outline(np.nan_to_num(top.boxes, posinf=0, neginf=0)[:, None], top.weights[:, None])
+    return TreeEngine(walks, top, outline, state["rows"], **measured)
 
 
 def with_todays_tree(combiner: Any, tuning: Tuning | None) -> Any:
