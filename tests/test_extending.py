@@ -17,9 +17,8 @@ import kfc_dask
 from kfc_dask.components.distances import Distance, resolve_distance
 from kfc_dask.components.kernels import Kernel, resolve_kernel
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.compute.cutoff_bins import CutoffBins
-from kfc_dask.compute.families import CODES, FAMILIES, Family, Tail
-from kfc_dask.compute.log_bins import LogBins
+from kfc_dask.compute.bandwidth_bins import CutoffBins, LogBins
+from kfc_dask.compute.kernels import CODES, FAMILIES, Family, Tail
 
 TESTS = Path(__file__).parent
 BANDWIDTHS = np.array([0.3, 1.0, 4.0])

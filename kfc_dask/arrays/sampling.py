@@ -8,7 +8,7 @@ from sklearn.utils import check_random_state
 
 from kfc_dask.arrays.blocks import take
 from kfc_dask.arrays.rows import Rows, generated
-from kfc_dask.compute.shuffle import Shuffle
+from kfc_dask.compute.hashing import Shuffle
 
 # Up to here, ranking every row takes less time than asking a cluster to.
 _RANK_LOCALLY = 1_000_000

@@ -18,7 +18,7 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.auto.corrections import Estimates
 from kfc_dask.auto.metric import MetricCorrection
 from kfc_dask.auto.neighborhoods import Neighborhood, addresses
-from kfc_dask.compute.nearest import merge_nearest
+from kfc_dask.compute.neighbors import merge_nearest
 from kfc_dask.engines.keyed.sweeps import RunningSums, sorting_order
 from kfc_dask.smoother.queries import Answers, Queries
 from kfc_dask.smoother.smoother import check_neighbor_count

@@ -6,8 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import expit
 
-from kfc_dask.compute.binned_sums import binned_quantiles
-from kfc_dask.compute.sums import Sums
+from kfc_dask.compute.sums import Sums, binned_quantiles
 from kfc_dask.state import stored
 
 # Where bins end, as shares of all rows: evenly in the middle, and ever finer in the tails.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kfc_dask.components.registry import build, positive
-from kfc_dask.compute.families import CODES, FAMILIES, Profile
+from kfc_dask.compute.kernels import CODES, FAMILIES, Profile
 from kfc_dask.state import stored
 
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
-from kfc_dask.compute.binned_sums import binned_sums
 from kfc_dask.compute.candidates import candidate_sums, slope_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
-from kfc_dask.compute.sums import Sums, kernel_sums
+from kfc_dask.compute.sums import Sums, binned_sums, kernel_sums
 from kfc_dask.state import stored
 
 T = TypeVar("T")

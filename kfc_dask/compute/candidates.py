@@ -3,9 +3,8 @@
 import numpy as np
 
 from kfc_dask.compute.distances import Metric, column_distance
-from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled
-from kfc_dask.compute.kernels import add_run, elasticity, weigh_run
+from kfc_dask.compute.kernels import Profile, add_run, elasticity, weigh_run
 from kfc_dask.compute.lanes import filled, load, minimum, store, where_less
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles

@@ -10,7 +10,7 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.compute.duplicates import collapse
+from kfc_dask.compute.hashing import collapse
 from kfc_dask.compute.sums import Sums
 
 # Finding duplicates among rows costs as much as pairing each with a few dozen others.

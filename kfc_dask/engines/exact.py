@@ -11,7 +11,7 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
-from kfc_dask.compute.duplicates import group_rows
+from kfc_dask.compute.hashing import group_rows
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import WORTH_COLLAPSING, Engine, Summands, Summation
 from kfc_dask.state import stored

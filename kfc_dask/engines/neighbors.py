@@ -8,7 +8,7 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting, side_by_side
 from kfc_dask.compute.distances import Metric
-from kfc_dask.compute.nearest import merge_nearest, nearest_rows
+from kfc_dask.compute.neighbors import merge_nearest, nearest_rows
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Summands
 from kfc_dask.engines.exact import exact_sums

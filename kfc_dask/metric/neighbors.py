@@ -17,7 +17,7 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.compute.nearest import nearest_in_prefixes
+from kfc_dask.compute.neighbors import nearest_in_prefixes
 from kfc_dask.tuning.folds import Splits
 
 NEAREST, THINNING = 32, 6

@@ -7,7 +7,7 @@ import numpy as np
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.components.losses import Loss
-from kfc_dask.compute.listed_pairs import pair_distances, pair_forces, pair_products, pair_sums
+from kfc_dask.compute.neighbors import pair_distances, pair_forces, pair_products, pair_sums
 from kfc_dask.metric.neighbors import Batch, project
 
 

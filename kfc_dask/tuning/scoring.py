@@ -12,10 +12,9 @@ from kfc_dask.arrays.sampling import Subset
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.losses import Loss
 from kfc_dask.components.weighting import Weighting, spans, widest
-from kfc_dask.compute.cutoff_bins import CutoffBins
+from kfc_dask.compute.bandwidth_bins import CutoffBins, LogBins
 from kfc_dask.compute.distances import Metric
-from kfc_dask.compute.duplicates import group_rows
-from kfc_dask.compute.log_bins import LogBins
+from kfc_dask.compute.hashing import group_rows
 from kfc_dask.compute.sums import Sums
 from kfc_dask.engines.base import Summands
 from kfc_dask.io.store.checkpoints import staged

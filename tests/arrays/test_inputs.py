@@ -14,7 +14,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.exceptions import NotFittedError
 
 from kfc_dask import GradientCOBRA
-from kfc_dask.compute.shuffle import Shuffle
+from kfc_dask.compute.hashing import Shuffle
 
 
 def framed(a):

@@ -4,9 +4,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from kfc_dask.compute.distances import Metric
-from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import weight_at
+from kfc_dask.compute.kernels import Profile, weight_at
 from kfc_dask.compute.lanes import (
     CHILDREN,
     Lanes,
@@ -245,7 +244,7 @@ def weight_bounds(
     chosen: np.ndarray,
     shifts: np.ndarray,
 ) -> np.ndarray:
-    """The most that rows of these ``weights`` in these ``boxes`` can weigh for each chosen query."""
+    """The most that rows of these ``weights`` in these ``boxes`` weigh for each chosen query."""
     outline, bounds = (
         in_leaves(np.column_stack([boxes[:, 0], boxes[:, 1], weights])),
         np.empty(len(chosen)),

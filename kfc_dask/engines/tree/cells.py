@@ -130,7 +130,7 @@ def homes_of(frame: Frame, planes: np.ndarray, block: Records) -> np.ndarray:
 
 
 def read_rows(source: Any, start: int, stop: int, needed: Sequence[str]) -> Records:
-    """Rows from memory or from a reader, which may spare itself folds and numbers not ``needed``."""
+    """Rows from memory or from a reader, which may skip folds and numbers if not ``needed``."""
     if isinstance(source, InMemory):
         return source.read(start, stop)
     if hasattr(source, "without"):
@@ -211,7 +211,7 @@ class Cells:
         return {name: value for name, value in vars(self).items() if name != "_cached"}
 
     def read(self, cell: int, needed: Sequence[str]) -> Records:
-        """The cell's rows in tree order. Their folds and numbers may be absent unless ``needed``."""
+        """The cell's rows in tree order. Folds and numbers may be absent unless ``needed``."""
         if cell < len(self.counts):
             return read_rows(self.source, *edges_of(self.counts)[cell : cell + 2], needed)
         start, stop = edges_of(self.loose_counts)[cell - len(self.counts) :][:2]

@@ -224,7 +224,7 @@ class _ThinnedCell:
 @stored("walks", "top", "outline", "rows", "cost", "rms_error", "worst_error")
 @dataclass(frozen=True)
 class TreeEngine:
-    """``rows`` is the tree's table. It has the first of the calibration rows, and the rest are loose.
+    """``rows`` is the tree's table. It has the first calibration rows, and the rest are loose.
 
     A query costs as much as ``cost`` pairs of the exact sum. The errors were measured, in RMSEs.
     """
@@ -246,7 +246,7 @@ class TreeEngine:
         return {name: value for name, value in vars(self).items() if name != "_blocks"}
 
     def _one_block(self, calibration: Rows, loose: Rows | None) -> Rows:
-        """The table and these loose rows as one block of ``Cells``, so that one task has them all."""
+        """The table and these loose rows as one block of ``Cells``, so that a task has all."""
         if calibration not in self._blocks:
             table: Any = self.rows.source if self.rows else None
             cells = Cells(self.walks.frame, self.top, self.outline, table)

@@ -200,7 +200,7 @@ def _farthest(block: Records, frame: Frame, spreads: np.ndarray) -> Records:
 def check_rows_of(rows: Rows, sample: Records, frame: Frame) -> Records:
     """The rows on which the tree is compared with the exact sum.
 
-    Ordinary ones have the number 0. The most outlying ones have 1, as they are and moved further out.
+    Ordinary ones have the number 0. Outlying ones have 1, as they are and moved further out.
     """
     spreads = np.maximum(frame.turned(sample.points).std(axis=0), 1e-300)
     spreads = np.maximum(spreads, 1e-9 * spreads.max())
@@ -249,7 +249,7 @@ def _walked_answers(checks: Validation, unit: float, settings: list[Any]) -> lis
 def tighten(
     checks: Callable[[bool], Validation], tree: TreeEngine, weighting: Weighting, rmse: float
 ) -> TreeEngine | str:
-    """The loosest tree that keeps both kinds of check rows within the tolerance, or why there is none.
+    """The loosest tree that keeps both kinds of check rows within the tolerance, or why none does.
 
     ``checks(exactly)`` pairs them with the plain rows, or with the tree's.
     """

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kfc_dask.compute.distances import EUCLIDEAN, Metric
-from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import halvings
+from kfc_dask.compute.kernels import Profile, halvings
 from kfc_dask.compute.lanes import (
     CHILDREN,
     Lanes,

@@ -11,7 +11,7 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.distances import EUCLIDEAN, Metric
-from kfc_dask.compute.families import Profile
+from kfc_dask.compute.kernels import Profile
 from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import plain
 from kfc_dask.engines.base import Summands

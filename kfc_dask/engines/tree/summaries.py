@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kfc_dask.compute.distances import EUCLIDEAN, Metric, SquaresMetric
-from kfc_dask.compute.families import Profile, RbfProfile
 from kfc_dask.compute.jit import inlined, inlined_unless
-from kfc_dask.compute.kernels import elasticity, weight_at
+from kfc_dask.compute.kernels import Profile, RbfProfile, elasticity, weight_at
 from kfc_dask.compute.lanes import (
     Lanes,
     absolute,

@@ -13,9 +13,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from kfc_dask.compute.distances import Metric
-from kfc_dask.compute.families import Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import weight_at
+from kfc_dask.compute.kernels import Profile, weight_at
 from kfc_dask.compute.lanes import (
     CHILDREN,
     absolute,

@@ -1,4 +1,7 @@
-"""Each query's k nearest rows."""
+"""Each query's nearest rows, and the sums over such lists that a metric's gradient needs.
+
+In those sums, the row ``own[i]`` is paired with each of ``others[i]``.
+"""
 
 from itertools import pairwise
 
@@ -11,7 +14,7 @@ from kfc_dask.compute.tiles import aligned_zeros, plain, to_tiles
 
 
 @compiled
-def _fill(
+def _fill_nearest(
     metric: Metric,
     tiles: np.ndarray,
     rows: np.ndarray,
@@ -45,7 +48,9 @@ def nearest_rows(
     """(scaled distance, number) of shape (query, k, 2), nearest and then earliest first."""
     tiles = to_tiles(queries)
     found = np.full((len(tiles) * tiles.shape[-1], k, 2), [np.inf, -1.0])
-    _fill(metric, tiles, plain(rows), plain(numbers), aligned_zeros((2, tiles.shape[-1])), found)
+    _fill_nearest(
+        metric, tiles, plain(rows), plain(numbers), aligned_zeros((2, tiles.shape[-1])), found
+    )
     return found[: len(queries)]
 
 
@@ -64,7 +69,7 @@ def nearest_in_prefixes(
     )
     prefixes = np.empty((len(queries), len(ends), k, 2))
     for i, (start, stop) in enumerate(pairwise([0, *ends])):
-        _fill(metric, tiles, rows[start:stop], numbers[start:stop], scratch, found)
+        _fill_nearest(metric, tiles, rows[start:stop], numbers[start:stop], scratch, found)
         prefixes[:, i] = found[: len(queries)]
     return prefixes
 
@@ -73,3 +78,71 @@ def merge_nearest(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
     both = np.concatenate([earlier, later], axis=1)
     order = np.argsort(both[..., 0], axis=1, kind="stable")[:, : earlier.shape[1], None]
     return np.take_along_axis(both, order, axis=1)
+
+
+@compiled
+def pair_distances(points: np.ndarray, own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The Euclidean distance of each pair."""
+    distances = np.empty(others.shape)
+    for i in range(len(own)):
+        query = points[own[i]]
+        for k in range(others.shape[1]):
+            row, total = points[others[i, k]], 0.0
+            for m in range(len(query)):
+                total += (query[m] - row[m]) ** 2
+            distances[i, k] = np.sqrt(total)
+    return distances
+
+
+@compiled
+def pair_sums(weights: np.ndarray, others: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each i, the sum over k of ``weights[i, k] * values[others[i, k]]``."""
+    totals = np.zeros((len(others), values.shape[1]))
+    for i in range(len(others)):
+        for k in range(others.shape[1]):
+            for v in range(values.shape[1]):
+                totals[i, v] += weights[i, k] * values[others[i, k], v]
+    return totals
+
+
+@compiled
+def pair_products(left: np.ndarray, others: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each pair, the dot product of ``left[i]`` and ``values[others[i, k]]``."""
+    products = np.zeros(others.shape)
+    for i in range(len(others)):
+        for k in range(others.shape[1]):
+            for v in range(values.shape[1]):
+                products[i, k] += left[i, v] * values[others[i, k], v]
+    return products
+
+
+@compiled
+def _add_forces(
+    points: np.ndarray,
+    own: np.ndarray,
+    others: np.ndarray,
+    strengths: np.ndarray,
+    pulled: np.ndarray,
+    forces: np.ndarray,
+) -> None:
+    for i in range(len(own)):
+        query = points[own[i]]
+        for k in range(others.shape[1]):
+            if strengths[i, k] != 0.0:
+                row, pushed = points[others[i, k]], forces[others[i, k]]
+                for m in range(len(query)):
+                    force = strengths[i, k] * (query[m] - row[m])
+                    pulled[m] += force
+                    pushed[m] -= force
+        for m in range(len(query)):
+            forces[own[i], m] += pulled[m]
+            pulled[m] = 0.0
+
+
+def pair_forces(
+    points: np.ndarray, own: np.ndarray, others: np.ndarray, strengths: np.ndarray
+) -> np.ndarray:
+    """The gradient, by every point, of half the sum of strength x squared distance."""
+    forces = np.zeros(points.shape, points.dtype)
+    _add_forces(points, own, others, strengths, np.zeros(points.shape[1], points.dtype), forces)
+    return forces

@@ -1,8 +1,11 @@
-"""Kernel sums at any number of bandwidths from one pass over the pairs: smooth kernels.
+"""Kernel sums at any number of bandwidths from one pass over the pairs.
 
-Each query's distances fall into bins that are fine beside its nearest row and widen in proportion
-to the gap from it. Within a bin the kernel is replaced by its cubic interpolant, whose sum follows
-from four moments.
+Each query's distances fall into bins, and a bin keeps four moments of them.
+
+- ``LogBins`` serve smooth kernels. They are fine beside the query's nearest row, and widen in
+  proportion to the gap from it. Within a bin the kernel is replaced by its cubic interpolant.
+- ``CutoffBins`` serve compact kernels. Their edges lie at the bandwidths' cut-offs. Between two of
+  those the kernel is a polynomial, so the sums are exact.
 """
 
 import copy
@@ -13,19 +16,20 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.polynomial.polynomial import polyfit, polyval
+from scipy.special import comb
 
 from kfc_dask.compute.distances import Metric, scaled_distance
-from kfc_dask.compute.families import EXPONENTIAL, Profile
 from kfc_dask.compute.jit import compiled, inlined
-from kfc_dask.compute.kernels import weigh_run
+from kfc_dask.compute.kernels import EXPONENTIAL, Profile, weigh_run
 from kfc_dask.compute.lane_math import LOG2_E, power, round_down
 from kfc_dask.compute.lanes import broadcast, call_llvm, load, maximum, minimum, multiply_add, store
 from kfc_dask.compute.sums import Sums, fresh_shifts
 from kfc_dask.compute.tiles import RUN, from_tiles, plain, run_buffers, to_tiles, zero_tiles
 
 # A bin holds the sums of value x (1, t, t^2, t^3), for two values at a time: one cache line.
-ORDER = 4
-_LINE = 2 * ORDER
+_ORDER = 4
+_LINE = 2 * _ORDER
 
 
 @intrinsic
@@ -41,7 +45,7 @@ def _add_moments(typing: Any, flat: Any, at: Any, t: Any, first: Any, second: An
         powers = builder.fmul(
             pick([0, 1, 0, 1] * 2, t, ones), pick([0, 0, 1, 1] * 2, builder.fmul(t, t), ones)
         )
-        values = pick([1] * ORDER + [0] * ORDER, first, second)
+        values = pick([1] * _ORDER + [0] * _ORDER, first, second)
         data = context.make_array(signature.args[0])(context, builder, array).data
         line = builder.bitcast(builder.gep(data, [offset]), t.type.as_pointer())
         total = call_llvm(builder, "fmuladd", powers, values, builder.load(line, align=8))
@@ -51,7 +55,7 @@ def _add_moments(typing: Any, flat: Any, at: Any, t: Any, first: Any, second: An
 
 
 @inlined
-def scatter_row(
+def _scatter_row(
     moments: np.ndarray, bins: np.ndarray, offsets: np.ndarray, values: np.ndarray, j: int
 ) -> None:
     """Add ``values[j]`` to each lane's bin, at the lane's offset within it."""
@@ -64,7 +68,7 @@ def scatter_row(
                 _add_moments(moments, at, offsets[lane], first, second)
 
 
-def empty_moments(
+def _empty_moments(
     tiles: np.ndarray, values: np.ndarray, bins: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Zero moments (tile, value pair, lane, bin, line), and the values padded to whole pairs."""
@@ -74,11 +78,11 @@ def empty_moments(
     return zero_tiles(line_tiles, padded.shape[1] // 2, tiles.shape[-1], bins), padded
 
 
-def moments_by_query(moments: np.ndarray, queries: int, values: int) -> np.ndarray:
+def _moments_by_query(moments: np.ndarray, queries: int, values: int) -> np.ndarray:
     """The same moments as (query, value, bin, power)."""
     tiles, pairs, lanes, bins, _ = moments.shape
-    split = moments.reshape(tiles, pairs, lanes, bins, 2, ORDER).transpose(0, 2, 1, 4, 3, 5)
-    return split.reshape(tiles * lanes, 2 * pairs, bins, ORDER)[:queries, :values]
+    split = moments.reshape(tiles, pairs, lanes, bins, 2, _ORDER).transpose(0, 2, 1, 4, 3, 5)
+    return split.reshape(tiles * lanes, 2 * pairs, bins, _ORDER)[:queries, :values]
 
 
 # Chebyshev-Lobatto points: the nearest row, at a bin's edge, gets its exact weight.
@@ -90,7 +94,7 @@ _MOST_OCTAVES = 200
 
 
 @compiled
-def _fill(
+def _fill_log_bins(
     metric: Metric,
     exponent: float,
     tiles: np.ndarray,
@@ -115,7 +119,7 @@ def _fill(
             store(scratch, 1, x - edge)
             for lane in range(len(bins)):  # the float's leading bits are the bin's number
                 bins[lane] = (edge_bits[lane] >> (52 - bits)) - (1023 << bits)
-            scatter_row(tile_moments, bins, offsets, values, j)
+            _scatter_row(tile_moments, bins, offsets, values, j)
 
 
 @compiled
@@ -194,8 +198,8 @@ class LogBins:
     ) -> np.ndarray:
         """Moments of these rows, shape (query, value, bin, power)."""
         tiles, origins = to_tiles(queries), to_tiles(self.origins[:, None])
-        moments, padded = empty_moments(tiles, values, len(self.edges))
-        _fill(
+        moments, padded = _empty_moments(tiles, values, len(self.edges))
+        _fill_log_bins(
             metric,
             self.exponent,
             tiles,
@@ -206,13 +210,13 @@ class LogBins:
             padded,
             moments,
         )
-        return moments_by_query(moments, len(queries), values.shape[1])
+        return _moments_by_query(moments, len(queries), values.shape[1])
 
     def sums(self, moments: np.ndarray) -> Sums:
         """Kernel sums, shape (query, bandwidth, value)."""
         queries, width = moments.shape[:2]
         gaps = (self.edges[:, None] - 1 + self.widths[:, None] * _NODES) / self.rate
-        to_nodes = _MOMENTS_TO_NODES / (self.widths[:, None] ** np.arange(ORDER))[:, :, None]
+        to_nodes = _MOMENTS_TO_NODES / (self.widths[:, None] ** np.arange(_ORDER))[:, :, None]
         if self.profile.code == EXPONENTIAL:
             # Relative to its nearest row every query has the same weights: one matrix serves all.
             decay = gaps[:, :, None] * self.bandwidths
@@ -231,3 +235,95 @@ class LogBins:
             self.profile, origins, gaps.ravel(), mass_tiles, self.bandwidths, run, totals, shifts
         )
         return Sums(from_tiles(totals, queries), from_tiles(shifts, queries))
+
+
+# A distance's exponent and first six mantissa bits say where the search for its bin starts.
+_DROPPED_BITS = 46
+
+
+@compiled
+def _fill_cutoff_bins(
+    metric: Metric,
+    tiles: np.ndarray,
+    bandwidths: np.ndarray,
+    limit: float,
+    marks: np.ndarray,
+    first_bins: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    moments: np.ndarray,
+) -> None:
+    scratch = np.empty((2, tiles.shape[2]))
+    distances, mark_bits = scratch[0], scratch[1].view(np.int64)
+    bins, offsets = np.empty(len(distances), np.int64), np.empty(len(distances))
+    first_mark, per_limit = marks.view(np.int64)[0] >> _DROPPED_BITS, 1.0 / limit
+    for t in range(len(tiles)):
+        tile, tile_moments = tiles[t], moments[t]
+        for j in range(len(rows)):
+            distance = minimum(scaled_distance(metric, tile, rows, j), 1e300)
+            store(scratch, 0, distance)
+            store(scratch, 1, minimum(maximum(distance, marks[0]), marks[-1]))
+            for lane in range(len(bins)):
+                at = first_bins[(mark_bits[lane] >> _DROPPED_BITS) - first_mark]
+                # Compare exactly as prediction does, so that rows on the cut-off agree.
+                while bandwidths[at] * distances[lane] >= limit:
+                    at += 1
+                bins[lane], offsets[lane] = at, 1.0 - bandwidths[at] * distances[lane] * per_limit
+            _scatter_row(tile_moments, bins, offsets, values, j)
+
+
+def _coefficients(profile: Profile) -> np.ndarray:
+    """The kernel before its cut-off, as a polynomial in t = 1 - u / reach."""
+    if not profile.is_compact:
+        raise ValueError("A kernel without a cut-off needs LogBins.")
+    t = np.arange(1, 17) / 16
+    weights = profile.formula((1 - t) * profile.reach)
+    # Rounding restores exact zeros, so that tiny weights near the cut-off keep their digits.
+    coefficients = polyfit(t, weights, _ORDER - 1).round(12)
+    if not np.allclose(polyval(t, coefficients), weights, rtol=0, atol=1e-10):
+        raise ValueError("To be tuned in bins, a compact kernel must be a cubic or simpler.")
+    return coefficients
+
+
+class CutoffBins:
+    """One bin for each bandwidth: the rows that it reaches and no narrower one does."""
+
+    def __init__(self, profile: Profile, bandwidths: np.ndarray) -> None:
+        self.limit, self.coefficients = profile.reach, _coefficients(profile)
+        rising, places = np.unique(bandwidths, return_inverse=True)
+        self.places = len(rising) - 1 - places
+        # A last bin, with bandwidth zero, collects the rows that no candidate reaches.
+        self.bandwidths = np.append(rising[::-1], 0.0)
+        ends = (self.limit / rising[[-1, 0]] * [0.5, 2.0]).view(np.int64) >> _DROPPED_BITS
+        self.marks = (np.arange(ends[0], ends[1] + 1) << _DROPPED_BITS).view(np.float64)
+        self.first_bins = np.searchsorted(self.limit / rising[::-1], self.marks * (1 - 1e-9))
+
+    def __getitem__(self, queries: slice) -> "CutoffBins":
+        """All queries have the same bins."""
+        return self
+
+    def fill(
+        self, metric: Metric, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
+        """Moments of 1 - h x distance / reach, shape (query, value, bin, power)."""
+        tiles = to_tiles(queries)
+        moments, padded = _empty_moments(tiles, values, len(self.bandwidths))
+        edges = self.bandwidths, self.limit, self.marks, self.first_bins
+        _fill_cutoff_bins(metric, tiles, *edges, plain(rows), padded, moments)
+        return _moments_by_query(moments, len(queries), values.shape[1])
+
+    def sums(self, moments: np.ndarray) -> Sums:
+        """Kernel sums, shape (query, bandwidth, value)."""
+        queries, width, count = moments.shape[:3]
+        by_bin = moments.transpose(2, 0, 1, 3).reshape(count, -1, _ORDER)
+        totals = np.empty((count - 1, queries * width))
+        old, new = np.arange(_ORDER)[:, None], np.arange(_ORDER)
+        reached, binomials = np.zeros_like(by_bin[0]), comb(new, old)
+        for at in range(count - 1):
+            reached += by_bin[at]
+            totals[at] = reached @ self.coefficients
+            # 1 - r h d = (1 - r) + r (1 - h d): all terms positive, so nothing cancels.
+            r = self.bandwidths[at + 1] / self.bandwidths[at]
+            reached = reached @ (binomials * r**old * (1 - r) ** np.maximum(new - old, 0))
+        totals = totals[self.places].reshape(-1, queries, width).transpose(1, 0, 2)
+        return Sums(totals, np.zeros(totals.shape[:2]))
