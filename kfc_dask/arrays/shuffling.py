@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import dask.array as da
 import numpy as np
 import pandas as pd
+from dask.highlevelgraph import HighLevelGraph
+from distributed import futures_of
 
 from kfc_dask.arrays.blocks import Records, edges_of
 from kfc_dask.arrays.execute import active_client
@@ -43,6 +46,15 @@ def _unpacked(frame: pd.DataFrame, positions: np.ndarray, like: Records) -> Reco
     return Records(**{name: rows[name].take(order, axis=0) for name in like.arrays})
 
 
+def _keeping_futures(rows: Rows, inputs: da.Array) -> Rows:
+    """A DataFrame's graph only names persisted inputs, which would go with their last owner."""
+    if not (futures := {future.key: future for future in futures_of(inputs)}):
+        return rows
+    array, held = rows.array(), HighLevelGraph.from_collections(f"held-{inputs.name}", futures)
+    graph = HighLevelGraph.merge(array.dask, held)
+    return replace(rows, source=da.Array(graph, array.name, array.chunks, meta=array))
+
+
 def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
     """Block i has the ``sizes[i]`` rows whose target is i, by rising ``number``.
 
@@ -62,7 +74,7 @@ def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
         shuffle_method="p2p" if client else "disk",
     )
     frames = partitions_as_blocks(moved, rows.like, sizes)
-    return frames.map(_unpacked, frames.positions(), rows.like)
+    return _keeping_futures(frames, words).map(_unpacked, frames.positions(), rows.like)
 
 
 # This many blocks trade rows with one another. A killed job loses no more than one such round.

@@ -1,5 +1,6 @@
 """Rows that move between blocks."""
 
+import gc
 from contextlib import ExitStack
 
 import dask
@@ -40,6 +41,14 @@ def test_every_value_arrives_bit_for_bit(scheduler, cluster):
         array = found.arrays[name]
         assert (array.dtype, array.shape) == (expected.dtype, expected.shape)
         assert array.tobytes() == expected.tobytes()
+
+
+def test_a_lazy_shuffle_keeps_its_persisted_input(client):
+    rows = from_memory(ROWS).recut(70).scheduled().persisted()
+    lazy = shuffled(rows, from_memory(TARGETS), np.bincount(TARGETS).tolist())
+    del rows
+    gc.collect()
+    assert sorted(lazy.gather().number) == sorted(ROWS.number)
 
 
 def test_rows_that_do_not_arrive_are_an_error():
