@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -52,10 +53,20 @@ class _BlasLimit:
 one_blas_thread = _BlasLimit()
 
 
+_has_one_thread: ContextVar[bool] = ContextVar("has_one_thread", default=False)
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
-    with one_blas_thread, _pools("openmp").limit(limits=1), joblib.parallel_config("sequential"):
+    if _has_one_thread.get():  # setting the limits again would cost more than one row's answer
         yield
+        return
+    with one_blas_thread, _pools("openmp").limit(limits=1), joblib.parallel_config("sequential"):
+        token = _has_one_thread.set(True)
+        try:
+            yield
+        finally:
+            _has_one_thread.reset(token)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _MEAN_PRIOR = 0.1
 # A block of rows is cut so that its entries, one for each neighbourhood, have this many values.
 _VALUES_A_BLOCK = 4_000_000
 _MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
+_LEAST_GAIN_OF_DOUBTFUL = 0.015
 _STAGE = "summing the neighbourhoods"
 
 
@@ -97,8 +98,8 @@ class NeighborhoodSums:
 class Mixer:
     """From the neighbourhoods' features to a change of the scores.
 
-    The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum cannot
-    say, such as that a product's price in this shop counts only once it has been seen there.
+    The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum
+    cannot say, such as that a product's price in this shop counts only once it has been seen there.
 
     Among shuffled rows, the members that scored a row's neighbours have learned from the row
     itself, and a booster could read its target from their residuals. So the boosters get each
@@ -268,16 +269,31 @@ def _fitted_weights(
     return weights * task.accepted_share(rows[latest], scores[latest], trial)
 
 
-def fit_keyed(task: CorrectionTask, progress: Progress) -> tuple[list[Correction], Progress]:
-    """Search for neighbourhoods, and learn to mix their held-out sums."""
-    objective, rows = task.objective, progress.rows
+def _with_gains(
+    neighborhoods: list[Neighborhood], mixer: Mixer, losses: list[float], outputs: int
+) -> list[Neighborhood]:
+    """``losses`` are held-out ones: at the start, after each step, and after the boosters.
 
-    def search() -> list[Neighborhood]:
-        with one_blas_thread:
-            effort = task.settings.effort
-            return NeighborhoodSearch(task.rows, task.table, task.plan, objective, effort).run()
+    The boosters' gain is shared out by how often they split on each neighbourhood's features.
+    """
+    *gains, of_boosters = np.maximum(-np.diff(losses), 0.0) / (losses[0] or 1.0)
+    first, splits = len(mixer.encoding.columns) + outputs, np.zeros(len(neighborhoods))
+    for booster in mixer.boosters:
+        features = booster.trees.features[booster.trees.features >= first]
+        splits += np.bincount((features - first) % len(splits), minlength=len(splits))
+    shared = np.array(gains) + of_boosters * splits / max(splits.sum(), 1)
+    return [replace(n, gain=float(gain)) for n, gain in zip(neighborhoods, shared, strict=True)]
 
-    if not (neighborhoods := Stage.next("neighbourhoods").result(search)):
+
+def _fit_mix(
+    task: CorrectionTask,
+    progress: Progress,
+    found: list[Neighborhood],
+    doubtful: list[Neighborhood],
+) -> tuple[list[Correction], Progress]:
+    """Learn to mix the held-out sums. The ``doubtful`` ones stay if the boosters gain much."""
+    objective, rows, neighborhoods = task.objective, progress.rows, found + doubtful
+    if not neighborhoods:
         return [], progress
     targets = objective.observed(rows.target)[:, -objective.outputs :]
     hessians = objective.derivatives(rows.target, rows.base)[1] * rows.weights[:, None]
@@ -290,18 +306,36 @@ def fit_keyed(task: CorrectionTask, progress: Progress) -> tuple[list[Correction
     del sums
     weights = _fitted_weights(task, judged.rows, judged.scores, features[0])
     mixer = Mixer(weights, TreeEncoding.of(task.table, with_times=False), [], task.plan.ordered)
-    names, stages, scores = [feature.name for feature in task.table.features], {}, judged.scores
-    for place, each in enumerate(neighborhoods):
-        scores = stages[f"+ {each.described(names)}"] = (
-            scores + weights[place] * features[0][..., place]
-        )
+    scores = [judged.scores]
+    for place, weight in enumerate(weights):
+        scores.append(scores[-1] + weight * features[0][..., place])
     evidence = features[-1]
-    inputs = mixer.inputs(judged.rows.points, scores, *features)
+    inputs = replace(judged.rows, points=mixer.inputs(judged.rows.points, scores[-1], *features))
     del features
-    mixer, changes = _fitted_boosters(task, mixer, replace(judged.rows, points=inputs, base=scores))
+    mixer, changes = _fitted_boosters(task, mixer, replace(inputs, base=scores[-1]))
+    scores.append(scores[-1] + changes)
+    losses = [float(task.losses(judged.rows, each).sum()) for each in scores]
+    if doubtful and losses[-1] > (1 - _LEAST_GAIN_OF_DOUBTFUL) * losses[-2]:
+        return _fit_mix(task, progress, found, [])
     if not (weights.any() or mixer.boosters):
         return [], progress
 
+    neighborhoods = _with_gains(neighborhoods, mixer, losses, objective.outputs)
+    summing = replace(summing, neighborhoods=neighborhoods)
     tables.append(summing.table(from_memory(rows), task.settings.store))
-    stages |= {"+ their mix": scores + changes} if mixer.boosters else {}
+    names = [feature.name for feature in task.table.features]
+    lines = [each.described(names) for each in neighborhoods] + ["their mix"] * bool(mixer.boosters)
+    stages = {f"+ {line}": after for line, after in zip(lines, scores[1:], strict=False)}
     return [KeyedCorrection(summing, mixer, tables, names)], judged.after(stages, evidence)
+
+
+def fit_keyed(task: CorrectionTask, progress: Progress) -> tuple[list[Correction], Progress]:
+    """Search for neighbourhoods, and mix them."""
+
+    def searched() -> tuple[list[Neighborhood], list[Neighborhood]]:
+        with one_blas_thread:
+            effort = task.settings.effort
+            search = NeighborhoodSearch(task.rows, task.table, task.plan, task.objective, effort)
+            return (found := search.run()), search.of_identifiers(found)
+
+    return _fit_mix(task, progress, *Stage.next("neighbourhoods").result(searched))

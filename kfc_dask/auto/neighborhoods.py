@@ -27,7 +27,7 @@ _NEAR_SHARE, _NEAREST = 0.3, 1 / 200
 
 
 def mixed_bits(hashes: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64, in which every bit of the input moves every bit of the result."""
+    """The finaliser of SplitMix64, in which each bit of the input moves all of the result."""
     hashes = (hashes ^ (hashes >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     hashes = (hashes ^ (hashes >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return hashes ^ (hashes >> np.uint64(31))

@@ -26,15 +26,20 @@ from kfc_dask.pool.training import fit_all, warn_of_unweighted
 BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_by_time"
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
+# There longer steps cost hardly any accuracy, and the race needs still less of that.
+_PACE_OF_MANY_ROWS, _PACE_OF_TRIAL = 2.0, 3.0
 # Fewer rows than the second number cannot tell which candidate will get no weight.
 _JUDGING_ROWS, _FEWEST_JUDGING_ROWS = 30_000, 1500
 
 # The candidates beside the booster and the linear model, in the order in which they are tried.
 CANDIDATES: dict[str, Callable[[Settings], Member]] = {
     "neural_network": lambda settings: NeuralNetwork(settings.effort.network_steps),
-    "extra_trees": lambda settings: _booster(settings, extra_trees=True, min_data_in_leaf=5),
+    "extra_trees": lambda settings: _booster(
+        settings, pace=1.6, extra_trees=True, min_data_in_leaf=5
+    ),
     "shallow_trees": lambda settings: _booster(
         settings,
+        pace=1.3,
         max_depth=5,
         num_leaves=32,
         feature_fraction=0.5,
@@ -44,8 +49,8 @@ CANDIDATES: dict[str, Callable[[Settings], Member]] = {
 }
 
 
-def _booster(settings: Settings, **lightgbm_settings: Any) -> BoostedTrees:
-    return BoostedTrees(lightgbm_settings, settings.effort.learning_rate)
+def _booster(settings: Settings, pace: float = 1.0, **lightgbm_settings: Any) -> BoostedTrees:
+    return BoostedTrees(lightgbm_settings, pace * settings.effort.learning_rate)
 
 
 def _linear_member(
@@ -83,6 +88,7 @@ class CrossFitter:
     classes: np.ndarray | None
     most_rows: int
     rows: Any
+    pace: float = 1.0
     members: dict[str, Member] = field(default_factory=dict)
     models: dict[tuple[str, int], FoldModel] = field(default_factory=dict)
 
@@ -117,6 +123,7 @@ class CrossFitter:
             self.objective,
             self.settings.seed + fold,
             threads,
+            self.pace,
             earlier=[model for (owner, _), model in self.models.items() if owner == name],
             difficulty=train.count * max((len(each.arrays[0]) for each in boosters), default=0),
         )
@@ -250,9 +257,9 @@ def fit_auto_pool(
     elif total <= _RACED_WHOLE:
         members = _raced(fitter, may_use_log_link=may_use_log_link)
     else:
-        trial = replace(fitter, most_rows=_RACE_ROWS, members={}, models={})
+        trial = replace(fitter, most_rows=_RACE_ROWS, pace=_PACE_OF_TRIAL, members={}, models={})
         members = _raced(trial, may_use_log_link=may_use_log_link)
-        fitter.objective = trial.objective
+        fitter.objective, fitter.pace = trial.objective, _PACE_OF_MANY_ROWS
     # The booster goes first, since the others take the table's difficulty from it.
     fitter.fit(dict([next(iter(members.items()))]), plan.held_out)
     fitter.fit(members, plan.held_out)

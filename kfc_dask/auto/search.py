@@ -96,7 +96,7 @@ class _Sample:
         return int(np.count_nonzero(np.bincount(self.held.codes(key))))
 
     def first_widths(self, key: tuple[int, ...], axis: int) -> np.ndarray:
-        """From a third of the axis down to the distance between a key's rows, or to a short lead."""
+        """From a third of the axis down to the gap between a key's rows, or to a short lead."""
         values = self.held.rows.points[:, axis]
         span = np.ptp(np.nanquantile(values[:: len(values) // 2000 + 1], [0.02, 0.98]))
         sizes = np.bincount(self.held.codes(key))
@@ -206,10 +206,10 @@ class NeighborhoodSearch:
             if len(key) > 1 and self._is_no_finer(key, sample):
                 continue
             for axis in axes:
-                if (key or axis is not None) and axis not in key:
-                    if (name := (frozenset(key), axis)) not in self.found:
-                        widths = [np.inf] if axis is None else sample.first_widths(key, axis)
-                        self.found[name] = sample.best_of(Neighborhood(key, axis), widths)
+                name = frozenset(key), axis
+                if (key or axis is not None) and axis not in key and name not in self.found:
+                    widths = [np.inf] if axis is None else sample.first_widths(key, axis)
+                    self.found[name] = sample.best_of(Neighborhood(key, axis), widths)
 
     @staticmethod
     def _is_no_finer(key: tuple[int, ...], sample: _Sample) -> bool:
@@ -262,7 +262,7 @@ class NeighborhoodSearch:
             return candidate
         return self._simplified(self._refined(best))
 
-    def _of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
+    def of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
         """The identifiers and their pairs, as far as the table can afford them beside ``chosen``.
 
         Each may gain too little by itself, while a booster gains much from all their mean targets.
@@ -308,4 +308,4 @@ class NeighborhoodSearch:
                 continue
             if self._is_worth_it(candidate := sample.best_of(candidate, [candidate.width]), 0.5):
                 heapq.heappush(queue, (-candidate.gain, next(turn), len(chosen), candidate))
-        return chosen + self._of_identifiers(chosen)
+        return chosen

@@ -192,7 +192,8 @@ class LogLinkSquaredError(Poisson):
         return y  # the user did not ask for this link, so a refund in an update is no mistake
 
     def lightgbm_settings(self) -> dict[str, Any]:
-        return {"objective": "poisson", "metric": "l2"}
+        # LightGBM's usual guard halves every step, and the boosting then takes twice the rounds.
+        return {"objective": "poisson", "metric": "l2", "poisson_max_delta_step": 0.2}
 
 
 @stored("classes")

@@ -115,6 +115,8 @@ class CodedTable:
 class FoldTask:
     """One model's work: to learn from ``train``, and to stop where ``stop`` no longer gains.
 
+    ``pace`` is a factor on a booster's steps.
+
     In time order nothing can stop the model of all rows. It gets the ``earlier`` periods' models
     instead. ``difficulty`` is the booster's number of trees times its rows, once that is known.
     """
@@ -125,6 +127,7 @@ class FoldTask:
     objective: Objective
     seed: int
     threads: int
+    pace: float
     earlier: list[FoldModel]
     difficulty: float
 

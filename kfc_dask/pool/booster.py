@@ -19,11 +19,10 @@ from kfc_dask.pool.bagging import CodedTable, Encoding, FoldTask, TrainingRows
 from kfc_dask.pool.in_place import import_lightgbm
 from kfc_dask.state import stored
 
-# Past this many rows, longer steps cost hardly any accuracy.
-_MANY_ROWS = 250_000
 _STOPPING_ROWS, _BINNING_ROWS = 50_000, 200_000
-# In log loss, summed over the rows that stop the boosting.
-_LEAST_GAIN = 0.05
+# Boosting goes on while a stretch of rounds saves this share of the loss, and for classes also this
+# much log loss, summed over the rows that stop it.
+_LEAST_SHARE, _LEAST_GAIN = 0.001, 0.05
 # A category with more values, or with few rows to each, is left to the neighbourhoods.
 _FEW_CATEGORIES, _MOST_CATEGORIES, _ROWS_A_CATEGORY = 100, 1000, 1000
 # What LightGBM holds of a row beside a byte for each feature, and more for each output.
@@ -134,6 +133,27 @@ class TreeEncoding:
         return X
 
 
+@dataclass(eq=False)
+class _Stopping:
+    """A LightGBM callback. Its own cannot ask for a gain that is relative to the loss."""
+
+    patience: int
+    least_gain: float
+    losses: list[float] = field(default_factory=list)
+
+    def __call__(self, state: Any) -> None:
+        self.losses.append(state.evaluation_result_list[0][2])
+        earlier = min(self.losses[: -self.patience], default=np.inf)
+        # LightGBM's Poisson, gamma and Tweedie losses have an offset, so their fall so far gives
+        # the scale.
+        lowest = min(self.losses)
+        scale = min(abs(lowest), 10 * (self.losses[0] - lowest))
+        is_stuck = earlier - lowest <= max(_LEAST_SHARE * scale, self.least_gain)
+        if is_stuck or state.iteration + 1 == state.end_iteration:
+            best = self.losses.index(lowest)
+            raise import_lightgbm().EarlyStopException(best, state.evaluation_result_list)
+
+
 @dataclass(frozen=True)
 class Boosting:
     """How to grow trees. ``settings`` are LightGBM's, and overrule the usual ones."""
@@ -146,10 +166,9 @@ class Boosting:
     pace: float = 1.0  # a factor on the learning rate
 
     def settings_for(self, rows: int) -> dict[str, Any]:
-        many = rows > _MANY_ROWS
         usual = {
-            "num_iterations": int((1500 if many else 3000) / self.pace**2),
-            "learning_rate": (0.1 if many else 0.05) * self.pace,
+            "num_iterations": int(3000 / self.pace**1.5),
+            "learning_rate": 0.05 * self.pace,
             "num_leaves": 63,
             "min_data_in_leaf": min(max(rows // 10, 2), 20),
             "bagging_fraction": 0.8 if rows > 20 else 1.0,
@@ -178,9 +197,10 @@ class Boosting:
         """The arguments of a ``lightgbm.Dataset`` beside X. Boosting starts at the rows' base."""
         if not self.objective.has_identity_link:
             label = rows.target / getattr(self.objective, "unit", 1.0)
-            return {"label": label, "weight": rows.weight, "init_score": rows.base}
-        start = centre if rows.base is None else rows.base[:, 0]
-        return {"label": (rows.target - start) / spread, "weight": rows.weight}
+            start = rows.base if rows.base is None or rows.base.shape[1] > 1 else rows.base[:, 0]
+            return {"label": label, "weight": rows.weight, "init_score": start}
+        offset = centre if rows.base is None else rows.base[:, 0]
+        return {"label": (rows.target - offset) / spread, "weight": rows.weight}
 
     def fit(self, train: Records, stop: Records | int, batches: Any = None) -> Booster:
         """Boost until the loss of the ``stop`` rows no longer falls, or for that many rounds.
@@ -202,8 +222,8 @@ class Boosting:
             held = rows.create_valid(stop.points, **self.labels(stop, centre, spread))
             # Classes that are told apart without error would go on gaining crumbs to the end.
             least = _LEAST_GAIN / len(stop) if self.objective.name == "log_loss" else 0.0
-            patience = int(2.5 / settings["learning_rate"])
-            stopping = lightgbm.early_stopping(patience, verbose=False, min_delta=least)
+            patience = max(int(2.5 / settings["learning_rate"]), 10)
+            stopping = _Stopping(patience, least)
             trees = lightgbm.train(settings, rows, rounds, [held], callbacks=[stopping])
         return Booster(trees_of(trees.model_to_string()), self.objective, centre, spread)
 
@@ -250,7 +270,8 @@ class BoostedTrees:
     def boosting(self, task: FoldTask) -> Boosting:
         assert isinstance(task.encoding, TreeEncoding)
         objective, categorical = self.objective or task.objective, task.encoding.categorical
-        return Boosting(objective, categorical, task.seed, task.threads, self.settings, self.pace)
+        pace = self.pace * task.pace
+        return Boosting(objective, categorical, task.seed, task.threads, self.settings, pace)
 
     def fit(self, task: FoldTask) -> Booster:
         def encoded(rows: Records) -> Records:

@@ -78,13 +78,14 @@ def _predictions(
     X: Block, numbers: np.ndarray, members: dict[str, Any], classes: np.ndarray | None
 ) -> np.ndarray:
     columns = []
-    for member in members.items():
-        attempt = partial(member_columns, *member, classes=classes)
-        try:
-            columns.append(attempt(X))
-        except Exception as error:
-            error.add_note(_failing_rows(attempt, X, numbers))
-            raise
+    with one_thread():
+        for member in members.items():
+            attempt = partial(member_columns, *member, classes=classes)
+            try:
+                columns.append(attempt(X))
+            except Exception as error:
+                error.add_note(_failing_rows(attempt, X, numbers))
+                raise
     return np.hstack(columns)
 
 
