@@ -1,118 +1,121 @@
-"""Quantiles, intervals and sets of the Auto estimators, beside three peers.
+"""Intervals, quantiles, sets and ``summary()`` of the Auto estimators on real tables.
 
-``python -m benchmarks.quantiles [--seeds N ...] [--only NAME ...] [--alone] [FILE ...]`` adds
-tables of your own, whose last column is the target. The names ``sets`` and ``memory`` are those
-two measurements. ``--alone`` leaves the peers out.
+``python -m benchmarks.quantiles FOLDER [--only NAME ...] [--seeds N ...] [--alone]`` takes the
+tables of ``benchmarks.real_tables``. ``--alone`` leaves the peers out. The name ``memory`` measures
+a worker's peak while it streams 99 quantiles.
 """
 
 import argparse
 import logging
 import tempfile
+import time
 import warnings
-from pathlib import Path
+from dataclasses import replace
 
 import dask.array as da
 import lightgbm
 import numpy as np
 import pandas as pd
 from mapie.regression import ConformalizedQuantileRegressor
-from quantile_forest import RandomForestQuantileRegressor
 from sklearn.model_selection import train_test_split
 
-from benchmarks import tables
-from benchmarks.boosting import megabytes, own_table, split
-from benchmarks.measure import limited_cluster, report, timed
+from benchmarks import real_tables
+from benchmarks.measure import limited_cluster, report
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor, GradientCOBRA
 
-LEVELS, MANY = np.array([0.05, 0.5, 0.95]), np.arange(1, 100) / 100
+LEVELS, MANY, COVERAGE = np.array([0.05, 0.5, 0.95]), np.arange(1, 100) / 100, 0.9
 
 
-def _pinball(truth, quantiles):
+def pinball(truth, quantiles):
     gaps = truth[:, None] - quantiles
     return float((gaps * (LEVELS - (gaps < 0))).mean())
 
 
-def _lightgbm(level, X, y, X_stop, y_stop):
-    model = lightgbm.LGBMRegressor(objective="quantile", alpha=level, random_state=0, verbose=-1)
-    model.set_params(n_estimators=3000, learning_rate=0.05, num_leaves=63)
-    model.set_params(subsample=0.8, subsample_freq=1, colsample_bytree=0.8)
-    stopping = lightgbm.early_stopping(50, verbose=False)
-    return model.fit(X, y, eval_set=[(X_stop, y_stop)], callbacks=[stopping])
+def cpu_seconds(call):
+    start = time.process_time()
+    result = call()
+    return time.process_time() - start, result
 
 
-def _peers(X, y, Q, truth, seed):
-    """A tenth of the rows stops LightGBM's three models, and calibrates MAPIE around them."""
-    X_fit, X_stop, y_fit, y_stop = train_test_split(X, y, test_size=0.1, random_state=seed)
-    seconds, (low, middle, high) = timed(
-        lambda: [_lightgbm(level, X_fit, y_fit, X_stop, y_stop) for level in LEVELS]
+def boosted_quantiles(task):
+    """A LightGBM for each level, bagged as ours is. An exposure is one of its features."""
+    task = replace(task, arguments={"split": "ordered"} if task.ordered else {})
+    each = [real_tables.boosted(task, objective="quantile", alpha=level) for level in LEVELS]
+    return np.sort(each, axis=0).T
+
+
+def mapie_bounds(task):
+    """Conformalised quantile regression. A tenth of the rows stops LightGBM and calibrates."""
+    X, queries = real_tables.for_boosters(task)
+    X_fit, X_stop, y_fit, y_stop = train_test_split(
+        X, task.y, test_size=0.1, shuffle=not task.ordered, random_state=0
     )
-    boosted = np.sort([model.predict(Q) for model in (low, middle, high)], axis=0).T
-    mapie = ConformalizedQuantileRegressor([low, high, middle], confidence_level=0.9, prefit=True)
-    bounds = mapie.conformalize(X_stop, y_stop).predict_interval(Q)[1][..., 0]
-    forest = RandomForestQuantileRegressor(
-        100,
-        min_samples_leaf=5,
-        max_samples_leaf=None,
-        max_features=1 / 3,
-        n_jobs=-1,
-        random_state=0,
+    settings = {"n_estimators": 3000, "learning_rate": 0.05, "num_leaves": 63, "verbose": -1}
+    settings |= {"subsample": 0.8, "subsample_freq": 1, "colsample_bytree": 0.8, "random_state": 0}
+    low, middle, high = (
+        lightgbm.LGBMRegressor(objective="quantile", alpha=level, **settings).fit(
+            X_fit,
+            y_fit,
+            eval_set=[(X_stop, y_stop)],
+            callbacks=[lightgbm.early_stopping(50, verbose=False)],
+        )
+        for level in LEVELS
     )
-    forest.set_params(max_samples=min(len(y), 60_000))
-    return {
-        "LightGBM": _pinball(truth, boosted),
-        "its seconds": seconds,
-        "forest": _pinball(truth, forest.fit(X, y).predict(Q, LEVELS.tolist())),
-        "MAPIE covers": np.mean((bounds[:, 0] <= truth) & (truth <= bounds[:, 1])),
-        "MAPIE width": np.mean(np.abs(bounds[:, 1] - bounds[:, 0])),
-    }
+    mapie = ConformalizedQuantileRegressor([low, high, middle], COVERAGE, prefit=True)
+    return np.sort(mapie.conformalize(X_stop, y_stop).predict_interval(queries)[1][..., 0], axis=1)
 
 
-def regress(X, y, seed, with_peers):
-    (X, y, Q), (numbers, _, their_Q), truth = split(X, y, seed)
-    Q, their_Q, truth = Q[:20_000], their_Q[:20_000], truth[:20_000]
-    fit, model = timed(lambda: AutoCOBRARegressor(random_state=seed).fit(X, y))
-    first, _ = timed(lambda: model.predict_quantiles(Q[:1], LEVELS))
-    plain, guess = timed(lambda: model.predict(Q))
-    many, quantiles = timed(lambda: model.predict_quantiles(Q, MANY))
-    low, high = model.predict_interval(Q).T
-    covered, fifths = (low <= truth) & (truth <= high), np.array_split(np.argsort(guess), 5)
+def covered(truth, bounds):
+    return (bounds[:, 0] <= truth) & (truth <= bounds[:, 1])
+
+
+def of_regressor(task, model):
+    seconds, _ = cpu_seconds(lambda: model.predict_interval(task.queries[:1]))
+    frame = model.predict_frame(task.queries, interval=COVERAGE, quantiles=LEVELS).to_numpy()
+    guesses, bounds, quantiles = frame[:, 0], frame[:, 1:3], frame[:, 3:]
+    hits = covered(task.truth, bounds)
     found = {
-        "pinball": _pinball(truth, quantiles[:, [4, 49, 94]]),
-        "covers": covered.mean(),
-        "below": np.mean(truth < low),
-        "above": np.mean(truth > high),
-        "worst fifth": min(covered[fifth].mean() for fifth in fifths),
-        "width": np.mean(high - low),
-        "fit seconds": fit,
-        "first call": first,
-        "99 against predict": many / plain,
-        "MB": megabytes(model),
+        "covers": hits.mean(),
+        "worst fifth by prediction": min(map(np.mean, np.array_split(hits[guesses.argsort()], 5))),
+        "width": np.ptp(bounds, axis=1).mean(),
+        "pinball": pinball(task.truth, quantiles),
+        "first call, CPU seconds": seconds,
     }
-    if with_peers:
-        found |= _peers(numbers, y, their_Q, truth, seed)
-        found["against LightGBM"] = found["pinball"] / found["LightGBM"]
-        found["against the forest"] = found["pinball"] / found["forest"]
-        found["against MAPIE"] = found["width"] / found["MAPIE width"]
-    return found
+    if task.ordered:
+        found["worst quarter in time"] = min(map(np.mean, np.array_split(hits, 4)))
+    stated = model.summary().iloc[-1]["deviance" if "exposure" in task.arguments else "rmse"]
+    return found | {"summary over test": stated / task.loss(guesses)}
 
 
-def sets(seeds):
-    X, y = tables.RAW_CLASSIFICATION["cancelled-flights"]()
-    for seed in seeds:
-        (X_fit, y_fit, Q), _, truth = split(X, y, seed, classes=True)
-        model = AutoCOBRAClassifier(random_state=seed).fit(X_fit, y_fit)
-        for per_class in (False, True):
-            found, cells = model.predict_set(Q, 0.9, per_class), []
-            for place, label in enumerate(model.classes_):
-                own = found[truth == label, place]
-                cells.append(
-                    f"{label}: {own.mean():.1%} of {len(own):,} (± {0.3 / len(own) ** 0.5:.1%})"
-                )
-            report(
-                f"seed {seed}, per_class={per_class}",
-                *cells,
-                f"size {found.sum(axis=1).mean():.2f}",
-            )
+def against_peers(task, ours):
+    bounds = mapie_bounds(task)
+    return {
+        "pinball over LightGBM's": ours["pinball"] / pinball(task.truth, boosted_quantiles(task)),
+        "MAPIE covers": covered(task.truth, bounds).mean(),
+        "width over MAPIE's": ours["width"] / np.ptp(bounds, axis=1).mean(),
+    }
+
+
+def of_classifier(task, model):
+    sets, stated = model.predict_set(task.queries, COVERAGE), model.summary().iloc[-1]["log_loss"]
+    found = {
+        f"covers class {label}": sets[task.truth == label, place].mean()
+        for place, label in enumerate(model.classes_)
+    }
+    return found | {
+        "set size": sets.sum(axis=1).mean(),
+        "summary over test": stated / task.loss(model.predict_proba(task.queries)),
+    }
+
+
+def measured(task, seed, with_peers):
+    kind = AutoCOBRAClassifier if task.classifies else AutoCOBRARegressor
+    model = kind(random_state=seed, **task.arguments)
+    seconds, _ = cpu_seconds(lambda: model.fit(task.X, task.y))
+    found = (of_classifier if task.classifies else of_regressor)(task, model)
+    if with_peers and not task.classifies:
+        found |= against_peers(task, found)
+    return found | {"fit, CPU seconds": seconds}
 
 
 def memory():
@@ -131,24 +134,22 @@ def memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("folder", help="where the tables' files lie")
+    parser.add_argument("--only", nargs="+", default=[*real_tables.NAMES, "memory"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--only", nargs="+", help="the tables to run")
     parser.add_argument("--alone", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)  # MAPIE reports each crossing of its quantiles
-    group = {path.stem: lambda path=path: own_table(path) for path in options.files}
-    group |= {"rain": tables.rain} | {n: tables.RAW_REGRESSION[n] for n in ("diamonds", "flights")}
-    for name in options.only or [*group, "sets", "memory"]:
-        if name not in group:
-            {"sets": lambda: sets(options.seeds), "memory": memory}[name]()
+    for name in options.only:
+        if name == "memory":
+            memory()
             continue
-        X, y = group[name]()
-        found = pd.DataFrame(regress(X, y, seed, not options.alone) for seed in options.seeds)
-        report(name, f"{len(y):,} rows")
+        tasks = ((real_tables.task(name, options.folder, seed), seed) for seed in options.seeds)
+        found = pd.DataFrame(measured(task, seed, not options.alone) for task, seed in tasks)
+        report(name, f"mean of {len(found)} seeds", "range")
         for key, values in found.items():
-            report(key, f"{values.mean():.5g}", f"{values.min():.5g} to {values.max():.5g}")
+            report(key, f"{values.mean():.4g}", f"{values.min():.4g} to {values.max():.4g}")
 
 
 if __name__ == "__main__":
