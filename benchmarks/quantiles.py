@@ -53,7 +53,7 @@ def mapie_bounds(task):
     settings = {"n_estimators": 3000, "learning_rate": 0.05, "num_leaves": 63, "verbose": -1}
     settings |= {"subsample": 0.8, "subsample_freq": 1, "colsample_bytree": 0.8, "random_state": 0}
     low, middle, high = (
-        lightgbm.LGBMRegressor(objective="quantile", alpha=level, **settings).fit(
+        lightgbm.LGBMRegressor(objective="quantile", alpha=level, n_jobs=0, **settings).fit(
             X_fit,
             y_fit,
             eval_set=[(X_stop, y_stop)],

@@ -139,19 +139,19 @@ class KernelMethods:
     ) -> np.ndarray | da.Array:
         """Bounds that hold the target with about this probability.
 
-        They are calibrated on held-out calibration rows, so the coverage holds on average over
-        queries like those, and not for each query.
+        They are calibrated on held-out rows, so the coverage holds on average over queries like
+        those, and not for each query. They stop at a floor or cap that many targets lie on, and at
+        zero where no target is negative.
 
         Parameters
         ----------
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         coverage : float, default=0.9
         method : {"spread", "quantile"}, optional
-            ``"spread"`` is symmetric around the prediction. Its width follows the neighbours'
-            spread, and grows where few are near and the base models disagree. ``"quantile"``
-            calibrates each tail of the distribution of ``predict_quantiles`` on its own, so it
-            follows a skewed target. That is the Auto regressor's default, and ``"spread"`` the
-            others'.
+            ``"spread"`` is the prediction plus and minus a multiple of the query's expected error.
+            ``"quantile"`` calibrates each tail of the distribution of ``predict_quantiles`` on its
+            own, so it follows a skewed target. That is the Auto regressor's default, and
+            ``"spread"`` the others'.
         pred_X : optional
             For MixCOBRA, as in its ``predict``.
 
@@ -167,11 +167,11 @@ class KernelMethods:
     def predict_quantiles(
         self, X: Any, quantiles: Any, *, pred_X: Any = None
     ) -> np.ndarray | da.Array:
-        """Quantiles of each query's kernel-weighted distribution. They never cross.
+        """Quantiles of each query's distribution. They never cross.
 
-        The distribution is of the neighbours' targets, or of their residuals around the stack,
-        blended with the overall one where weight is thin. The first call tunes its neighbourhoods,
-        even for lazy input, and ``save`` then keeps them.
+        The Auto regressor learns the size and the shape of its errors from held-out rows. The
+        others take the kernel-weighted histogram of the neighbours' targets, or of their residuals
+        around a stack. The first call does that work, even for lazy input, and ``save`` keeps it.
 
         Parameters
         ----------

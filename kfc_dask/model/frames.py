@@ -52,11 +52,19 @@ class Wanted:
         ]
 
 
-def around_prediction(columns: np.ndarray, intervals: int, with_prediction: bool) -> np.ndarray:
-    """Stretch the intervals, whose bounds follow the prediction in pairs, until they hold it."""
+def around_prediction(
+    columns: np.ndarray,
+    intervals: int,
+    with_prediction: bool,
+    limits: tuple[float | None, float | None] = (None, None),
+) -> np.ndarray:
+    """Stretch intervals until they hold the prediction, but not beyond the ``limits``.
+
+    Their bounds follow the prediction in pairs.
+    """
     columns, end = columns.copy(), 1 + 2 * intervals
-    columns[:, 1:end:2] = np.minimum(columns[:, 1:end:2], columns[:, :1])
-    columns[:, 2:end:2] = np.maximum(columns[:, 2:end:2], columns[:, :1])
+    columns[:, 1:end:2] = np.minimum(columns[:, 1:end:2], columns[:, :1]).clip(*limits)
+    columns[:, 2:end:2] = np.maximum(columns[:, 2:end:2], columns[:, :1]).clip(*limits)
     return columns if with_prediction else columns[:, 1:]
 
 

@@ -245,8 +245,13 @@ class Model:
         found = Answers.beside(parts)
         if not coverages:
             return found
+        chunk = self.chunks.calibration
+        known = self.smoother.calibrated_spread(chunk) if by_spread else self.distribution().domain
         finish = partial(
-            around_prediction, intervals=len(coverages), with_prediction=with_prediction
+            around_prediction,
+            intervals=len(coverages),
+            with_prediction=with_prediction,
+            limits=(known.floor, known.cap),
         )
         return replace(found, values=found.values.map(finish, like=finish(found.values.like)))
 

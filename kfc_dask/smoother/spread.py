@@ -69,7 +69,7 @@ def _widths(parts: np.ndarray, squared_error: float) -> np.ndarray:
 class Conformal:
     """``scores`` has the held-out rows' errors over their spreads, sorted, with ``weights``.
 
-    No bound lies beyond the targets' ``floor`` or ``cap``.
+    ``floor`` and ``cap`` are the targets', if they have any.
     """
 
     spread: Spread
@@ -87,8 +87,7 @@ class Conformal:
     ) -> np.ndarray:
         """The prediction plus each of ``sides`` times the spread."""
         parts = self.spread.parts(sums, queries, aggregator)
-        bounds = parts[0] + _widths(parts, self.squared_error) * sides
-        return np.where(sides == 0, bounds, np.clip(bounds, self.floor, self.cap))
+        return parts[0] + _widths(parts, self.squared_error) * sides
 
 
 def _held_sums(

@@ -1,7 +1,5 @@
 """Quantiles and skewed intervals."""
 
-import pickle
-
 import dask.array as da
 import numpy as np
 import oracle
@@ -13,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import expon
 
 import kfc_dask
-from kfc_dask import AutoCOBRARegressor, GradientCOBRA, KernelSmoother, MixCOBRARegressor
+from kfc_dask import GradientCOBRA, KernelSmoother, MixCOBRARegressor
 from kfc_dask.components.ranked import TooFewRows
 
 LEVELS = [0.9, 0.05, 0.31, 0.5, 0.977]
@@ -127,72 +125,48 @@ def test_point_masses_stay_exact(aggregator):
     assert (quantiles(lambda y: np.round(np.clip(y, 3, 17))) % 1 == 0).all()
 
 
-@pytest.fixture(scope="module")
-def auto():
-    X, y = skewed(3500, 0)
-    return AutoCOBRARegressor(["linear_regression"], random_state=0).fit(
-        X, y, row_ids=-np.arange(3500)
-    )
-
-
-def test_a_metric_of_its_own_finds_the_column_of_the_spread(auto):
-    Q, truth = skewed(6000, 1)
+def test_a_metric_of_its_own_finds_the_column_of_the_spread():
+    (X, y), (Q, truth) = skewed(1500, 0), skewed(3000, 1)
+    model = KernelSmoother(metric="diagonal", random_state=0).fit(X, y)
     true = 10 * Q[:, :1] + (0.2 + 3 * Q[:, 1:2]) * expon.ppf(LEVELS)
-    assert pinball(truth, auto.predict_quantiles(Q, LEVELS), LEVELS) < 1.04 * pinball(
-        truth, true, LEVELS
-    )
-    lengths = np.linalg.norm(auto.model_.distribution().metric.matrix, axis=0)
-    assert lengths[1] > 3 * lengths[2:4].max()
+    found = model.predict_quantiles(Q, LEVELS)
+    assert pinball(truth, found, LEVELS) < 1.1 * pinball(truth, true, LEVELS)
+    lengths = np.linalg.norm(model.model_.distribution().metric.matrix, axis=0)
+    assert lengths[1] > 2 * lengths[2:4].max()
 
 
-def test_auto_intervals_are_skewed_and_miss_both_sides_alike(auto):
-    Q, truth = skewed(6000, 1)
-    frame = auto.predict_frame(Q, interval=0.9, quantiles=[0.05, 0.5], support=True)
-    assert list(frame) == ["prediction", "lower", "upper", "q0.05", "q0.5", "support"]
-    np.testing.assert_allclose(
-        frame[["lower", "upper"]], auto.predict_interval(Q, method="quantile")
-    )
-    np.testing.assert_allclose(frame[["q0.05", "q0.5"]], auto.predict_quantiles(Q, [0.05, 0.5]))
-    guess, low, high = frame.to_numpy().T[:3]
-    np.testing.assert_allclose(guess, auto.predict(Q))
-    assert [np.mean(truth < low), np.mean(truth > high)] == pytest.approx([0.05, 0.05], abs=0.017)
-    assert (high - guess).mean() > 1.5 * (guess - low).mean()
-    assert np.allclose(auto.predict_interval(Q[:9], method="spread").mean(axis=1), guess[:9])
-
-    scores = kfc_dask.score_uncertainty(auto, Q, truth, [0.5, 0.9]).loc[0.9]
-    ends = [0.05, 0.5, 0.95]
-    expected = [
-        np.mean(truth < low),
-        (high - low).mean(),
-        pinball(truth, auto.predict_quantiles(Q, ends), ends),
-    ]
-    assert scores[["below", "width", "pinball"]].tolist() == pytest.approx(expected)
+def test_whole_numbers_go_on_beyond_the_seen_ones():
+    rng = np.random.default_rng(0)
+    P = rng.uniform(0, 50, (1000, 1))
+    model = fitted(P, np.round(P[:, 0] + rng.normal(size=1000)), aggregator="residual_mean")
+    ((low, high),) = model.predict_interval([[60.0]], method="quantile")
+    assert 56 <= low < 60 < high <= 64
+    assert low % 1 == high % 1 == 0
 
 
-@pytest.mark.slow
-def test_a_saved_model_tunes_alike_and_keeps_what_it_tuned(auto, tmp_path, monkeypatch):
-    (Q, new), before = skewed(300, 2), pickle.loads(pickle.dumps(auto))
-    expected = auto.predict_interval(Q)
-    before.model_.smoother.distribution.value = before.model_.smoother.spread_metric.value = None
-    before.save(tmp_path / "untuned")
-    monkeypatch.setattr("kfc_dask.io.store.records.LOADED_BYTES", 1000)
-    streamed = kfc_dask.load(tmp_path / "untuned").set_params(calibration_chunk=2000)
-    np.testing.assert_allclose(streamed.predict_interval(Q), expected, atol=1e-6)
-
-    auto.save(tmp_path / "tuned")
-    monkeypatch.setattr(
-        "kfc_dask.uncertainty.distribution_fit.MetricSearch", None
-    )  # not learned again
-    loaded = kfc_dask.load(tmp_path / "tuned")
-    np.testing.assert_allclose(loaded.predict_interval(Q), expected, atol=1e-9)
-    loaded.update(np.tile(Q[:5], (40, 1)), np.tile(new[:5] + 50, 40), keep_last=3600)
-    assert (loaded.predict_quantiles(Q[:5], [0.99])[:, 0] > new[:5] + 40).all()
+@pytest.mark.parametrize("method", ["spread", "quantile"])
+def test_no_bound_is_negative_where_no_target_is(method):
+    rng = np.random.default_rng(0)
+    P = rng.exponential(size=(500, 1))
+    model = fitted(P, P[:, 0] * rng.exponential(size=500), aggregator="residual_mean")
+    assert model.predict_interval([[-1.0], [0.0]], method=method)[:, 0].tolist() == [0, 0]
 
 
-def test_chunks_can_be_tuned_for_quantiles(auto):
+def test_a_save_calibrates_the_default_intervals(predictions, tmp_path):
+    P, y, Q = predictions
+    model = fitted(P[:-20], y[:-20]).update(P[-20:], y[-20:])
+    assert model.model_.smoother.conformal.value is None
+    model.save(tmp_path / "model")
+    loaded = kfc_dask.load(tmp_path / "model")
+    assert loaded.model_.smoother.conformal.value is not None
+    np.testing.assert_allclose(loaded.predict_interval(Q), model.predict_interval(Q))
+
+
+def test_chunks_can_be_tuned_for_quantiles(predictions):
+    P, y, Q = predictions
     how = {"method": "predict_quantiles", "quantiles": LEVELS, "time_budget": 0.1}
-    tuning = kfc_dask.tune_chunks(auto, skewed(50, 3)[0], calibration_chunks=[500], **how)
-    assert tuning.best["calibration_chunk"] == 500
+    tuning = kfc_dask.tune_chunks(fitted(P, y), Q, calibration_chunks=[100], **how)
+    assert tuning.best["calibration_chunk"] == 100
 
 
 def test_quantiles_on_a_cluster_and_into_zarr(predictions, client, tmp_path):

@@ -6,7 +6,8 @@ import oracle
 import pytest
 from conftest import noisy_labels
 
-from kfc_dask import CombinedClassifier, GradientCOBRA, score_uncertainty
+import kfc_dask
+from kfc_dask import AutoCOBRAClassifier, CombinedClassifier, GradientCOBRA, score_uncertainty
 from kfc_dask.components.ranked import TooFewRows
 
 
@@ -30,7 +31,10 @@ def test_sets_match_the_oracle(per_class, weighted):
     for rows in [y == label for label in range(3)] if per_class else [y >= 0]:
         level = np.ceil((rows.sum() + 1) * 0.8) / rows.sum() - 1e-12
         least.append(-np.quantile(-held[rows], level, method="inverted_cdf", weights=weights[rows]))
-    expected = model.predict_proba(Q) >= np.array(least)
+    expected = (shares := model.predict_proba(Q)) >= np.array(least)
+    empty = ~expected.any(axis=1)
+    assert empty.any()
+    expected[empty] = np.eye(3, dtype=bool)[shares[empty].argmax(axis=1)]
     assert 0 < expected.mean() < 1
     np.testing.assert_array_equal(model.predict_set(Q, 0.8, per_class), expected)
     lazy = model.set_params(calibration_chunk=70).predict_set(da.from_array(Q, 30), 0.8, per_class)
@@ -61,13 +65,59 @@ def test_a_rare_class_is_covered_only_per_class():
     )
 
 
-def test_a_class_with_too_few_rows_is_named_until_it_has_enough():
+def test_a_class_with_too_few_rows_is_in_every_set():
     P, y = noisy_labels(200)
     model = fitted(P, y).update(P[:5], np.full(5, 7))
-    assert model.predict_set(P).shape == (200, 4)
-    with pytest.raises(TooFewRows, match=r"5 held-out rows of the class 7 .* needs 9\."):
-        model.predict_set(P, per_class=True)
-    assert model.update(P[5:9], np.full(4, 7)).predict_set(P, per_class=True)[:, 3].any()
+    assert model.predict_set(P)[:, 3].all()
+    assert not model.predict_set(P, 0.5)[:, 3].all()
+    with pytest.raises(TooFewRows, match=r"205 held-out rows .* needs 999\."):
+        model.predict_set(P, 0.999, per_class=False)
+
+
+def narrow_rare_class(rows, seed):
+    rng = np.random.default_rng(seed)
+    y = 1 * (rng.random(rows) < 0.05)
+    return np.column_stack([rng.normal(y, np.where(y, 0.3, 1)), rng.normal(size=rows)]), y
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        AutoCOBRAClassifier(["logistic_regression"], effort="fast"),
+        CombinedClassifier(["logistic_regression"], response="predict_proba", split_ratio=0.2),
+    ],
+    ids=["auto", "classic"],
+)
+def test_class_weights_leave_the_coverage_alone(model):
+    (X, y), (Q, truth) = narrow_rare_class(3000, 0), narrow_rare_class(8000, 1)
+    model.set_params(class_weight="balanced", random_state=0).fit(X, y)
+    for per_class in (True, False):
+        covered = model.predict_set(Q, 0.9, per_class)[np.arange(len(Q)), truth]
+        assert covered.mean() == pytest.approx(0.9, abs=0.03)
+
+
+def test_auto_sets_cover_a_rare_class_by_default_and_are_saved(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(16_000, 3))
+    y = np.where(X[:, 0] + rng.logistic(size=len(X)) > 3.3, "fraud", "fine")
+    model = AutoCOBRAClassifier(["logistic_regression"], effort="fast", random_state=0)
+    model.fit(X[:6000], y[:6000]).save(tmp_path / "model")
+    loaded, Q, rare = kfc_dask.load(tmp_path / "model"), X[6000:], y[6000:] == "fraud"
+    assert loaded.model_.uncertainty.value is not None
+    sets = loaded.predict_set(da.from_array(Q, (4000, 3))).compute()
+    np.testing.assert_array_equal(sets, model.predict_set(Q))
+    assert [sets[~rare, 0].mean(), sets[rare, 1].mean()] == pytest.approx([0.9, 0.9], abs=0.04)
+    assert model.predict_set(Q, per_class=False)[rare, 1].mean() < 0.2
+
+
+def test_the_surest_rows_get_no_empty_set():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1600, 2))
+    y = X[:, 0] + 0.05 * rng.normal(size=1600) > 0
+    model = AutoCOBRAClassifier(["logistic_regression"], effort="fast", random_state=0)
+    model.fit(X[:600], y[:600])
+    assert (model.predict_set(X[600:]).sum(axis=1) == 1).all()
+    assert model.predict_frame(X[600:], sets=0.9).iloc[:, 1:].any(axis=1).all()
 
 
 def test_sets_are_for_classifiers_and_quantiles_for_regressors():
