@@ -68,7 +68,10 @@ class Exposure:
         """Calibration rows with the targets and weights that the user gave."""
         exposures = rows.points[:, self.feature]
         weights = rows.weights * self.unit / exposures
-        return replace(rows, target=rows.target * exposures, weight=weights)
+        targets = rows.target * exposures
+        # A count over its exposure, times that exposure, may miss the count by a last bit.
+        is_whole = np.isclose(targets, whole := targets.round(), rtol=1e-15, atol=0.0)
+        return replace(rows, target=np.where(is_whole, whole, targets), weight=weights)
 
 
 @stored("stack", "corrections", "non_negative", "exposure", "new_classes")

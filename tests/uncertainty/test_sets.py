@@ -84,7 +84,7 @@ def narrow_rare_class(rows, seed):
     "model",
     [
         AutoCOBRAClassifier(["logistic_regression"], effort="fast"),
-        CombinedClassifier(["logistic_regression"], response="predict_proba", split_ratio=0.2),
+        CombinedClassifier(["logistic_regression"], response="predict_proba"),
     ],
     ids=["auto", "classic"],
 )
