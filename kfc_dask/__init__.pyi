@@ -2,8 +2,10 @@ from .cluster.connect import connect as connect
 from .cluster.tuner import ChunkTuning as ChunkTuning
 from .cluster.tuner import tune_chunks as tune_chunks
 from .displays import BaseModelsDisplay as BaseModelsDisplay
+from .displays import ContributionDisplay as ContributionDisplay
 from .displays import CoverageDisplay as CoverageDisplay
 from .displays import DistributionDisplay as DistributionDisplay
+from .displays import ImportanceDisplay as ImportanceDisplay
 from .displays import MetricDisplay as MetricDisplay
 from .displays import PredictionDisplay as PredictionDisplay
 from .displays import ReliabilityDisplay as ReliabilityDisplay
@@ -20,6 +22,7 @@ from .estimators.mix import MixCOBRARegressor as MixCOBRARegressor
 from .estimators.super_learner import SuperLearner as SuperLearner
 from .evaluation import compare_with_base_models as compare_with_base_models
 from .evaluation import format_score as format_score
+from .evaluation import score_classes as score_classes
 from .evaluation import score_uncertainty as score_uncertainty
 from .helpers import TrainingContext as TrainingContext
 from .helpers import compute_normalization_constant as compute_normalization_constant

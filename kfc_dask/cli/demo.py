@@ -4,16 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import typer
 from rich.table import Table
 
 from kfc_dask.arrays.progress import duration
-from kfc_dask.cli.console import out, printable, showing_progress
+from kfc_dask.cli.console import out, print_table, printable, showing_progress
 from kfc_dask.cluster.connect import connect
-from kfc_dask.displays import MetricDisplay
 from kfc_dask.estimators.auto import AutoCOBRARegressor
 from kfc_dask.evaluation import format_score
 from kfc_dask.flights import raw_flights
@@ -27,6 +26,9 @@ def demo(
     ),
     rows: Annotated[int | None, typer.Option(min=100, help="Use only this many flights.")] = None,
     overwrite: Annotated[bool, typer.Option(help="Replace an earlier output.")] = False,
+    effort: Annotated[
+        Literal["fast", "normal", "best"], typer.Option(help="How much the fit tries.")
+    ] = "fast",
 ) -> None:
     """Predict the arrival delays of New York's 2013 flights on a local cluster."""
     existing_output(Location.of(output), False, overwrite)
@@ -47,8 +49,8 @@ def demo(
         with stage("start the cluster"):
             stack.enter_context(connect())
         stack.enter_context(showing_progress())
-        with stage("fit the pool and learn the metric"):
-            model = AutoCOBRARegressor(random_state=0).fit(X, y)
+        with stage("fit the pool and find the neighbourhoods"):
+            model = AutoCOBRARegressor(effort=effort, random_state=0).fit(X, y)
         with stage("predict into Zarr"):
             stored = model.predict_to_zarr(queries, output, overwrite=overwrite)
         with stage("score the members"):
@@ -57,12 +59,14 @@ def demo(
     rmse = np.sqrt(((guesses - truth.to_numpy()[:, None]) ** 2).mean(axis=0))
 
     scores = Table("Model", "Test RMSE (minutes)", "Against LightGBM")
-    for name, error in zip(model.summary().index, rmse, strict=True):
+    for name, error in zip([*model.train_rows_, "stack", type(model).__name__], rmse, strict=True):
         scores.add_row(name, format_score(error), f"{error / rmse[0] - 1:+.1%}")
-    out.print(f"{len(order):,} raw flights: {len(y):,} to fit on, {len(truth):,} to test.")
+    out.print(
+        f"{len(order):,} raw flights: {len(y):,} to fit on with effort={effort!r}, and "
+        f"{len(truth):,} to test."
+    )
     out.print(scores, times)
-    if MetricDisplay.suits(model):
-        out.print(
-            f"The metric leans on: {', '.join(MetricDisplay(model.metric_).lengths.index[:4])}."
-        )
+    if len(model.neighborhoods_):
+        out.print("The stack is corrected by the flights of these neighbourhoods:")
+        print_table(model.neighborhoods_)
     out.print(f"Predictions are in {printable(output.resolve())}")

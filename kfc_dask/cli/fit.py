@@ -19,10 +19,12 @@ from kfc_dask import (
     MixCOBRARegressor,
     SuperLearner,
 )
+from kfc_dask.auto.settings import EFFORTS
 from kfc_dask.cli import options
 from kfc_dask.cli.console import warn_if_long
 from kfc_dask.cli.inspect import describe_model, show_model
 from kfc_dask.cli.overlap import refuse_overlap
+from kfc_dask.components.objectives import OBJECTIVES
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.estimators.kernel_smoother import KernelSmoother
@@ -61,7 +63,7 @@ _TUNING_PASSES = 4
 
 
 def _value(text: str) -> Any:
-    """Read a Python literal, or the same without quotes: ``[ridge, svr]``, ``ridge,svr``, ``true``."""
+    """Read a Python literal, or the same without quotes, as in ``ridge,svr`` or ``true``."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -81,12 +83,30 @@ def _with_numbers(value: Any) -> Any:
         return value
 
 
-def _chosen_estimator(name: str | None, as_predictions: bool, settings: list[str]) -> str:
+def _chosen_estimator(
+    name: str | None, as_predictions: bool, settings: list[str], flags: dict[str, str]
+) -> str:
     """The estimator's name. A setting that only one task has settles the task of ``auto``."""
     name = (name or ("gradient" if as_predictions else "auto")).lower()
-    if name == "auto" and any(setting.startswith("class_weight") for setting in settings):
+    given = {setting.partition("=")[0].strip().lower() for setting in settings} | flags.keys()
+    if name == "auto" and "class_weight" in given:
         return "auto-classifier"
-    return name
+    return "auto-regressor" if name == "auto" and given & {"objective", "exposure"} else name
+
+
+def _set_auto_flags(model: Any, flags: dict[str, str], log_target: bool) -> None:
+    for name in flags.keys() - model.get_params(deep=False).keys():
+        owners = "estimators" if name == "effort" else "regressor"
+        raise ValueError(f"--{name} is for the Auto {owners}, and this is {type(model).__name__}.")
+    model.set_params(**flags)
+    has_log_link = getattr(model, "objective", None) in ("poisson", "gamma", "tweedie")
+    if log_target and (has_log_link or getattr(model, "exposure", None) is not None):
+        raise ValueError(
+            "--log-target goes with neither an exposure nor an objective that has a log link. "
+            "Leave it out: --objective gamma, tweedie or poisson does its work."
+        )
+    if isinstance(model, AutoCOBRA):
+        model.settings()  # a wrong one stops the command before it reads the table
 
 
 def _configured(estimator: str, settings: list[str], seed: int) -> Any:
@@ -148,6 +168,13 @@ def _declared_kinds(table: Table, model: Any, drop: list[str], text: list[str]) 
     kinds = dict(zip(names, given.values(), strict=True))
     kinds |= dict.fromkeys(find_columns(table, text), "category")
     return kinds | dict.fromkeys(find_columns(table, drop), "ignore")
+
+
+def _exposure_column(table: Table, name: Any, target: str, declared: dict[str, str]) -> str:
+    (name,) = match_columns([str(name)], table.names, "The table")
+    if name == target or declared.get(name) in ("ignore", "category"):
+        raise ValueError(f"The exposure {name!r} cannot also be the target, dropped or text.")
+    return name
 
 
 def _kinds_of_predictions(
@@ -288,12 +315,23 @@ def fit(
             "--resume", help="Keep finished stages beside the model, and go on from them."
         ),
     ] = False,
+    objective: Annotated[
+        str | None, typer.Option(help=f"What Auto minimises: auto, {', '.join(OBJECTIVES)}.")
+    ] = None,
+    exposure: Annotated[
+        str | None, typer.Option(help="The column that multiplies Auto's mean.")
+    ] = None,
+    effort: Annotated[
+        str | None, typer.Option(help=f"How much Auto tries: {', '.join(EFFORTS)}.")
+    ] = None,
 ) -> None:
     """Fit a model on a table and save it."""
     where = Location.of(model)
     _check_replaceable(where, overwrite)
     refuse_overlap([model], data)
-    estimator = _chosen_estimator(estimator, as_predictions, settings or [])
+    given = {"objective": objective, "exposure": exposure, "effort": effort}
+    auto_flags = {name: value for name, value in given.items() if value is not None}
+    estimator = _chosen_estimator(estimator, as_predictions, settings or [], auto_flags)
     checkpoint = Location(f"{where}.checkpoint") if resume else None
     if checkpoint:
         check_checkpoint(checkpoint)
@@ -301,6 +339,7 @@ def fit(
         seed = saved_seed(checkpoint) if seed is None else seed
     seed = secrets.randbelow(2**31) if seed is None else seed
     ensemble = _configured(estimator, settings or [], seed)
+    _set_auto_flags(ensemble, auto_flags, log_target)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:
         raise ValueError("KFC makes its own predictions: it cannot take --as-predictions.")
     if (auto := isinstance(ensemble, AutoCOBRA)) and (as_predictions or split_ratio is not None):
@@ -323,6 +362,9 @@ def fit(
         roles = find_roles(table, {"weight": weight, "groups": groups, "id": row_id, "time": time})
         declared = _declared_kinds(table, ensemble, drop or [], text or [])
         names = choose_features(table, target, find_columns(table, features or []), roles)
+        if getattr(ensemble, "exposure", None) is not None:
+            ensemble.exposure = _exposure_column(table, ensemble.exposure, target, declared)
+            names = list(dict.fromkeys([*names, ensemble.exposure]))
         kinds = {name: declared.get(name) for name in names}
         spelled = [n for n in dict.fromkeys([target, *names, *roles.values()]) if n not in declared]
         reading = reading_of(table, spelled or [target], setting.reading(table))

@@ -63,6 +63,9 @@ IntervalMethod = Annotated[
     typer.Option(help="Symmetric, or skewed as the target is. By default the model's."),
 ]
 PerClass = Annotated[bool, typer.Option(help="Sets that cover each class, not only all rows.")]
+Threshold = Annotated[
+    float | None, typer.Option(help="Of two classes, the second from this probability on.")
+]
 Weight = Annotated[str | None, _in("Rows", "The column with each row's weight.")]
 Groups = Annotated[str | None, _in("Rows", "The column whose equal values keep rows together.")]
 Id = Annotated[

@@ -19,6 +19,7 @@ from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster.tuner import read_chunks, workload_of
 from kfc_dask.components.ranked import check_coverage
 from kfc_dask.estimators.streaming import identity_of
+from kfc_dask.evaluation import check_threshold
 from kfc_dask.io.store.datasets import array_name, existing_dataset, write_dataset
 from kfc_dask.io.store.fingerprints import rows_fingerprint
 from kfc_dask.io.store.locations import Location
@@ -146,13 +147,6 @@ def _flags(model: Any, wanted: Wanted) -> list[str]:
         check_coverage(coverage)
     given = for_classes | for_numbers | {"--support": wanted.support or None}
     return [flag for flag, value in given.items() if value is not None]
-
-
-def _check_threshold(model: Any, threshold: float) -> None:
-    if len(getattr(model, "classes_", ())) != 2:
-        raise ValueError("--threshold needs a classifier of two classes.")
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"--threshold takes a probability from 0 to 1, got {threshold}.")
 
 
 def request_for(
@@ -295,9 +289,7 @@ def predict(
     sets: Annotated[float | None, typer.Option(help="Sets of classes of this coverage.")] = None,
     per_class: options.PerClass = True,
     interval_method: options.IntervalMethod = None,
-    threshold: Annotated[
-        float | None, typer.Option(help="Of two classes, the second from this probability on.")
-    ] = None,
+    threshold: options.Threshold = None,
 ) -> None:
     """Predict every row of a table, in its order."""
     sizes = read_chunks(chunks) if chunks else {}
@@ -314,7 +306,7 @@ def predict(
     if ensemble.smooths():
         getattr(ensemble, "cstep_", ensemble).set_params(**sizes)
     if threshold is not None:
-        _check_threshold(ensemble, threshold)
+        check_threshold(ensemble, threshold, "--threshold")
     wanted = Wanted(
         interval, levels_in(quantiles), proba, support, sets, per_class, interval_method
     )

@@ -15,6 +15,7 @@ from kfc_dask.components.ranked import TooFewRows, check_coverage
 from kfc_dask.displays import (
     BaseModelsDisplay,
     CoverageDisplay,
+    ImportanceDisplay,
     MetricDisplay,
     PredictionDisplay,
     ReliabilityDisplay,
@@ -22,7 +23,7 @@ from kfc_dask.displays import (
 )
 from kfc_dask.displays.base import pyplot
 from kfc_dask.estimators.auto import AutoCOBRA
-from kfc_dask.evaluation import SCORED_ROWS, compare_with_base_models, score_uncertainty
+from kfc_dask.evaluation import SCORED_ROWS, check_threshold, score_tables, score_uncertainty
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load
@@ -72,7 +73,10 @@ def _draw(model: Any, X: Any, y: Any, scores: Any, covered: Any, file: Path) -> 
         BaseModelsDisplay(scores).plot,
         partial(answers.from_estimator, model, X, y),
     ]
-    more: list[Any] = [TuningDisplay, MetricDisplay]
+    more: list[Any] = [
+        TuningDisplay,
+        ImportanceDisplay if ImportanceDisplay.suits(model) else MetricDisplay,
+    ]
     panels += [partial(kind.from_estimator, model) for kind in more if kind.suits(model)]
     panels += [] if covered is None else [CoverageDisplay(covered).plot]
     down, across = (2, 2) if len(panels) == 4 else (1, len(panels))
@@ -97,6 +101,7 @@ def score(
     interval_method: options.IntervalMethod = None,
     per_class: options.PerClass = True,
     uncertainty: Annotated[bool, typer.Option(help="Score intervals or sets too.")] = True,
+    threshold: options.Threshold = None,
 ) -> None:
     """Score a model, its base models and its intervals or sets on a table with targets."""
     check_coverage(coverage)
@@ -104,6 +109,8 @@ def score(
         _check_picture(plot)
         refuse_overlap([plot], data, model, setting.cluster)
     ensemble = load(model, trust or ())
+    if threshold is not None:
+        check_threshold(ensemble, threshold, "--threshold")
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
@@ -114,7 +121,7 @@ def score(
         X, y = rows.X, rows.y
         weights = rows.columns.get("weight")
         try:
-            scores = compare_with_base_models(ensemble, X, y, sample_weight=weights)
+            scores, by_class = score_tables(ensemble, X, y, weights, threshold)
         except ReadingError as error:  # whose row counts among those that have a target
             error.row = int(rows.numbers.window(error.row, error.row + 1).gather()[0])
             raise
@@ -125,6 +132,11 @@ def score(
             _draw(ensemble, X, y, scores, covered, plot)
     counts = {"rows": len(X), "rows_without_target": len(whole) - len(X)} | scores.attrs
     result = counts | flagged | {"scores": scores.reset_index()}
+    if by_class is not None:
+        if covered is not None:
+            own = [f"coverage_{label}" for label in ensemble.classes_]
+            by_class["coverage"], covered = covered[own].iloc[-1].values, covered.drop(columns=own)
+        result["classes"] = by_class.reset_index()
     if covered is not None:
         result["uncertainty"] = covered.iloc[-1:].reset_index().assign(**covered.attrs)
     show(result, as_json)

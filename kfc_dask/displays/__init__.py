@@ -3,12 +3,15 @@
 from kfc_dask.displays.accuracy import BaseModelsDisplay, PredictionDisplay
 from kfc_dask.displays.calibration import CoverageDisplay, ReliabilityDisplay
 from kfc_dask.displays.distribution import DistributionDisplay
+from kfc_dask.displays.reasons import ContributionDisplay, ImportanceDisplay
 from kfc_dask.displays.tuning import MetricDisplay, TuningDisplay
 
 __all__ = [
     "BaseModelsDisplay",
+    "ContributionDisplay",
     "CoverageDisplay",
     "DistributionDisplay",
+    "ImportanceDisplay",
     "MetricDisplay",
     "PredictionDisplay",
     "ReliabilityDisplay",

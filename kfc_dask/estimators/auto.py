@@ -7,8 +7,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
+from kfc_dask.arrays.labels import encode
 from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.auto.attributes import shown_attributes
 from kfc_dask.auto.fit import fit_auto
@@ -20,6 +22,7 @@ from kfc_dask.components.objectives import OBJECTIVES
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.base import Fitter, keep_arguments
 from kfc_dask.estimators.smoothing import Adapter, SmoothingEstimator, smoother_attributes
+from kfc_dask.explain.columns import NO_USUAL_ROWS, importances_of, usual_rows
 from kfc_dask.fitting.data import FitData, Tables
 from kfc_dask.fitting.recipe import Recipe, recipe_of
 from kfc_dask.io.store.models import own_store
@@ -174,6 +177,25 @@ class AutoCOBRA(SmoothingEstimator):
         check_is_fitted(self)
         return self.summary_.set_index("model")
 
+    def _model_with_usual_rows(self) -> AutoModel:
+        if not isinstance(model := self.fitted_model(), AutoModel):
+            raise AttributeError(NO_USUAL_ROWS)
+        return model
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each input column's share of the absolute Shapley values of usual rows; they sum to one.
+
+        They are in the order of ``feature_names_in_``, and computed at the first use.
+        """
+        found = importances_of(self._model_with_usual_rows())
+        return found.reindex(self.input_schema_.names, fill_value=0.0).to_numpy(copy=True)
+
+    @property
+    def usual_rows_(self) -> np.ndarray:
+        """The numbers of the rows that ``explain(by="column")`` compares a query with."""
+        return usual_rows(self._model_with_usual_rows()).number
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
@@ -310,3 +332,9 @@ class AutoCOBRAClassifier(ClassifierMixin, AutoCOBRA):
     def predict_proba(self, X: Any) -> np.ndarray | da.Array:
         """Class probabilities in ``classes_`` order, of shape (queries, classes)."""
         return self.answer(Model.predict_proba, X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. As in ``fit``, a label is the same class under any type that spells it."""
+        guesses, truth = np.asarray(self.predict(X)), self.model_targets(y).gather("scoring")
+        codes = (encode(labels, self.model_.classes) for labels in (truth, guesses))
+        return float(accuracy_score(*codes, sample_weight=sample_weight))

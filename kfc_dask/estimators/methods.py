@@ -13,10 +13,13 @@ from sklearn.utils.metaestimators import available_if
 from kfc_dask.arrays.inputs import as_table
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.auto.model import AutoModel
+from kfc_dask.components.registry import look_up
+from kfc_dask.explain.columns import NO_USUAL_ROWS, explain_by_column, shapley_column_types
 from kfc_dask.explain.neighborhoods import explain_by_neighborhood, neighborhood_column_types
 from kfc_dask.explain.rows import column_types, explain_by_row
 from kfc_dask.model.model import Model
 from kfc_dask.schema.names import match_labels
+from kfc_dask.schema.schema import Schema
 from kfc_dask.smoother.smoother import check_neighbor_count
 
 
@@ -50,6 +53,7 @@ class KernelMethods:
     answer: Callable[..., Any]
     fitted_model: Callable[[], Model]
     model_input: Callable[..., Rows]
+    input_schema_: Schema
 
     @available_if(has_calibration_rows)
     def neighbors(self, X: Any, k: int = 10, **overrides: Any) -> tuple[Any, Any]:
@@ -75,7 +79,9 @@ class KernelMethods:
         return both[:, :k].astype(np.int64), both[:, k:]
 
     @available_if(has_calibration_rows)
-    def explain(self, X: Any, k: int = 10, *, label: Any = None, pred_X: Any = None) -> Any:
+    def explain(
+        self, X: Any, k: int = 10, *, by: str = "row", label: Any = None, pred_X: Any = None
+    ) -> Any:
         """The parts that add up to each prediction, or to the probability of a class.
 
         Parameters
@@ -83,25 +89,40 @@ class KernelMethods:
         X : array-like, Dask collection or Zarr array of shape (queries, features)
         k : int, default=10
             The nearest rows of each neighbourhood that are listed one by one; at most 1,000.
+        by : {"row", "column"}, default="row"
+            ``"row"`` gives the members and the calibration rows. ``"column"``, for the Auto
+            estimators, gives each input column's Shapley value in the whole model, against the
+            ``usual_rows_``. Its first call predicts some variants of those, even for lazy input.
         label : optional
-            The class whose probability is explained. By default it is the predicted one.
+            The class whose probability is explained. By default it is the predicted one, but by
+            column the second of two.
         pred_X : optional
             For MixCOBRA, as in its ``predict``.
 
         Returns
         -------
         DataFrame
-            A Dask DataFrame for lazy input. ``query`` is the position in X. ``part`` is
-            ``intercept``, ``member`` for each member of a stack, ``neighbor``, or ``others`` for
-            all other rows together. ``name`` is a member's name, or a row's id or number.
-            ``contribution`` is how far the part moves the answer. Rows also have their ``share``
-            of the weight, and their ``target``. An Auto estimator names their ``neighborhood``,
-            and says in a ``note`` why one lists no row. A classifier adds the ``label``.
+            A Dask DataFrame for lazy input. ``query`` is the position in X, and ``contribution`` is
+            how far a ``part`` moves the answer. A classifier adds the ``label``.
+
+            By column, a part is the ``intercept`` or a ``column`` with its ``name`` and ``value``.
+
+            By row, it is the ``intercept``, a ``member`` of the stack, a ``neighbor``, or
+            ``others`` for all other rows together. ``name`` is a member's name, or a row's id or
+            number. Rows also have their ``share`` of the weight, and their ``target``. An Auto
+            estimator names their ``neighborhood``, and says in a ``note`` why one lists no row.
         """
         model, table = self.fitted_model(), as_table(X)
         rows, column = self.model_input(table), _place_of(label, model.classes)
         check_neighbor_count(k)
-        if isinstance(model, AutoModel) and pred_X is None:
+        if pred_X is not None:
+            model.queries(rows, pred_X)  # refuses it where the model takes none
+        if look_up("kind of explanation", {"row": False, "column": True}, by):
+            if not isinstance(model, AutoModel):
+                raise ValueError(NO_USUAL_ROWS)
+            parts = explain_by_column(model, self.input_schema_, table, rows, column)
+            types = shapley_column_types(model.classes)
+        elif isinstance(model, AutoModel):
             parts = explain_by_neighborhood(model, rows, k, column)
             types = neighborhood_column_types(model.classes)
         else:

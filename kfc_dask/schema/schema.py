@@ -152,7 +152,7 @@ class Schema(WithCaches):
         reading = replace(self.reading, **given, missing=missing, semicolons=reading.semicolons)
         is_open = {"number": not reading.decimal, "date": not reading.dates}
         if X is not None and isinstance(X.like, pd.DataFrame):
-            places = dict(zip(self.used, self._places(X.like), strict=True))
+            places = dict(zip(self.used, self.places(X.like), strict=True))
             wanted = {
                 column.name
                 for column in self._used
@@ -171,7 +171,7 @@ class Schema(WithCaches):
 
     # From a table to numbers.
 
-    def _places(self, like: Block) -> list[int]:
+    def places(self, like: Block) -> list[int]:
         """Where the used columns stand in a table."""
         by_position = [place for place, column in enumerate(self.columns) if column.used]
         if isinstance(like, pd.DataFrame):
@@ -190,7 +190,7 @@ class Schema(WithCaches):
         """
         X = X.limit(block_rows(max(X.width, len(self.features))))
         like = np.empty((0, len(self.features)))
-        places, numbers = self._places(X.like), numbers or X.positions()
+        places, numbers = self.places(X.like), numbers or X.positions()
         coded = X.map(_coded, numbers, self._shared, places, like=like, label="code")
         # The blocks must stay small when a category becomes a column for each common value.
         widened = sum(min(f.categories, COMPARED_CATEGORIES) or 1 for f in self.features)
@@ -202,7 +202,7 @@ class Schema(WithCaches):
         if all(column.kind != "category" for column in self.columns):
             return coded.map(_as_frame, self.names, like=_as_frame(coded.like, self.names))
         like = pd.DataFrame(columns=self.names, dtype="str")
-        return coded.map(_as_labels, X, self._places(X.like), self.names, like=like)
+        return coded.map(_as_labels, X, self.places(X.like), self.names, like=like)
 
     def code_block(self, block: Block, positions: np.ndarray, places: Sequence[int]) -> np.ndarray:
         if len(block) <= _FEW_ROWS and isinstance(block, pd.DataFrame):
@@ -296,7 +296,7 @@ class Schema(WithCaches):
                 if coded is not None:
                     return coded
             rows = records_frame(records)
-        return self.code_block(rows, np.arange(len(rows)), self._places(rows))
+        return self.code_block(rows, np.arange(len(rows)), self.places(rows))
 
     # For people.
 
@@ -355,7 +355,7 @@ class Schema(WithCaches):
     def check(self, X: Rows) -> pd.DataFrame:
         """The estimators' ``check``, from one pass over X."""
         X = X.limit(block_rows(X.width))
-        places = self._places(X.like)
+        places = self.places(X.like)
         tallies = X.map(_tallies, self._shared, places, like=OPAQUE, label="check")
         totals = tallies.total(_added, "checking the columns")
         rows = [
