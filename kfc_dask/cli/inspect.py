@@ -29,6 +29,8 @@ def show_model(described: dict[str, Any], as_json: bool) -> None:
         is_blank = (schema.isna() | (schema == "")).all()
         described = described | {"schema": schema.loc[:, ~is_blank]}
         described.pop("features", None)
+    if "neighborhoods" in described and not as_json:
+        described = described | {"neighborhoods": pd.DataFrame(described["neighborhoods"])}
     tables = {name: each for name, each in described.items() if isinstance(each, pd.DataFrame)}
     show({name: each for name, each in described.items() if name not in tables} | tables, as_json)
 

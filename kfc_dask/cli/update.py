@@ -27,7 +27,7 @@ def update(
     keep_last: Annotated[
         int | None, typer.Option(min=1, help="Drop all but this many of the latest rows.")
     ] = None,
-    retune: Annotated[bool, typer.Option("--retune", help="Choose the bandwidth again.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Search or tune again.")] = False,
     weight: options.Weight = None,
     groups: options.Groups = None,
     row_id: options.Id = None,

@@ -127,6 +127,12 @@ def _summary(estimator: Any) -> dict[str, Any]:
     values = {name.rstrip("_"): getattr(estimator, name, None) for name in SUMMARISED}
     values["classes"] = None if values["classes"] is None else values["classes"].tolist()
     values["cv_score"] = getattr(estimator, "optimization_outputs_", {}).get("score")
+    if hasattr(estimator, "neighborhoods_"):
+        values |= {name: getattr(estimator, name, None) for name in ("effort", "exposure")}
+        values["objective"] = estimator.objective_.name
+        values["neighborhoods"] = json.loads(estimator.neighborhoods_.to_json(orient="records"))
+        if estimator.metric_kind_ in ("keyed", "none"):  # there is no kernel that these describe
+            values |= dict.fromkeys(["bandwidth", "algorithm_reason"])
     plain = {k: v for k, v in values.items() if isinstance(v, str | int | float | list | dict)}
     return Encoder(inline=True)(found | plain)
 
