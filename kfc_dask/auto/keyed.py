@@ -228,8 +228,8 @@ def _fitted_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple
         return mixer, changes
     trees = {
         "num_leaves": 95 if many else 24,
-        "learning_rate": (0.1 if many else 0.06) * effort.learning_rate,
-        "num_iterations": int(600 / effort.learning_rate),
+        "learning_rate": (0.08 if many else 0.05) * effort.learning_rate,
+        "num_iterations": int(700 / effort.learning_rate),
         "min_data_in_leaf": 40,
         "feature_fraction": 0.5 if rows.points.shape[1] < 50 else 0.3,
         "lambda_l2": 5.0,

@@ -27,7 +27,9 @@ BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
 # There longer steps cost hardly any accuracy, and the race needs still less of that.
-_PACE_OF_MANY_ROWS, _PACE_OF_TRIAL = 2.0, 3.0
+_PACE_OF_MANY_ROWS, _PACE_OF_TRIAL = 1.7, 2.4
+# A member's gain shrinks as the rows grow, and its cost does not.
+_GAIN_FACTOR_OF_TRIAL = 4
 # Fewer rows than the second number cannot tell which candidate will get no weight.
 _JUDGING_ROWS, _FEWEST_JUDGING_ROWS = 30_000, 1500
 
@@ -224,7 +226,8 @@ def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
     race.enter(candidates | linear)
     keeps_all = settings.effort.keeps_doubtful_members and len(race.rows) < _FEWEST_JUDGING_ROWS
     kept = [BOOSTER, *linear, *(candidates if keeps_all else [])]
-    names = race.winners(kept, settings.effort.least_gain)
+    factor = _GAIN_FACTOR_OF_TRIAL if fitter.most_rows < len(fitter.table.rows) else 1
+    names = race.winners(kept, factor * settings.effort.least_gain)
     return {name: fitter.members[name] for name in names}
 
 
