@@ -1,4 +1,4 @@
-"""The recipe of CONTRIBUTING.md for a new kernel, and what the table of families refuses."""
+"""The recipes of CONTRIBUTING.md, and what the table of families refuses."""
 
 import os
 import re
@@ -71,19 +71,66 @@ def check_lorentz():
     assert 0 < np.mean(errors**2) <= model.approx_tol**2 * model.optimization_outputs_["score"]
 
 
+def run_in(folder, check):
+    """In a process that imports the extended copy."""
+    done = subprocess.run(
+        [sys.executable, "-c", f"import test_extending; test_extending.{check.__name__}()"],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(TESTS)])},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def check_the_auto_parts():
+    rng = np.random.default_rng(0)
+    (X, Q), noise = rng.uniform(-1, 1, (2, 1500, 2)), rng.normal(size=(2, 1500))
+
+    def fitted(y, *pool, **options):
+        model = kfc_dask.AutoCOBRARegressor(*pool, effort="fast", random_state=0, **options)
+        model.fit(X, y).save(name := f"model-{rng.integers(2**32)}")
+        np.testing.assert_allclose(kfc_dask.load(name).predict(Q), model.predict(Q))
+        return model
+
+    losses = fitted(np.sin(4 * X.sum(axis=1)) + 0.05 * noise[0]).summary()["rmse"]
+    assert losses["waves"] < losses["lightgbm"]
+
+    model = fitted(X[:, 0] + noise[0], objective="upper_decile")
+    assert np.mean(Q[:, 0] + noise[1] < model.predict(Q)) == pytest.approx(0.9, abs=0.03)
+
+    model = fitted(y := np.tanh(5 * X.sum(axis=1)) + 0.1 * noise[0], ["ridge"])
+    assert model.neighborhoods_["axis"][0] == "score"
+    losses = model.summary()["rmse"]
+    assert losses["+ bands of the score"] < 0.5 * losses["stack"]
+    assert np.std(model.predict(Q) - np.tanh(5 * Q.sum(axis=1))) < 0.3 * losses["stack"]
+    model.update(X[:100] / 2, y[:100])
+    totals = model.explain(Q[:5]).groupby("query")["contribution"].sum()
+    np.testing.assert_allclose(totals, model.predict(Q[:5]))
+    assert np.isfinite(model.predict_interval(Q[:5])).all()
+
+
+@pytest.mark.slow
+def test_a_member_an_objective_and_a_correction_added_as_the_page_says(tmp_path):
+    # With the compiled routines, which these parts do not change.
+    shutil.copytree(Path(kfc_dask.__file__).parent, tmp_path / "kfc_dask")
+    page = (TESTS.parent / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    section = page.partition("## Adding a member")[2].partition("\n## ")[0]
+    line, *files = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    assert len(files) == 3 and line.count("\n") == 1
+    for source in files:
+        (tmp_path / source.split()[1]).write_text(source, encoding="utf-8")
+    with open(tmp_path / "kfc_dask/auto/__init__.py", "a", encoding="utf-8") as package:
+        package.write(line)
+    run_in(tmp_path, check_the_auto_parts)
+
+
 @pytest.mark.slow
 def test_a_kernel_added_as_the_page_says(tmp_path):
     package = Path(kfc_dask.__file__).parent
     shutil.copytree(package, tmp_path / "kfc_dask", ignore=shutil.ignore_patterns("__pycache__"))
     follow_the_recipe(tmp_path)
-    done = subprocess.run(
-        [sys.executable, "-c", "import test_extending; test_extending.check_lorentz()"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(TESTS)])},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    run_in(tmp_path, check_lorentz)
 
 
 @pytest.fixture

@@ -322,8 +322,10 @@ def explain_by_neighborhood(model: AutoModel, X: Rows, k: int, column: int | Non
         elif isinstance(correction, MetricCorrection):
             name = f"learned metric {steps.metrics.index(correction) + 1}".removesuffix(" 1")
             sections.append(_metric_section(explained, correction, before, after, name, k))
+        elif not isinstance(correction, Level):  # another kind is shown by its sum alone
+            values = explained.map(_change, before.scores, after.scores, like=np.empty((0, 3)))
+            sections.append(_Section.of_rows(values, type(correction).__name__, ""))
         else:
-            assert isinstance(correction, Level)
             is_alone, has_moved = len(steps.corrections) == 1, correction.shift.any()
             note = " ".join([_NO_CORRECTION] * is_alone + [_LEVEL] * bool(has_moved))
             values = explained.map(_change, before.scores, after.scores, like=np.empty((0, 3)))

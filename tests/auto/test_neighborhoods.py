@@ -117,8 +117,12 @@ def test_a_learned_metric_adds_the_kernel_mean_of_the_stacks_residuals(monkeypat
     model = AutoCOBRARegressor(["ridge"], metric="full", random_state=0).fit(points, y)
     assert model.metric_kind_ == "full" and len(model.neighborhoods_) == 1
     assert rmse(model.predict(queries) - truth) < 0.2
-    residuals = y - model.model_.calibration.rows.gather().base[:, 0]
+    # A slope in the predictions is learned with the metric, and counts to the stack.
+    rows, (metric,) = model.model_.calibration.rows.gather(), model.model_.combiner.metrics
+    before, stack = (
+        (model.stack_(P) + metric.smoother.embedding.stack(np.c_[P, model.stack_(P)]))[:, 0]
+        for P in (rows.predictions, model.prediction_space(queries))
+    )
     weights = np.exp(-model.distances(queries).compute())
-    local = weights @ residuals / (weights.sum(axis=1) + model.aggregator_.prior)
-    stack = model.stack_(model.prediction_space(queries))[:, 0]
+    local = weights @ (y - before) / (weights.sum(axis=1) + model.aggregator_.prior)
     oracle.assert_close(model.predict(queries), stack + model.aggregator_.gain * local, y)

@@ -209,7 +209,7 @@ def test_auto_in_time_order_learns_from_the_past_and_answers_from_all():
     assert all(train.max() < test.min() for train, test, _ in model.cv_folds_)
     assert model.summary().loc["spy", "mae"] == pytest.approx(np.abs(y).mean(), rel=0.25)
     assert model.prediction_space([[499.0], [500.0]]).tolist() == [[1], [0]]
-    labels = AutoCOBRAClassifier(split="ordered", random_state=0).fit(
+    labels = AutoCOBRAClassifier(split="ordered", effort="fast", random_state=0).fit(
         np.c_[X, y], np.digitize(y, [-1, 1])
     )
     assert labels.score(np.c_[X, y], np.digitize(y, [-1, 1])) > 0.95

@@ -57,8 +57,8 @@ def test_checks(estimator, check):
         KFCClassifier(n_init=2),
         KFCProcedure(["euclidean"], combiner="majority_vote", task="classification"),
         CombinedClassifier(response="predict_proba"),
-        AutoCOBRARegressor(),
-        AutoCOBRAClassifier(),
+        AutoCOBRARegressor(effort="fast"),
+        AutoCOBRAClassifier(effort="fast"),
     ],
     expected_failed_checks=shuffled_apart,
 )

@@ -117,7 +117,7 @@ def two_laws():
         GradientCOBRA(["ridge"], aggregator="residual_mean"),
         MixCOBRARegressor(["ridge"], aggregator="residual_mean", metric="diagonal"),
         KernelSmoother(metric="full"),
-        AutoCOBRARegressor(),
+        AutoCOBRARegressor(effort="fast"),
         SuperLearner(["ridge", "mean_regressor"], n_fold=3),
         SuperLearner(["ridge"], meta_learners=["mean_regressor", "ridge"], n_fold=3),
         KFCRegressor(["euclidean"], n_init=2),

@@ -4,8 +4,14 @@ import lightgbm
 import numpy as np
 import pytest
 
-from kfc_dask.pool.booster import fit_booster
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.components.objectives import LogLoss, SquaredError
+from kfc_dask.pool.booster import Boosting, TreeEncoding
 from kfc_dask.pool.network import fit_network
+
+
+def objective_for(classes):
+    return LogLoss(classes) if classes else SquaredError()
 
 
 def table(rows, seed, gaps_in):
@@ -27,7 +33,9 @@ def test_our_walk_through_the_trees_gives_lightgbms_answers(classes, constant, m
     monkeypatch.setattr(lightgbm, "train", train_and_keep)
     X, y = table(3000, 0, [0, 3])
     X, y = X * (not constant), np.digitize(y, [0, 1][: classes - 1]) if classes else y
-    ours = fit_booster((X[:2500], y[:2500]), (X[2500:], y[2500:]), classes, [3, 4], 0, 1)
+    rows = Records(X, 1.0 * y)
+    boosting = Boosting(objective_for(classes), categorical=[3, 4], seed=0, threads=1, pace=4.0)
+    ours = boosting.fit(rows[:2500], rows[2500:])
     Q = table(700, 1, [0, 1, 2, 3, 4])[0]
     Q[:9, 3] = 99
     theirs = grown[0].predict(Q).reshape(len(Q), -1)
@@ -35,10 +43,18 @@ def test_our_walk_through_the_trees_gives_lightgbms_answers(classes, constant, m
     np.testing.assert_allclose(ours(Q)[:, classes == 2 :], expected, rtol=1e-12, atol=1e-14)
 
 
+def test_trees_read_unknown_categories_as_one_and_very_many_by_their_frequency():
+    encoding = TreeEncoding.of_columns([0, 1, 2], np.array([0, 2, 5000]), rows=1000)
+    assert encoding.categorical == [1]
+    coded = np.array([[1e12, 2.0**40, 4], [-3, 1, 6], [0, 7, 7]])
+    assert encoding(coded).tolist() == [[1e12, 2, 2], [-3, 1, 2], [0, 2, 3]]
+
+
 @pytest.mark.parametrize("classes", [0, 2])
 def test_the_network_learns_a_smooth_law(classes):
     X = np.random.default_rng(0).normal(size=(4000, 3))
     law = np.sin(2 * X[:, 0]) * X[:, 1]
     y = 1.0 * (law > 0) if classes else 1e6 + law
-    network = fit_network((X[:3000], y[:3000]), (X[3000:3500], y[3000:3500]), classes, 600, 0)
+    rows = Records(X, y)
+    network = fit_network(rows[:3000], rows[3000:3500], objective_for(classes), steps=600, seed=0)
     assert np.mean((network(X[3500:])[:, -1] - y[3500:]) ** 2) < 0.1 * y.var()

@@ -322,7 +322,8 @@ def test_the_dense_form_is_finite_and_unmoved_by_a_wild_value(table):
     wild = encoded(X.assign(load=X["load"].mask(X.index == 3, 1e9)))[1]
     np.testing.assert_allclose(np.delete(wild, 3, 0), np.delete(clean, 3, 0), atol=0.02)
     assert np.abs(wild).max() < 5
-    assert encoding.bounded(np.array([[1e12, UNKNOWN + 5, 1]])).tolist() == [[1e12, 2, 1]]
+    odd = encoding(np.array([[1e12, UNKNOWN + 5, 1], [1e9, UNKNOWN, 1]]))
+    assert np.isfinite(odd).all() and (odd[0] == odd[1]).all()
 
 
 @pytest.mark.parametrize(

@@ -251,14 +251,14 @@ def test_a_save_never_undoes_an_update(predictions, tmp_path):
 def test_threads_that_update_one_model_take_turns(predictions, monkeypatch):
     P, y, _ = predictions
     model = GradientCOBRA(bandwidth_list=[2]).fit(P[:100], y[:100], **READY)
-    updated_model, both_inside = GradientCOBRA.updated_model, threading.Barrier(2)
+    updated_parts, both_inside = GradientCOBRA.updated_parts, threading.Barrier(2)
 
     def wait_for_the_other(*arguments):
         with suppress(threading.BrokenBarrierError):
             both_inside.wait(0.2)
-        return updated_model(*arguments)
+        return updated_parts(*arguments)
 
-    monkeypatch.setattr(GradientCOBRA, "updated_model", wait_for_the_other)
+    monkeypatch.setattr(GradientCOBRA, "updated_parts", wait_for_the_other)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(model.update, [P[100:200], P[200:]], [y[100:200], y[200:]]))
     assert sorted(model.y_l_) == sorted(y)
