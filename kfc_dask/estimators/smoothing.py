@@ -212,6 +212,7 @@ class SmoothingEstimator(KernelMethods, Estimator):
         """``update``, for rows that may know their numbers and times."""
         if keep_last is not None:
             check_scalar(keep_last, "keep_last", Integral, min_val=1)
+            keep_last = int(keep_last)  # a NumPy integer would reach the saved sizes
         with turn_of(self), self.showing_progress():
             model, data = self.fitted_model(), flattened(data)
             bookkeeping, before = model.bookkeeping, model.calibration
