@@ -13,8 +13,7 @@ import numpy as np
 
 from kfc_dask.engines.tree.cells import Frame, Outline
 from kfc_dask.engines.tree.engine import TreeEngine, TreeWalks
-from kfc_dask.io.migrations.format_2 import State, migrates
-from kfc_dask.model.model import Model, Tuning
+from kfc_dask.io.migrations.format_2 import State, migrates, prepares
 from kfc_dask.tuning.search import tied
 
 # No fit measured this share for today's walk, so it is a cautious one, in tolerances.
@@ -89,15 +88,11 @@ def _tree_engine(state: State) -> TreeEngine:
     return TreeEngine(walks, top, outline, state["rows"], **measured)
 
 
-def with_todays_tree(combiner: Any, tuning: Tuning | None) -> Any:
-    """The combiner of a model of format 2. Its tree, if it has one, learns the model's RMSE."""
+@prepares("Model")
+def _with_rmse_in_its_tree(state: State) -> State:
+    combiner, tuning = state["combiner"], state["tuning"]
     tree = getattr(combiner, "engine", None)
     if tuning is None or not isinstance(tree, TreeEngine):
-        return combiner
+        return state
     score = float(tied(tuning.search.scores)[tuning.search.best])
-    return replace(combiner, engine=_with_rmse(tree, tuning.loss.name, score))
-
-
-@migrates("Model")
-def _model(state: State) -> Model:
-    return Model(**state | {"combiner": with_todays_tree(state["combiner"], state["tuning"])})
+    return state | {"combiner": replace(combiner, engine=_with_rmse(tree, tuning.loss.name, score))}
