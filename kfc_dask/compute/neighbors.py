@@ -6,6 +6,7 @@ In those sums, the row ``own[i]`` is paired with each of ``others[i]``.
 from itertools import pairwise
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from kfc_dask.compute.distances import SQEUCLIDEAN, Metric, scaled_distance
 from kfc_dask.compute.jit import compiled
@@ -94,25 +95,17 @@ def pair_distances(points: np.ndarray, own: np.ndarray, others: np.ndarray) -> n
     return distances
 
 
-@compiled
 def pair_sums(weights: np.ndarray, others: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each i, the sum over k of ``weights[i, k] * values[others[i, k]]``."""
-    totals = np.zeros((len(others), values.shape[1]))
-    for i in range(len(others)):
-        for k in range(others.shape[1]):
-            for v in range(values.shape[1]):
-                totals[i, v] += weights[i, k] * values[others[i, k], v]
-    return totals
+    starts = np.arange(len(others) + 1) * others.shape[1]
+    return csr_array((weights.ravel(), others.ravel(), starts), (len(others), len(values))) @ values
 
 
-@compiled
 def pair_products(left: np.ndarray, others: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each pair, the dot product of ``left[i]`` and ``values[others[i, k]]``."""
     products = np.zeros(others.shape)
-    for i in range(len(others)):
-        for k in range(others.shape[1]):
-            for v in range(values.shape[1]):
-                products[i, k] += left[i, v] * values[others[i, k], v]
+    for own_column, column in zip(left.T, values.T, strict=True):
+        products += own_column[:, None] * column.take(others)
     return products
 
 

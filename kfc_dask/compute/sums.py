@@ -23,6 +23,9 @@ from kfc_dask.compute.tiles import (
     zero_tiles,
 )
 
+# A sum over fewer pairs takes milliseconds, so no shortcut repays the second it takes to compile.
+FEWEST_SHORTCUT_PAIRS = 2_000_000
+
 # Wide Euclidean distances as |q|² + |r|² - 2 q·r, which takes half the arithmetic of differences.
 #
 # That form cancels where two points are close beside their distance from the centre. Such a row is
@@ -38,7 +41,8 @@ _LARGEST, _TINY = 1e100, 1e-290
 
 def products_pay(metric: Metric, queries: np.ndarray, rows: np.ndarray) -> bool:
     plain_euclidean = metric.code == EUCLIDEAN and metric.second == 0.0
-    large = metric.split >= _FEWEST_COLUMNS and len(queries) >= _FEWEST_QUERIES and len(rows) > 0
+    large = metric.split >= _FEWEST_COLUMNS and len(queries) >= _FEWEST_QUERIES
+    large = large and len(queries) * len(rows) >= FEWEST_SHORTCUT_PAIRS
     sizes = (max(each.max(), -each.min()) for each in (queries, rows))
     return plain_euclidean and large and all(1 / _LARGEST < size < _LARGEST for size in sizes)
 

@@ -11,10 +11,15 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.aggregators import Aggregator
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.hashing import collapse
-from kfc_dask.compute.sums import Sums
+from kfc_dask.compute.sums import FEWEST_SHORTCUT_PAIRS, Sums
 
 # Finding duplicates among rows costs as much as pairing each with a few dozen others.
-WORTH_COLLAPSING = 256
+_FEWEST_PARTNERS = 256
+
+
+def worth_collapsing(rows: int, partners: int) -> bool:
+    """Whether to look for duplicates among rows that are each paired with so many partners."""
+    return partners >= _FEWEST_PARTNERS and rows * partners >= FEWEST_SHORTCUT_PAIRS
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +47,7 @@ class Summands:
             values = values * block.weight[:, None]
         # Counted patterns, which have no numbers, repeat for each class and fold.
         repeats = queries and block.weight is not None and block.number is None
-        worth = repeats or queries >= WORTH_COLLAPSING
+        worth = repeats or worth_collapsing(len(points), queries)
         return collapse(points, values) if worth else (points, values)
 
 

@@ -13,13 +13,13 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.hashing import group_rows
 from kfc_dask.compute.sums import Sums
-from kfc_dask.engines.base import WORTH_COLLAPSING, Engine, Summands, Summation
+from kfc_dask.engines.base import Engine, Summands, Summation, worth_collapsing
 from kfc_dask.state import stored
 
 
 def exact_sums(queries: Records, block: Records, weighting: Weighting, summands: Summands) -> Sums:
     rows, values = summands.of(block, len(queries))
-    if min(len(rows), len(queries)) >= WORTH_COLLAPSING:
+    if worth_collapsing(len(queries), len(rows)):
         firsts, groups = group_rows(queries.points)
         if len(firsts) < len(queries):
             return weighting.sums(queries.points[firsts], rows, values)[groups]

@@ -114,7 +114,8 @@ def test_a_member_that_raises_is_named_with_the_row(wrap):
 
 
 @pytest.mark.parametrize("kind", ["plain", "collinear", "far apart", "twins", "tiny", "huge"])
-def test_wide_points_summed_by_products_lose_no_digits(kind):
+def test_wide_points_summed_by_products_lose_no_digits(kind, monkeypatch):
+    monkeypatch.setattr("kfc_dask.compute.sums.FEWEST_SHORTCUT_PAIRS", 1)
     rng = np.random.default_rng(0)
     points, target = rng.normal(size=(1100, 17)), rng.normal(size=901)
     points += {"collinear": 30 * points[:, :1], "far apart": 1e6 * (points[:, :1] > 0)}.get(kind, 0)
@@ -124,3 +125,13 @@ def test_wide_points_summed_by_products_lose_no_digits(kind):
     model = fitted(rows * unit, target, bandwidth_list=[h / unit])
     expected = oracle.predict(rows, target, queries, h)
     oracle.assert_close(model.predict(queries * unit), expected, target)
+
+
+def test_rows_and_queries_that_repeat_are_summed_once_and_alike(monkeypatch):
+    monkeypatch.setattr("kfc_dask.engines.base.FEWEST_SHORTCUT_PAIRS", 1)
+    rng = np.random.default_rng(0)
+    rows, queries = (3 * rng.normal(size=(2, 900, 2))).round() / 2 + [0, 0.25]
+    rows[::2] += rng.normal(size=(450, 2))
+    target = rng.normal(size=900)
+    found = fitted(rows, target, bandwidth_list=[1]).predict(queries)
+    oracle.assert_close(found, oracle.predict(rows, target, queries, 1), target)
