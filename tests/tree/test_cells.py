@@ -56,9 +56,14 @@ def test_every_node_summarises_its_rows(count, width, decimals):
             assert not root[:, child].any()
             continue
         gaps = x - w @ x / w.sum()
-        noise, radius = np.sqrt(w @ (z - w @ z / w.sum()) ** 2), np.linalg.norm(np.ptp(x, axis=0))
+        _, parts = np.unique(mine // (size // 16), return_inverse=True)
+        deviations = np.bincount(parts, w * (z - w @ z / w.sum()))
+        scatter = np.sqrt(w.sum() * (deviations**2 / np.bincount(parts, w)).sum())
+        peak = root[nodes.PEAK, child]
+        assert peak >= np.abs(deviations).max() - 1e-9
+        radius = np.linalg.norm(np.ptp(x, axis=0)) / 2
         boxes = [x.min(axis=0), x.max(axis=0), x[0] - gaps[0], w @ gaps**2 / w.sum(), w * z @ gaps]
-        expected = np.concatenate([[noise, radius / 2, 0, w.sum(), w @ z], *boxes])
+        expected = np.concatenate([[scatter, peak, radius, 0, w.sum(), w @ z], *boxes])
         np.testing.assert_allclose(root[:, child], expected, atol=1e-9)
 
 

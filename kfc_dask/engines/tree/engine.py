@@ -37,6 +37,7 @@ from kfc_dask.engines.tree.cells import (
 )
 from kfc_dask.engines.tree.searches import Allowance, HistogramSearch, NearestSearch, SumSearch
 from kfc_dask.engines.tree.summaries import Accuracy
+from kfc_dask.io.store.records import joined, window_of
 from kfc_dask.state import stored
 
 _FEWEST_ROWS = 2000
@@ -294,13 +295,13 @@ class TreeEngine:
         for cell in np.flatnonzero(lost).tolist():
             start, stop, left = edges[cell], edges[cell + 1], int(counts[cell] - lost[cell])
             if unchanged_from < start:
-                parts.append(self.rows.window(unchanged_from, start))
+                parts.append(window_of(self.rows, unchanged_from, start))
             if left:
                 parts.append(self._thinned(self.rows, start, stop, bits, left))
             unchanged_from = stop
         if unchanged_from < len(self.rows):
-            parts.append(self.rows.window(unchanged_from, len(self.rows)))
-        return replace(self, top=replace(self.top, counts=counts - lost), rows=chain(parts))
+            parts.append(window_of(self.rows, unchanged_from, len(self.rows)))
+        return replace(self, top=replace(self.top, counts=counts - lost), rows=joined(parts))
 
     def _thinned(self, rows: Rows, start: int, stop: int, dropped: np.ndarray, left: int) -> Rows:
         """The ``left`` rows of one cell: in memory if the table is, and else made as it is read."""

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import zarr
 
-from kfc_dask.arrays.blocks import Records, uniform_sizes
+from kfc_dask.arrays.blocks import Records, edges_of, uniform_sizes
 from kfc_dask.arrays.execute import stream
 from kfc_dask.arrays.layers import OPAQUE, InMemory
 from kfc_dask.arrays.rows import Rows, chain
@@ -207,13 +207,14 @@ class Piece:
         return rows if len(self) == len(rows) else rows.window(self.start, self.stop)
 
 
-# Rows never change, so each can remember where it was last saved or loaded from.
-_SAVED: WeakKeyDictionary[Rows, list[Piece]] = WeakKeyDictionary()
+# Rows never change, so each can remember where it was last saved or loaded from: the pieces that
+# hold some of the rows, by the position of their first row.
+_SAVED: WeakKeyDictionary[Rows, dict[int, Piece]] = WeakKeyDictionary()
 
 
 def remember(rows: Rows, pieces: list[Piece]) -> Rows:
     """Note that the pieces hold these rows."""
-    _SAVED[rows] = pieces
+    _SAVED[rows] = dict(zip(edges_of(list(map(len, pieces))), pieces, strict=False))
     return rows
 
 
@@ -225,13 +226,25 @@ def window_of(rows: Rows, start: int, stop: int) -> Rows:
     """``rows.window``, for a model's table. A save then leaves its whole chunks where they are."""
     if (start, stop) == (0, len(rows)):
         return rows
-    pieces, offset = [], 0
-    for piece in _SAVED.get(rows, ()):
+    window, pieces = rows.window(start, stop), {}
+    for offset, piece in _SAVED.get(rows, {}).items():
         low, high = max(start - offset, 0), min(stop - offset, len(piece))
         if low < high:
-            pieces.append(replace(piece, start=piece.start + low, stop=piece.start + high))
-        offset += len(piece)
-    return remember(rows.window(start, stop), pieces)
+            part = replace(piece, start=piece.start + low, stop=piece.start + high)
+            pieces[offset + low - start] = part
+    _SAVED[window] = pieces
+    return window
+
+
+def joined(tables: Sequence[Rows]) -> Rows:
+    """``chain``, for parts of a model's table. A save then leaves their whole chunks in place."""
+    rows, starts = chain(tables), edges_of(list(map(len, tables)))
+    _SAVED[rows] = {
+        start + offset: piece
+        for start, table in zip(starts, tables, strict=False)
+        for offset, piece in _SAVED.get(table, {}).items()
+    }
+    return rows
 
 
 def save_table(rows: Rows, model: Location, new_group: Callable[[], Location]) -> list[Piece]:
@@ -243,14 +256,12 @@ def save_table(rows: Rows, model: Location, new_group: Callable[[], Location]) -
             part = rows if stop - start == len(rows) else rows.window(start, stop)
             pieces.append(Piece.write(part, new_group()))
 
-    offset = 0
-    for piece in _SAVED.get(rows, ()):
+    for offset, piece in _SAVED.get(rows, {}).items():
         where, staying = piece.records.where, piece.whole_chunks()
         is_here = (model / piece.place).is_within(where)
         if len(staying) and is_here and where.version() == piece.version:
             write_up_to(offset + staying.start - piece.start)
             pieces.append(staying)
-        offset += len(piece)
     write_up_to(len(rows))
     return pieces or [Piece.write(rows, new_group())]
 
