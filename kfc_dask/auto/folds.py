@@ -12,12 +12,14 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.execute import is_remote
+from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.ranking import GroupRanks, Ranking
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.auto.settings import Settings
 from kfc_dask.fitting.data import Part
-from kfc_dask.io.store.scratch import Scratch
+from kfc_dask.io.store.scratch import Scratch, row_bytes
 from kfc_dask.pool.bagging import NO_FOLD
 
 # From here on two folds, or two held-out periods, are enough, and more would only cost time.
@@ -28,6 +30,8 @@ _PERIOD_STARTS, _FEW_PERIOD_STARTS = (0.2, 0.4, 0.6, 0.8), (0.6, 0.8)
 _DEALT_A_CLASS, _SAMPLED_A_CLASS = 64, 8
 # Rows that no member trains on show how much better the folds' mean is than one fold's model.
 _NO_FOLD_SHARE, _FEWEST_NO_FOLD, _MOST_NO_FOLD, _FEWEST_NO_FOLD_GROUPS = 0.03, 100, 4000, 30
+# A table that is sent to a worker whole may fill this share of its memory.
+_WHOLE_SHARE = 0.25
 
 
 def _first_of_each_class(y: np.ndarray, ranks: np.ndarray) -> pd.DataFrame:
@@ -116,6 +120,20 @@ def column_of(rows: Rows, name: str) -> Rows:
     return rows.converted(getattr, name)
 
 
+def _kept(rows: Rows, scratch: Scratch) -> Rows:
+    """A member's task reads a stored table block by block, and gets any other table whole."""
+    size, workers = len(rows) * row_bytes(rows.like), Workers.current()
+    if size > _WHOLE_SHARE * workers.bytes_each:
+        if scratch.store is None and is_remote():
+            raise MemoryError(
+                f"The coded table has {size / 1e6:,.0f} MB, which is too much to send to a worker "
+                f"of {workers.bytes_each / 1e6:,.0f} MB. Pass store=, a folder or URL that all "
+                "workers see."
+            )
+        rows = rows.scheduled()
+    return scratch.keep(rows, "coding the table")
+
+
 def _totals(rows: Records, folds: int) -> tuple[np.ndarray, float, float]:
     sizes = np.bincount(rows.fold[rows.fold != NO_FOLD], minlength=folds)
     return sizes, rows.target.min(), rows.target.sum()
@@ -151,7 +169,7 @@ class TrainingTable:
         plan = _planned(y, ranks, ranking, settings.effort.folds, settings.smoother.classifier)
         columns = y, part.weights, part.numbers, ranking.ranks, ranks
         like = plan.rows(X.like, *(rows and rows.like for rows in columns))
-        rows = scratch.keep(X.map(plan.rows, *columns, like=like), "coding the table")
+        rows = _kept(X.map(plan.rows, *columns, like=like), scratch)
         totals = rows.per_block(_totals, plan.count + ordered, stage="coding the table")
         sizes, least, sums = zip(*totals, strict=True)
         return cls(rows, plan, sum(sizes), min(least), sum(sums) / len(rows), ranking.group_ranks)

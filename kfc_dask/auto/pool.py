@@ -18,6 +18,7 @@ from kfc_dask.components.objectives import LogLinkSquaredError, Objective, Tweed
 from kfc_dask.pool.bagging import Bagged, CodedTable, FoldModel, FoldTask, Member, TrainingRows
 from kfc_dask.pool.booster import BoostedTrees, Booster
 from kfc_dask.pool.estimator_members import EstimatorMember, LinearMember
+from kfc_dask.pool.joint_boosting import fit_together, workers_for
 from kfc_dask.pool.members import Pool
 from kfc_dask.pool.network import NeuralNetwork
 from kfc_dask.pool.specs import resolve_estimators, row_budget, row_budgets
@@ -101,7 +102,8 @@ class CrossFitter:
             by_name = {key.lower(): value for key, value in given.items()}
             wanted = by_name.get(BOOSTER if name == _LOG_BOOSTER else name, "auto")
         if wanted == "auto":
-            return min(self.members[name].budget(self.coded), self.most_rows)
+            member = self.members[name]
+            return min(member.budget(self.coded) * workers_for(member, self.rows), self.most_rows)
         return min(row_budget(None, wanted, self.coded.rows, 1), self.most_rows)
 
     def selection(self, folds: tuple[int, ...], most: int) -> TrainingRows:
@@ -140,11 +142,15 @@ class CrossFitter:
             cores = 1
         # A second thread only spins on a small table.
         threads = max(cores // max(len(wanted), 1), 1) if self.most_rows > _RACED_WHOLE else 1
-        fits = [
-            (partial(_fit, members[name], self._task(name, fold, threads)), self.rows)
-            for name, fold in wanted
-        ]
-        self.models |= dict(zip(wanted, fit_all(fits, cores), strict=True))
+        fits = {}
+        for name, fold in wanted:
+            member, task = members[name], self._task(name, fold, threads)
+            needed = -(-task.train.count // member.budget(self.coded))
+            if (workers := min(needed, workers_for(member, self.rows))) > 1:
+                self.models[name, fold] = fit_together(member, task, self.rows, workers)
+            else:
+                fits[name, fold] = partial(_fit, member, task), self.rows
+        self.models |= dict(zip(fits, fit_all(list(fits.values()), cores), strict=True))
 
     def bagged(self, name: str, folds: list[int]) -> Bagged:
         models, encoding = [self.models[name, f] for f in folds], self.members[name].encoding

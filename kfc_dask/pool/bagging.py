@@ -77,12 +77,19 @@ class TrainingRows:
         rows = concatenate(*self.blocks())
         return rows.taken(np.sort(np.argsort(rows.key)[: self.count]))
 
-    def first(self, count: int) -> Records:
-        """A uniform sample of at most this many of the rows, in their order."""
+    def holding(self, block: Records) -> "TrainingRows":
+        """The same choice of rows, from this one block."""
+        return replace(self, readers=[partial(_held, block)])
+
+    def thinned(self, count: int) -> "TrainingRows":
+        """A uniform sample of at most this many of the rows."""
         # The margin makes it all but certain that enough ranks lie below the limit.
         share = min((1.1 * count + 100) / max(self.count, 1), 1.0)
         limit = int(share * self.rank_limit)
-        return replace(self, rank_limit=limit, count=min(count, self.count)).gathered()
+        return replace(self, rank_limit=limit, count=min(count, self.count))
+
+    def first(self, count: int) -> Records:
+        return self.thinned(count).gathered()
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,8 @@ class FoldTask:
 
     In time order nothing can stop the model of all rows. It gets the ``earlier`` periods' models
     instead. ``difficulty`` is the booster's number of trees times its rows, once that is known.
+    Workers that train one booster together each have a share of ``train``, and one ``sample`` of
+    all of it.
     """
 
     train: TrainingRows
@@ -130,6 +139,7 @@ class FoldTask:
     pace: float
     earlier: list[FoldModel]
     difficulty: float
+    sample: Records | None = None
 
 
 class Member(Protocol):

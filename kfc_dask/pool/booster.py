@@ -19,7 +19,7 @@ from kfc_dask.pool.bagging import CodedTable, Encoding, FoldTask, TrainingRows
 from kfc_dask.pool.in_place import import_lightgbm
 from kfc_dask.state import stored
 
-_STOPPING_ROWS, _BINNING_ROWS = 50_000, 200_000
+STOPPING_ROWS, BINNING_ROWS = 50_000, 200_000
 # Boosting goes on while a stretch of rounds saves this share of the loss, and for classes also this
 # much log loss, summed over the rows that stop it.
 _LEAST_SHARE, _LEAST_GAIN = 0.001, 0.05
@@ -208,13 +208,14 @@ class Boosting:
         ``batches`` stands in for the points of ``train``, where those are too many to hold.
         """
         lightgbm = import_lightgbm()
-        settings, (centre, spread) = self.settings_for(len(train)), self.scaling(train)
+        settings = self.settings_for(len(train))
+        centre, spread = self.scaling(train if batches is None else batches.sample)
         rounds, labels = settings.pop("num_iterations"), self.labels(train, centre, spread)
         options = {"categorical_feature": self.categorical, "params": settings}
         if batches is None:
             rows = lightgbm.Dataset(train.points, **labels, **options)
         else:
-            bins = lightgbm.Dataset(batches.sample, **options)
+            bins = lightgbm.Dataset(batches.sample.points, **options)
             rows = lightgbm.Dataset(batches, reference=bins, **labels, **options)
         if isinstance(stop, int):
             trees = lightgbm.train(settings, rows, stop)
@@ -233,10 +234,11 @@ class _Batches:
 
     batch_size = 16_384
 
-    def __init__(self, rows: TrainingRows, encoding: Encoding, sizes: list[int]) -> None:
+    def __init__(
+        self, rows: TrainingRows, encoding: Encoding, sizes: list[int], sample: Records
+    ) -> None:
         self.rows, self.encoding, self.edges = rows, encoding, np.cumsum([0, *sizes])
-        self.sample = encoding(rows.first(_BINNING_ROWS).points)
-        self.open_number, self.open_block = -1, self.sample
+        self.sample, self.open_number, self.open_block = sample, -1, sample.points
 
     def __len__(self) -> int:
         return int(self.edges[-1])
@@ -282,13 +284,14 @@ class BoostedTrees:
             # A period that is unlike the earlier ones stops early, and tells little of the next.
             stop = max(model.rounds for model in task.earlier if isinstance(model, Booster))
         else:
-            stop = encoded(task.stop.first(_STOPPING_ROWS))
-        if task.train.count <= _BINNING_ROWS:
+            stop = encoded(task.stop.first(STOPPING_ROWS))
+        if task.train.count <= BINNING_ROWS and task.sample is None:
             return self.boosting(task).fit(encoded(task.train.gathered()), stop)
         targets = [
             Records(np.empty((len(block), 0)), block.target, weight=block.weight)
             for block in task.train.blocks()
         ]
         import_lightgbm().Sequence.register(_Batches)
-        batches = _Batches(task.train, task.encoding, list(map(len, targets)))
+        sample = encoded(task.sample or task.train.first(BINNING_ROWS))
+        batches = _Batches(task.train, task.encoding, list(map(len, targets)), sample)
         return self.boosting(task).fit(concatenate(*targets), stop, batches)

@@ -58,7 +58,7 @@ class FrameEncoding:
 
 @dataclass(frozen=True, eq=False)
 class EstimatorMember:
-    """Boosters get categories and missing values as they are, and other estimators dense numbers."""
+    """Boosters get categories and missing values as they are, and the others dense numbers."""
 
     name: str
     estimator: Any
