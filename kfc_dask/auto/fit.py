@@ -27,6 +27,9 @@ from kfc_dask.fitting.targets import Targets
 from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.smoother.embedding import Space
 
+# A block of rows later holds this many scores of each member.
+_SCORES_A_BLOCK = 500_000
+
 
 def fit_auto(settings: Settings, tables: Tables) -> dict[str, Any]:
     """The fitted attributes that are stored."""
@@ -40,8 +43,11 @@ def fit_auto(settings: Settings, tables: Tables) -> dict[str, Any]:
         )
         schema, exposure = fitted_schema(settings, used)
         warn_if_sorted_by_date(schema.features, settings.split)
+        block = max(_SCORES_A_BLOCK // objective.outputs, 1)
         parts = [
-            replace(part, X=schema.apply(part.X, part.numbers), y=targets.coded(part.y))
+            replace(
+                part, X=schema.apply(part.X, part.numbers).limit(block), y=targets.coded(part.y)
+            )
             for part in used.parts.values()
         ]
         exposure = exposure and with_mean_of(exposure, parts[0])

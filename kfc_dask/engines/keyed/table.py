@@ -15,7 +15,7 @@ import numpy as np
 
 from kfc_dask.arrays.blocks import Records, concatenate
 from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.layers import Shared
+from kfc_dask.arrays.layers import OPAQUE, Shared
 from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.rows import Rows, chain
 from kfc_dask.arrays.shuffling import routed, shuffled
@@ -86,7 +86,7 @@ def _sorted_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
     if not len(borders):
         return entries.recut(len(entries)).map(_in_order)
     parts = entries.map(_part_of, borders, like=np.empty(0, np.int64))
-    counts = np.sum(parts.per_block(_part_sizes, len(borders) + 1, stage=_STAGE), axis=0)
+    counts = parts.map(_part_sizes, len(borders) + 1, like=OPAQUE).total(np.add, _STAGE)
     numbered = entries.map(_numbered, entries.positions(), like=_numbered(entries.like, parts.like))
     return shuffled(numbered, parts, counts.tolist()).map(_in_order, like=entries.like)
 
