@@ -1,7 +1,6 @@
-"""The correction by keyed neighbourhoods: a Newton step in each, and a booster that mixes them."""
+"""The correction by keyed neighbourhoods: a Newton step in each, and their mix."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,25 +9,22 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.execute import one_blas_thread
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.layers import Shared
-from kfc_dask.arrays.plan import usable_threads
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.auto.corrections import Correction, CorrectionTask, Estimates, Progress, RowChange
+from kfc_dask.auto.mixer import Findings, Mixer, fit_boosters, fit_step_weights
 from kfc_dask.auto.neighborhoods import HeldOutRows, Neighborhood, addresses
 from kfc_dask.auto.search import NeighborhoodSearch
-from kfc_dask.auto.stack import fit_weights
 from kfc_dask.components.objectives import Objective
 from kfc_dask.engines.keyed.table import KeyedTable
 from kfc_dask.io.store.checkpoints import Stage
-from kfc_dask.pool.booster import Booster, Boosting, TreeEncoding
-from kfc_dask.pool.training import fit_all
+from kfc_dask.pool.booster import TreeEncoding
 from kfc_dask.state import stored
 
 # The mean of a neighbourhood's targets counts this much of a usual row beside them.
 _MEAN_PRIOR = 0.1
 # A block of rows is cut so that its entries, one for each neighbourhood, have this many values.
 _VALUES_A_BLOCK = 4_000_000
-_MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
 _LEAST_GAIN_OF_DOUBTFUL = 0.015
 _STAGE = "summing the neighbourhoods"
 
@@ -82,47 +78,14 @@ class NeighborhoodSums:
         first, *others = (table.sums(queries) for table in tables)
         return first.map(self._by_neighborhood, *others, like=np.empty(0, object), sizes=X.sizes)
 
-    def features(self, sums: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The steps and the mean targets, of shape (queries, outputs, neighbourhoods), and the
-        evidence. Steps start from the ``level``, which the rows' residuals do not know of.
-        """
+    def features(self, sums: np.ndarray, level: np.ndarray) -> Findings:
+        """Steps start from the ``level``, which the rows' residuals do not know of."""
         outputs, sums = self.objective.outputs, sums.transpose(1, 2, 0).astype(np.float64)
         gradients, hessians, targets = (sums[:, i * outputs :][:, :outputs] for i in range(3))
         divisors = hessians + self.usual_hessian * np.array([n.prior for n in self.neighborhoods])
         steps = self.objective.step(gradients, divisors) - level[:, None] * hessians / divisors
-        return steps, targets / (sums[:, -1:] + _MEAN_PRIOR), np.log1p(sums[:, -1])
-
-
-@stored("weights", "encoding", "boosters", "ordered")
-@dataclass(frozen=True, eq=False)
-class Mixer:
-    """From the neighbourhoods' features to a change of the scores.
-
-    The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum
-    cannot say, such as that a product's price in this shop counts only once it has been seen there.
-
-    Among shuffled rows, the members that scored a row's neighbours have learned from the row
-    itself, and a booster could read its target from their residuals. So the boosters get each
-    step by itself only if the rows are ``ordered``.
-    """
-
-    weights: np.ndarray
-    encoding: TreeEncoding
-    boosters: list[Booster]
-    ordered: bool
-
-    def inputs(self, X: np.ndarray, scores: np.ndarray, *features: np.ndarray) -> np.ndarray:
-        read = features if self.ordered else features[1:]
-        flat = (each.reshape(len(X), -1) for each in read)
-        # In single precision, so that the rounding of a sum does not decide a split.
-        return np.hstack([self.encoding(X), np.hstack([scores, *flat], dtype=np.float32)])
-
-    def change(self, X: np.ndarray, scores: np.ndarray, *features: np.ndarray) -> np.ndarray:
-        change = features[0] @ self.weights
-        if not self.boosters:
-            return change
-        inputs = self.inputs(X, scores + change, *features)
-        return change + sum(each.scores(inputs) for each in self.boosters) / len(self.boosters)
+        mean_targets = self.usual_target[:, None] + targets / (sums[:, -1:] + _MEAN_PRIOR)
+        return Findings(steps, mean_targets, np.log1p(sums[:, -1]))
 
 
 def _corrected(
@@ -133,8 +96,8 @@ def _corrected(
     summing: NeighborhoodSums,
     mixer: Mixer,
 ) -> np.ndarray:
-    features = summing.features(sums, level)
-    return np.hstack([scores + mixer.change(X, scores - level, *features), features[-1]])
+    found = summing.features(sums, level)
+    return np.hstack([scores + mixer.change(X, scores - level, found), found.evidence])
 
 
 @stored("summing", "mixer", "tables", "feature_names")
@@ -206,85 +169,6 @@ def _held_out_sums(
     return sums, tables
 
 
-def _boosted(
-    boosting: Boosting, train: np.ndarray, stop: np.ndarray | int, rows: Records
-) -> Booster:
-    if not isinstance(stop, int):
-        stop = rows.taken(stop[np.argsort(rows.key[stop])[:_STOPPING_ROWS]])
-    return boosting.fit(rows.taken(train), stop)
-
-
-def _fitted_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mixer, np.ndarray]:
-    """The mixer with boosters if held-out rows take them, and those rows' changes of score.
-
-    ``rows`` have the boosters' inputs as points, and the scores so far as their base.
-    """
-    effort, many, ordered = task.settings.effort, len(rows) > _MANY_ROWS, task.plan.ordered
-    # In time order the latest period judges boosters of the earlier ones.
-    folds = 1 * (rows.fold < rows.fold.max()) if ordered else rows.group % (2 if many else 4)
-    stops = [np.flatnonzero(folds == fold) for fold in ([0] if ordered else np.unique(folds))]
-    changes = np.zeros(rows.base.shape)
-    if len(rows) < _FEWEST_MIXED_ROWS or not np.ptp(folds):
-        return mixer, changes
-    trees = {
-        "num_leaves": 95 if many else 24,
-        "learning_rate": (0.08 if many else 0.05) * effort.learning_rate,
-        "num_iterations": int(700 / effort.learning_rate),
-        "min_data_in_leaf": 40,
-        "feature_fraction": 0.5 if rows.points.shape[1] < 50 else 0.3,
-        "lambda_l2": 5.0,
-        "max_bin": 127,
-    }
-    threads = max(usable_threads() // len(stops), 1) if many else 1
-    boosting = Boosting(
-        task.objective, mixer.encoding.categorical, task.settings.seed, threads, trees
-    )
-    fits = [partial(_boosted, boosting, np.flatnonzero(folds != folds[at[0]]), at) for at in stops]
-    boosters = fit_all([(fit, rows) for fit in fits], usable_threads(), in_this_process=True)
-    for booster, stop in zip(boosters, stops, strict=True):
-        changes[stop] = booster.scores(rows.points[stop])
-    judged = rows.taken(at := np.sort(np.concatenate(stops)))
-    if not (share := task.accepted_share(judged, judged.base, judged.base + changes[at])):
-        return mixer, 0 * changes
-    if ordered:
-        refit = partial(_boosted, boosting, np.arange(len(rows)), boosters[0].rounds)
-        boosters = fit_all([(refit, rows)], 1, in_this_process=True)
-    shortened = [replace(each, spread=share * each.spread) for each in boosters]
-    return replace(mixer, boosters=shortened), share * changes
-
-
-def _fitted_weights(
-    task: CorrectionTask, rows: Records, scores: np.ndarray, steps: np.ndarray
-) -> np.ndarray:
-    """Zero where held-out rows refuse the steps. In time order the latest period decides."""
-
-    def fitted(at: Any) -> np.ndarray:
-        start = np.full(steps.shape[2], 0.5 / steps.shape[2])
-        return fit_weights(task.objective, rows[at], scores[at], steps[at], start)[0]
-
-    weights, latest = fitted(slice(None)), rows.fold == rows.fold.max()
-    if not task.plan.ordered or latest.all():
-        return weights * task.accepted_share(rows, scores, scores + steps @ weights)
-    trial = scores[latest] + steps[latest] @ fitted(~latest)
-    return weights * task.accepted_share(rows[latest], scores[latest], trial)
-
-
-def _with_gains(
-    neighborhoods: list[Neighborhood], mixer: Mixer, losses: list[float], outputs: int
-) -> list[Neighborhood]:
-    """``losses`` are held-out ones: at the start, after each step, and after the boosters.
-
-    The boosters' gain is shared out by how often they split on each neighbourhood's features.
-    """
-    *gains, of_boosters = np.maximum(-np.diff(losses), 0.0) / (losses[0] or 1.0)
-    first, splits = len(mixer.encoding.columns) + outputs, np.zeros(len(neighborhoods))
-    for booster in mixer.boosters:
-        features = booster.trees.features[booster.trees.features >= first]
-        splits += np.bincount((features - first) % len(splits), minlength=len(splits))
-    shared = np.array(gains) + of_boosters * splits / max(splits.sum(), 1)
-    return [replace(n, gain=float(gain)) for n, gain in zip(neighborhoods, shared, strict=True)]
-
-
 def _fit_mix(
     task: CorrectionTask,
     progress: Progress,
@@ -302,25 +186,26 @@ def _fit_mix(
     sums, tables = _held_out_sums(task, summing, rows)
 
     judged = progress.taken(at := np.flatnonzero(task.plan.is_held_out(rows)))
-    features = summing.features(sums[:, at], np.zeros(objective.outputs))
+    findings = summing.features(sums[:, at], np.zeros(objective.outputs))
     del sums
-    weights = _fitted_weights(task, judged.rows, judged.scores, features[0])
-    mixer = Mixer(weights, TreeEncoding.of(task.table, with_times=False), [], task.plan.ordered)
-    scores = [judged.scores]
+    weights = fit_step_weights(task, judged.rows, judged.scores, findings.steps)
+    encoding = TreeEncoding.of(task.table, with_times=False)
+    mixer, scores = Mixer(objective, weights, encoding, [], task.plan.ordered), [judged.scores]
     for place, weight in enumerate(weights):
-        scores.append(scores[-1] + weight * features[0][..., place])
-    evidence = features[-1]
-    inputs = replace(judged.rows, points=mixer.inputs(judged.rows.points, scores[-1], *features))
-    del features
-    mixer, changes = _fitted_boosters(task, mixer, replace(inputs, base=scores[-1]))
-    scores.append(scores[-1] + changes)
+        scores.append(scores[-1] + weight * findings.steps[..., place])
+    inputs, evidence = mixer.inputs(judged.rows.points, judged.scores, findings), findings.evidence
+    del findings
+    mixer, mixed = fit_boosters(task, mixer, replace(judged.rows, points=inputs, base=scores[-1]))
+    scores.append(mixed)
     losses = [float(task.losses(judged.rows, each).sum()) for each in scores]
     if doubtful and losses[-1] > (1 - _LEAST_GAIN_OF_DOUBTFUL) * losses[-2]:
         return _fit_mix(task, progress, found, [])
     if not (weights.any() or mixer.boosters):
         return [], progress
 
-    neighborhoods = _with_gains(neighborhoods, mixer, losses, objective.outputs)
+    gains = np.maximum(-np.diff(losses), 0.0) / (losses[0] or 1.0)
+    gains = (gains[:-1] + gains[-1] * mixer.shares_of_splits()).tolist()
+    neighborhoods = [replace(n, gain=gain) for n, gain in zip(neighborhoods, gains, strict=True)]
     summing = replace(summing, neighborhoods=neighborhoods)
     tables.append(summing.table(from_memory(rows), task.settings.store))
     names = [feature.name for feature in task.table.features]

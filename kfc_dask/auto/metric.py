@@ -46,6 +46,9 @@ _JUDGED_ROWS, _JUDGED_PAIRS = 40_000, 2e9
 _LEAST_GAIN = 0.005
 # Another metric is sought after one that saved this share.
 _WORTH_ANOTHER = 0.03
+# But not among many twins. Each has corrected the other's residual, so held-out rows would ask for
+# a second step, which overshoots for a query whose twin is single.
+_MOST_TWINS = 0.1
 
 
 @stored("objective", "hessian_unit")
@@ -278,6 +281,8 @@ def fit_metric(task: CorrectionTask, progress: Progress) -> tuple[list[Correctio
         correction, progress = step
         found.append(correction)
         if correction.gain < _WORTH_ANOTHER or len(progress.rows) < rows:
+            break
+        if pd.DataFrame(progress.rows.points).duplicated().mean() > _MOST_TWINS:
             break
         recipe = replace(recipe, metric="auto", seed=recipe.seed + 1)
     return list(found), progress

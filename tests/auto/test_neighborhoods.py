@@ -80,7 +80,7 @@ def test_a_keyed_correction_is_mixed_from_the_dense_kernel_sums(model):
         evidence.append(np.log1p(total))
     stack = model.stack_(model.prediction_space(queries))
     features = np.transpose(steps)[:, None], np.transpose(means)[:, None], np.transpose(evidence)
-    expected = stack + keyed.mixer.change(coded, stack, *features)
+    expected = stack + keyed.mixer.change(coded, stack, features)
     oracle.assert_close(model.predict(queries), expected[:, 0], y, 1e-5)
 
 

@@ -1,0 +1,165 @@
+"""The mix of the keyed neighbourhoods: a weighted sum of their steps, and boosters on top."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.plan import usable_threads
+from kfc_dask.auto.corrections import CorrectionTask
+from kfc_dask.auto.stack import fit_weights
+from kfc_dask.components.objectives import LogLinkSquaredError, LogLoss, Objective, SquaredError
+from kfc_dask.pool.booster import Booster, Boosting, TreeEncoding
+from kfc_dask.pool.training import fit_all
+from kfc_dask.state import stored
+
+_MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
+# Boosters that add to a positive mean leave at least this share of it.
+_LEAST_SHARE_LEFT = 0.05
+
+
+class Findings(NamedTuple):
+    """What queries find in their neighbourhoods.
+
+    The Newton ``steps`` and the ``mean_targets`` have the shape (queries, outputs, neighbourhoods).
+    ``evidence`` is the logarithm of one plus the rows' weight, with no axis for the outputs.
+    """
+
+    steps: np.ndarray
+    mean_targets: np.ndarray
+    evidence: np.ndarray
+
+
+@stored("objective", "weights", "encoding", "boosters", "ordered")
+@dataclass(frozen=True, eq=False)
+class Mixer:
+    """From the neighbourhoods' findings to a change of the scores.
+
+    The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum
+    cannot say, such as that a product's price in this shop counts only once it has been seen there.
+
+    Among shuffled rows, the members that scored a row's neighbours have learned from the row
+    itself, and a booster could read its target from their residuals. So the boosters get each
+    step by itself only if the rows are ``ordered``.
+    """
+
+    objective: Objective
+    weights: np.ndarray
+    encoding: TreeEncoding
+    boosters: list[Booster]
+    ordered: bool
+
+    @property
+    def adds_to_means(self) -> bool:
+        """A factor that suits most rows ruins the squared error of the few large ones."""
+        return isinstance(self.objective, LogLinkSquaredError)
+
+    def inputs(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
+        """What the boosters read, for queries with these scores before the steps."""
+        summed, means = scores + found.steps @ self.weights, self.objective.means
+        read = [found.mean_targets, found.evidence, *([found.steps] if self.ordered else [])]
+        if not isinstance(self.objective, LogLoss):
+            # A tree cannot subtract, so it is told how far each answer is from the one so far.
+            so_far = means(summed)
+            read.append((found.mean_targets[:, 0] - so_far) * np.minimum(found.evidence, 1.0))
+            if self.ordered:
+                read.append(means(scores + found.steps[:, 0]) - so_far)
+        flat = (each.reshape(len(X), -1) for each in read)
+        # In single precision, so that the rounding of a sum does not decide a split.
+        return np.hstack([self.encoding(X), np.hstack([summed, *flat], dtype=np.float32)])
+
+    def with_boosts(self, scores: np.ndarray, boosts: np.ndarray) -> np.ndarray:
+        """The scores after the boosters have given these outputs."""
+        if not self.adds_to_means:
+            return scores + boosts
+        means = self.objective.means(scores)
+        return scores + np.log(np.maximum(1 + boosts / means, _LEAST_SHARE_LEFT))
+
+    def change(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
+        change = found.steps @ self.weights
+        if not self.boosters:
+            return change
+        inputs = self.inputs(X, scores, found)
+        boosts = sum(each.scores(inputs) for each in self.boosters) / len(self.boosters)
+        return self.with_boosts(scores + change, np.asarray(boosts)) - scores
+
+    def shares_of_splits(self) -> np.ndarray:
+        """How often the boosters split on each neighbourhood's findings."""
+        first = len(self.encoding.columns) + self.objective.outputs
+        splits = np.zeros(len(self.weights))
+        for booster in self.boosters:
+            features = booster.trees.features[booster.trees.features >= first]
+            splits += np.bincount((features - first) % len(splits), minlength=len(splits))
+        return splits / max(splits.sum(), 1)
+
+
+def fit_step_weights(
+    task: CorrectionTask, rows: Records, scores: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Zero where held-out rows refuse the steps. In time order the latest period decides."""
+
+    def fitted(at: Any) -> np.ndarray:
+        start = np.full(steps.shape[2], 0.5 / steps.shape[2])
+        return fit_weights(task.objective, rows[at], scores[at], steps[at], start)[0]
+
+    weights, latest = fitted(slice(None)), rows.fold == rows.fold.max()
+    if not task.plan.ordered or latest.all():
+        return weights * task.accepted_share(rows, scores, scores + steps @ weights)
+    trial = scores[latest] + steps[latest] @ fitted(~latest)
+    return weights * task.accepted_share(rows[latest], scores[latest], trial)
+
+
+def _boosted(
+    boosting: Boosting, train: np.ndarray, stop: np.ndarray | int, rows: Records
+) -> Booster:
+    if isinstance(stop, int):
+        return boosting.fit(rows.taken(train), stop)
+    sample = stop[np.argsort(rows.key[stop])[:_STOPPING_ROWS]]
+    return boosting.fit(rows.taken(train), rows.taken(sample))
+
+
+def _boosting(task: CorrectionTask, mixer: Mixer, rows: Records, side_by_side: int) -> Boosting:
+    pace, many = task.settings.effort.learning_rate, len(rows) > _MANY_ROWS
+    trees = {
+        "num_leaves": 48 if many else 24,
+        "learning_rate": (0.08 if many else 0.05) * pace,
+        "num_iterations": int(700 / pace),
+        "min_data_in_leaf": 100 if many else 40,
+        "feature_fraction": 0.5 if rows.points.shape[1] < 50 else 0.3,
+        "lambda_l2": 5.0,
+        "max_bin": 127,
+    }
+    objective = SquaredError() if mixer.adds_to_means else task.objective
+    threads = max(usable_threads() // side_by_side, 1) if many else 1
+    return Boosting(objective, mixer.encoding.categorical, task.settings.seed, threads, trees)
+
+
+def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mixer, np.ndarray]:
+    """The mixer with boosters if held-out rows take them, and those rows' scores after it.
+
+    ``rows`` have the boosters' inputs as points, and the scores after the steps as their base.
+    """
+    scores, ordered = rows.base, task.plan.ordered
+    # In time order the latest period judges boosters of the earlier ones.
+    folds = 1 * (rows.fold < rows.fold.max())
+    folds = folds if ordered else rows.group % (2 if len(rows) > _MANY_ROWS else 4)
+    if len(rows) < _FEWEST_MIXED_ROWS or not np.ptp(folds):
+        return mixer, scores
+    stops = [np.flatnonzero(folds == fold) for fold in ([0] if ordered else np.unique(folds))]
+    boosting = _boosting(task, mixer, rows, side_by_side=len(stops))
+    rows = replace(rows, base=task.objective.means(scores)) if mixer.adds_to_means else rows
+    fits = [partial(_boosted, boosting, np.flatnonzero(folds != folds[at[0]]), at) for at in stops]
+    boosters = fit_all([(fit, rows) for fit in fits], usable_threads(), in_this_process=True)
+    boosts = np.zeros(scores.shape)
+    for booster, stop in zip(boosters, stops, strict=True):
+        boosts[stop] = booster.scores(rows.points[stop])
+    judged, after = np.sort(np.concatenate(stops)), mixer.with_boosts(scores, boosts)
+    if not (share := task.accepted_share(rows.taken(judged), scores[judged], after[judged])):
+        return mixer, scores
+    if ordered:
+        refit = partial(_boosted, boosting, np.arange(len(rows)), boosters[0].rounds)
+        boosters = fit_all([(refit, rows)], 1, in_this_process=True)
+    shortened = [replace(each, spread=share * each.spread) for each in boosters]
+    return replace(mixer, boosters=shortened), mixer.with_boosts(scores, share * boosts)
