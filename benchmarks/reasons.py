@@ -2,8 +2,8 @@
 
 Both explain one Auto model of 20,000 flights. The error is against Shapley values over all of the
 model's usual rows, from four orders for each row that neither explainer used. SHAP gets the coded
-table, which spares it the conversion of text and dates, and walks one order forth and back, which is
-its least. Its time grows in proportion to the rows, so it is timed on those that are judged.
+table, which spares it the conversion of text and dates, and walks one order forth and back, which
+is its least. Its time grows in proportion to the rows, so it is timed on those that are judged.
 """
 
 import sys
