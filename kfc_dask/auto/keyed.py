@@ -221,6 +221,6 @@ def fit_keyed(task: CorrectionTask, progress: Progress) -> tuple[list[Correction
         with one_blas_thread:
             effort = task.settings.effort
             search = NeighborhoodSearch(task.rows, task.table, task.plan, task.objective, effort)
-            return (found := search.run()), search.of_identifiers(found)
+            return (found := search.run()), search.doubtful(found)
 
     return _fit_mix(task, progress, *Stage.next("neighbourhoods").result(searched))

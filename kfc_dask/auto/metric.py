@@ -42,8 +42,9 @@ from kfc_dask.tuning.validation import Validation
 _LEARNING_ROWS, _ORDERED_LEARNING_ROWS, _FEWEST_ROWS = 50_000, 20_000, 20
 # This many rows get held-out scores after the correction.
 _JUDGED_ROWS, _JUDGED_PAIRS = 40_000, 2e9
-# On a large table the sum is costly, and must save this share of the loss.
-_LEAST_GAIN = 0.005
+# On a large table the sum is costly, and must save this share of the loss. In time order, small
+# gains seldom last.
+_LEAST_GAIN, _LEAST_ORDERED_GAIN = 0.005, 0.04
 # Another metric is sought after one that saved this share.
 _WORTH_ANOTHER = 0.03
 # But not among many twins. Each has corrected the other's residual, so held-out rows would ask for
@@ -243,7 +244,8 @@ def _fit_one(
     sample = _first_ranks(progress, _ORDERED_LEARNING_ROWS if plan.ordered else _LEARNING_ROWS)
     learned = _learned(task, residuals, sample, recipe)
     is_forced, is_large = recipe.metric != "auto", len(sample.rows) < len(progress.rows)
-    if learned.kind == "none" or (is_large and learned.gain < _LEAST_GAIN and not is_forced):
+    least_gain = _LEAST_ORDERED_GAIN if plan.ordered else _LEAST_GAIN
+    if learned.kind == "none" or (is_large and learned.gain < least_gain and not is_forced):
         return None
 
     rows, scores = from_memory(progress.rows), from_memory(progress.scores)

@@ -204,7 +204,8 @@ def _with_the_better_link(race: _Race, settings: Settings) -> None:
     if race.loss([_LOG_BOOSTER]) < race.loss([BOOSTER]):
         fitter.objective = logged
         fitter.models[BOOSTER, race.fold] = fitter.models.pop((_LOG_BOOSTER, race.fold))
-        race.predictions[BOOSTER] = race.predictions.pop(_LOG_BOOSTER)
+        race.predictions[BOOSTER] = race.predictions[_LOG_BOOSTER]
+    del race.predictions[_LOG_BOOSTER]  # the two are too alike to pay for both
 
 
 def _check_row_budgets(settings: Settings) -> None:

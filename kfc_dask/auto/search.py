@@ -34,6 +34,8 @@ _MOST_ANCHORS, _FEWEST_SAMPLED_KEYS, _TIME_BLOCKS = 3, 10, 256
 _SIMPLER_SHARE = 0.85
 # Rows times neighbourhoods, up to which a table can afford all pairs of its identifiers.
 _IDENTIFIED_ENTRIES = 1_500_000
+# A neighbourhood with this gain gets other views, unless they would swell a huge model.
+_STRONG_GAIN, _HUGE_ROWS = 0.1, 2_000_000
 _STAGE = "searching for neighbourhoods"
 
 
@@ -173,6 +175,7 @@ class NeighborhoodSearch:
         self.most = effort.neighborhoods * (2 if len(rows) * objective.outputs < 50_000 else 1)
         self.identifiers = sorted(table.identifiers, key=lambda at: -features[at].distinct)
         self.affordable = min(_IDENTIFIED_ENTRIES // (len(rows) * objective.outputs), 2 * self.most)
+        self.is_huge = len(rows) * objective.outputs > _HUGE_ROWS
         self.found: dict[tuple[frozenset[int], int | None], Neighborhood] = {}
 
         share = effort.search_rows / np.sqrt(objective.outputs) / len(rows)
@@ -262,7 +265,28 @@ class NeighborhoodSearch:
             return candidate
         return self._simplified(self._refined(best))
 
-    def of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
+    def doubtful(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
+        """Neighbourhoods whose own step gains little, but which a booster may make much of."""
+        others = self._other_views(chosen)
+        return others + self._of_identifiers(chosen + others)
+
+    def _other_views(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
+        """A strong neighbourhood at other widths and without its key: the shape of a curve."""
+        along = (each for each in chosen if each.axis is not None and each.gain > _STRONG_GAIN)
+        best = max(along, key=lambda each: each.gain, default=None)
+        if best is None or self.is_huge:
+            return []
+        views = [replace(best, width=best.width * factor) for factor in (1 / 3, 4)]
+        if best.key:
+            views += [replace(best, key=(), width=best.width * factor) for factor in (1 / 4, 1.5)]
+
+        def is_taken(view: Neighborhood) -> bool:
+            alike = (c for c in chosen if (c.key, c.axis) == (view.key, view.axis))
+            return any(0.5 < each.width / view.width < 2 for each in alike)
+
+        return [view for view in views if not is_taken(view)]
+
+    def _of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
         """The identifiers and their pairs, as far as the table can afford them beside ``chosen``.
 
         Each may gain too little by itself, while a booster gains much from all their mean targets.

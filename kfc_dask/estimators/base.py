@@ -15,7 +15,7 @@ import zarr
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from kfc_dask.arrays.inputs import as_column, as_table
+from kfc_dask.arrays.inputs import as_column, as_table, from_memory
 from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.arrays.progress import Lines, listener, reporting_to
 from kfc_dask.arrays.rows import Rows
@@ -63,6 +63,11 @@ def copy_of(estimator: Any) -> Any:
 def keep_arguments(estimator: Any, arguments: dict[str, Any]) -> None:
     """Store a constructor's ``locals()`` untouched, as scikit-learn requires."""
     vars(estimator).update({name: value for name, value in arguments.items() if name != "self"})
+
+
+def _is_one_row(X: Any) -> bool:
+    """Such a request is coded value by value, as building a table would cost more than that."""
+    return bool(X) if isinstance(X, dict) else isinstance(X, pd.DataFrame) and len(X) == 1
 
 
 def _spelled_classes(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -232,9 +237,13 @@ class Estimator(LabelledResults, BaseEstimator):
 
     def answer(self, method: Callable[..., Any], X: Any, **arguments: Any) -> Any:
         """A method of ``Model`` on the user's X: NumPy for data in memory, else a Dask array."""
-        model, table = self.fitted_model(), as_table(X)
+        model = self.fitted_model()
         given = {name: value for name, value in arguments.items() if value is not None}
-        result = method(model, self.model_input(table), **given)
+        if self.fits_schema and _is_one_row(X) and hasattr(self, "input_schema_"):
+            table = rows = from_memory(self.input_schema_.code_rows(X))
+        else:
+            rows = self.model_input(table := as_table(X))
+        result = method(model, rows, **given)
         if not isinstance(result, Answers):
             return result
         lazy = not table.eager or not as_table(given.get("pred_X", table), "pred_X").eager

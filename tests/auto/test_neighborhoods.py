@@ -9,6 +9,7 @@ from sklearn.metrics import log_loss
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.auto import correcting
 from kfc_dask.auto.metric import fit_metric
+from kfc_dask.auto.mixer import Findings
 
 FAST = {"effort": "fast", "random_state": 0}
 PAIR_EFFECTS = np.random.default_rng(7).normal(size=(20, 15))
@@ -76,11 +77,11 @@ def test_a_keyed_correction_is_mixed_from_the_dense_kernel_sums(model):
             weights *= np.exp(-abs(coded[:, [each.axis]] - rows.points[:, each.axis]) / each.width)
         total = weights.sum(axis=1)
         steps.append(weights @ (y - rows.base[:, 0]) / (total + each.prior))
-        means.append(weights @ (y - y.mean()) / (total + 0.1))
+        means.append(y.mean() + weights @ (y - y.mean()) / (total + 0.1))
         evidence.append(np.log1p(total))
     stack = model.stack_(model.prediction_space(queries))
     features = np.transpose(steps)[:, None], np.transpose(means)[:, None], np.transpose(evidence)
-    expected = stack + keyed.mixer.change(coded, stack, features)
+    expected = stack + keyed.mixer.change(coded, stack, Findings(*features))
     oracle.assert_close(model.predict(queries), expected[:, 0], y, 1e-5)
 
 
