@@ -1,6 +1,7 @@
 """Groups, time order and scikit-learn's splitters: who may learn from whom."""
 
 import warnings
+from itertools import pairwise
 
 import dask.array as da
 import numpy as np
@@ -236,11 +237,14 @@ def test_updates_follow_a_drift_that_the_members_never_saw():
     model = AutoCOBRARegressor(split="ordered", random_state=0).fit(
         X[:2500], y[:2500], groups=day[:2500]
     )
-    alone = model.predict(X[5975:])
-    model.update(X[2500:5975], y[2500:5975])
-    errors = [
-        np.sqrt(np.mean((guess - y[5975:]) ** 2)) for guess in (model.predict(X[5975:]), alone)
-    ]
+    # Several days, since on a single one the drift may be back where the fit left it.
+    starts = range(3000, 6000, 425)
+    judged = np.concatenate([np.arange(start, start + 25) for start in starts])
+    alone, followed = model.predict(X.iloc[judged]), []
+    for known, start in pairwise([2500, *starts]):
+        model.update(X[known:start], y[known:start])
+        followed.extend(model.predict(X[start : start + 25]))
+    errors = [np.sqrt(np.mean((guess - y[judged]) ** 2)) for guess in (followed, alone)]
     assert errors[0] < min(0.9, 0.6 * errors[1])
 
 
