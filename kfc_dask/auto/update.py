@@ -176,11 +176,9 @@ def update_auto(
 
     new = _newly_held_out(model, steps, segment.rows, 0 if codes is None else len(codes))
     held_out, horizon = _updated_held_out(model, new, dropped), model.horizon
-    if isinstance(steps.objective, LogLoss) and codes is not None and len(held_out):
-        if len(codes) > steps.objective.classes:
-            steps = replace(
-                steps, new_classes=_new_classes(model, held_out, calibration, codes, seed)
-            )
+    fitted_classes = steps.objective.classes if isinstance(steps.objective, LogLoss) else 0
+    if codes is not None and len(codes) > fitted_classes and len(held_out):
+        steps = replace(steps, new_classes=_new_classes(model, held_out, calibration, codes, seed))
     if horizon:
         times = segment.rows.per_block(_latest_time, horizon.feature, stage="checking X")
         horizon = replace(horizon, latest=float(np.fmax.reduce([horizon.latest, *times])))

@@ -39,7 +39,8 @@ class DenseEncoding:
     names : list of str
         Of the dense columns.
     sizes : ndarray
-        For each feature, its number of codes, of which the last stands for all rarer ones, or 0 if it is no category.
+        For each feature, its number of codes, of which the last stands for all rarer ones, or 0 if
+        it is no category.
     numbers : ndarray
         Rows of (feature, median, centre, spread, least, greatest).
     indicators : ndarray

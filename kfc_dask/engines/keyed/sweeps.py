@@ -38,7 +38,7 @@ def sorting_order(keys: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def decays_between(keys: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The weight of each entry for the next one, with a zero before the first and after the last."""
+    """The weight of each entry for the next one, with a zero at either end."""
     steps, decays = np.abs(np.diff(places)), np.zeros(len(keys) + 1)
     np.exp(-steps, out=decays[1:-1], where=(keys[1:] == keys[:-1]) & (steps < _REACH))
     return decays
