@@ -7,6 +7,7 @@ import zarr
 from conftest import stamps
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 import kfc_dask
@@ -20,10 +21,10 @@ pytestmark = [
 ROWS = 9000
 
 
-def clusters(rng, width):
-    which = rng.integers(20, size=ROWS)
-    P = 10 * rng.normal(size=(20, width))[which] + 0.05 * rng.normal(size=(ROWS, width))
-    return P, which % 7 + 0.05 * rng.normal(size=ROWS)
+def clusters(rng, width, rows=ROWS):
+    which = rng.integers(20, size=rows)
+    P = 10 * rng.normal(size=(20, width))[which] + 0.05 * rng.normal(size=(rows, width))
+    return P, which % 7 + 0.05 * rng.normal(size=rows)
 
 
 def waves(rng, width):
@@ -94,11 +95,13 @@ def test_no_query_is_off_by_ten_tolerances(table, width, distance, kernel, neigh
 
 def test_a_query_whose_own_cell_weighs_far_less_than_the_fallback_finds_the_other_cells():
     rng = np.random.default_rng(3)
-    P, y = clusters(rng, 2)
+    P, y = clusters(rng, 2, rows=12_000)
     options = {"distance": "sqeuclidean", "kernel_params": {}, "max_validation_rows": 500}
-    model = GradientCOBRA(algorithm="tree", bandwidth_list=[67], random_state=0, **options)
+    model = GradientCOBRA(algorithm="tree", bandwidth_list=[67.4], random_state=0, **options)
     model.fit(P, y, as_predictions=True)
-    Q = rng.uniform(1.3 * P.min(axis=0), 1.3 * P.max(axis=0), (1500, 2))
+    Q = rng.uniform(1.3 * P.min(axis=0), 1.3 * P.max(axis=0), (10_000, 2))
+    nearest = 67.4 * (model.normalize_constant_ * KDTree(P).query(Q)[0]) ** 2
+    Q = Q[(nearest > 600) & (nearest < 700)]  # the fallback answers from 691 on
     assert errors_in_tolerances(model, P, y, Q).max() <= 10
 
 

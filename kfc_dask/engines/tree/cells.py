@@ -213,7 +213,8 @@ class Cells:
     def read(self, cell: int, needed: Sequence[str]) -> Records:
         """The cell's rows in tree order. Folds and numbers may be absent unless ``needed``."""
         if cell < len(self.counts):
-            return read_rows(self.source, *edges_of(self.counts)[cell : cell + 2], needed)
+            start, stop = edges_of(self.counts)[cell : cell + 2]
+            return read_rows(self.source, start, stop, needed)
         start, stop = edges_of(self.loose_counts)[cell - len(self.counts) :][:2]
         return self.frame.in_tree_order(read_rows(self.loose, start, stop, needed))
 

@@ -29,7 +29,7 @@ SCATTER, PEAK, RADIUS, TOTALS = 0, 1, 2, 4
 # Farther than any row, and still a number in single precision.
 FAR = 1e30
 # Weights may grow to 2 to this power before the sums are rescaled.
-HEADROOM = 30.0
+_HEADROOM = 30.0
 
 
 class Lines(NamedTuple):
@@ -193,7 +193,7 @@ def lowered(profile: Profile, u: Lanes, shift: float) -> float:
     """The shift that suits these distances too. A whole number loses nothing in float32."""
     if profile.decays:
         depths = where_less(u, np.inf, halvings(profile, u), np.inf)
-        if any_less(depths, shift - HEADROOM):
+        if any_less(depths, shift - _HEADROOM):
             return np.floor(lanes_minimum(depths))
     return shift
 

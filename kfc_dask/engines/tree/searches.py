@@ -25,7 +25,14 @@ from kfc_dask.engines.tree.box_walks import (
 from kfc_dask.engines.tree.cells import Cells, Placed
 from kfc_dask.engines.tree.nodes import Tree, summarised
 from kfc_dask.engines.tree.summaries import Accuracy
-from kfc_dask.engines.tree.sums import BOUND, WEIGHT_BOUND, add_tree_sums, no_errors, no_sums
+from kfc_dask.engines.tree.sums import (
+    BOUND,
+    MOST_LOG_PRIOR,
+    WEIGHT_BOUND,
+    add_tree_sums,
+    no_errors,
+    no_sums,
+)
 
 _DISTANCES = np.append(np.geomspace(1e-6, 1e12, 4096), np.inf)
 # Single precision is for numbers of about this size or smaller, whose fourth powers it still holds.
@@ -69,7 +76,7 @@ class FarCells:
 
     def weights(self, chosen: Any = slice(None)) -> np.ndarray:
         """The queries' weights so far, with the prior, on the scale of their sums."""
-        prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], 900.0))
+        prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], MOST_LOG_PRIOR))
         return self.sums.totals[chosen, 0] + prior
 
     def reach(self, allowed: np.ndarray | float) -> np.ndarray:
@@ -198,7 +205,7 @@ class SumSearch:
             width = 1 + self.steering + summands.squares
         count, accuracy = len(queries.order), allowance.accuracy
         self.accuracy = accuracy._replace(share=(1 - _FAR_CELLS) * accuracy.share)
-        self.sums = no_sums(self.profile, count, width, accuracy.log_prior)
+        self.sums = no_sums(self.profile, count, width)
         self.errors = no_errors(count, self.steering)
         self.far = FarCells(cells, queries, weighting, self.sums, accuracy.log_prior, power)
         # How far loose rows have moved each prediction, maybe out of the range of the table's.

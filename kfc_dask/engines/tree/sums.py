@@ -32,7 +32,6 @@ from kfc_dask.compute.sums import Sums
 from kfc_dask.compute.tiles import aligned_zeros
 from kfc_dask.engines.tree.nodes import (
     FAR,
-    HEADROOM,
     TOTALS,
     Tree,
     lowered,
@@ -60,6 +59,9 @@ _TIGHTER, _ATTEMPTS = 0.5, 20
 _NODES_TO_COME = 8.0
 # Summaries already correct for most of the error that has one sign, and this share of it counts.
 _COMMON_SIGN = 0.5
+# Weights on the scale of a query's sums stop at 2^100. Beside a prior that could exceed them, rows
+# far nearer than those found so far would seem to weigh nothing.
+MOST_LOG_PRIOR = 60.0
 # Smaller shares of a query's weight count as zero, since their squares would be slow denormals.
 _NEGLIGIBLE = 1e-15
 
@@ -105,10 +107,8 @@ class Scratch(NamedTuple):
         )
 
 
-def no_sums(profile: Profile, queries: int, values: int, log_prior: float = -np.inf) -> Sums:
-    # With a larger shift the prior would overflow single precision, and hide every error.
-    shift = min(FAR, np.floor(HEADROOM - log_prior)) if profile.decays else 0.0
-    return Sums(np.zeros((queries, values)), np.full(queries, shift))
+def no_sums(profile: Profile, queries: int, values: int) -> Sums:
+    return Sums(np.zeros((queries, values)), np.full(queries, FAR if profile.decays else 0.0))
 
 
 def no_errors(queries: int, steering: int) -> np.ndarray:
@@ -328,7 +328,7 @@ def _walk(
             guess, shift = _descend(metric, profile, tree, scratch.query, shift)
             cost += 2 * NODE_COST
         while True:
-            prior = np.exp2(min(accuracy.log_prior + shift, 900.0))
+            prior = np.exp2(min(accuracy.log_prior + shift, MOST_LOG_PRIOR))
             nodes, leaves, lower = _attempt(
                 metric, profile, accuracy, tree, scratch, totals, shift, prior, guess, share
             )
