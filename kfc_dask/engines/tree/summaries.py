@@ -28,6 +28,8 @@ from kfc_dask.engines.tree.nodes import PEAK, RADIUS, SCATTER, TOTALS, Tree
 WEIGHT_ERROR, LIKELY_ERROR, OWN_ERROR, WHOLE_ERROR, SUMS = range(5)
 # A tenth of a unit for each error in weight keeps sums of squares right where all values are equal.
 _LEAST_PULL = 0.1
+# A child lies around a query if its rows are this many times as far away as its box.
+_AROUND = 8.0
 # A series that raises a child's weight by more than this factor no longer converges.
 _MOST_RAISED = 3.0
 # Across a child that is deeper than this, in scaled distance, the kernel is nothing like a line.
@@ -173,18 +175,20 @@ def estimate(
 
     # The summary takes the kernel for a plane through the child. It departs from that most at the
     # near side of the box, or else at the far side, and for the mean row by the rows' variance.
-    depth = found.depth * rate
+    # Around the query that variance says little, as most rows may be copies of the query itself.
+    depth, around = found.depth * rate, maximum(multiply_add(found.near, -_AROUND, found.rms), 0.0)
+    variance = maximum(around * around, found.variance)
     if profile.has_gradient:
         a = (found.rms - found.near) * rate
         departure = 1.0 / multiply_add(a + 1.2, a, 2.0)
         far_side = minimum(multiply_add(depth, depth, decay * found.far_bend), 1.0)
         worst_row = maximum(largest * minimum(a * a * departure, 1.0), weight * far_side)
-        mean_row = largest * minimum(found.variance * rate * rate * departure, 1.0)
+        mean_row = largest * minimum(variance * rate * rate * departure, 1.0)
         mean_row = multiply_add(weight, minimum(decay * found.mean_bend * 0.5, 1.0), mean_row)
     else:  # a step errs only where it cuts the box, and Cantelli's inequality says by how much
         cuts = where_less(multiply_add(found.depth, 4.0, found.near), profile.reach, 0.0, largest)
         worst_row, gap = where_less(0.0, found.depth, cuts, 0.0), found.rms - profile.reach
-        mean_row = worst_row * minimum(found.variance / multiply_add(gap, gap, found.variance), 1.0)
+        mean_row = worst_row * minimum(variance / multiply_add(gap, gap, variance), 1.0)
     # The values' deviations from their mean are either spread over the child, or lie in one place.
     pull = (_LEAST_PULL + accuracy.outside) * accuracy.unit
     spread_out = mean_row * multiply_add(counts, pull, load_children(nodes, at + SCATTER))
