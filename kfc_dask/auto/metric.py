@@ -242,8 +242,13 @@ def _fit_one(
     hessians = task.objective.derivatives(progress.rows.target, progress.scores)[1]
     residuals = Residuals(task.objective, float(hessians.mean()))
     sample = _first_ranks(progress, _ORDERED_LEARNING_ROWS if plan.ordered else _LEARNING_ROWS)
-    learned = _learned(task, residuals, sample, recipe)
     is_forced, is_large = recipe.metric != "auto", len(sample.rows) < len(progress.rows)
+    # A metric can fit the chance of a few short periods, so the latest is kept back to judge it.
+    periods = np.unique(sample.rows.fold)
+    keeps_back = plan.ordered and len(periods) > 2 and not (is_large or is_forced)
+    if keeps_back:
+        sample = sample.taken(np.flatnonzero(sample.rows.fold < periods[-1]))
+    learned = _learned(task, residuals, sample, recipe)
     least_gain = _LEAST_ORDERED_GAIN if plan.ordered else _LEAST_GAIN
     if learned.kind == "none" or (is_large and learned.gain < least_gain and not is_forced):
         return None
@@ -265,7 +270,8 @@ def _fit_one(
     judged = judged.taken(pd.Index(judged.rows.number).get_indexer(found[:, 0].astype(np.int64)))
     results = residuals.corrected(judged.scores, found[:, 1:], np.zeros(task.objective.outputs))
     before, after = (task.losses(judged.rows, s).sum() for s in (judged.scores, results[:, :-1]))
-    share = task.accepted_share(judged.rows, judged.scores, results[:, :-1])
+    judges = np.flatnonzero((judged.rows.fold == periods[-1]) | (not keeps_back))
+    share = task.accepted_share(judged.rows[judges], judged.scores[judges], results[judges, :-1])
     if not is_forced and (share < 0.6 or after >= before):
         return None
     gain = float(1 - after / before) if before else 0.0
