@@ -26,7 +26,7 @@ import kfc_dask
 from benchmarks.measure import in_new_process, limited_cluster, peak_megabytes, report
 
 ROWS_A_CUSTOMER, SHOPS, DAYS, FILE_ROWS = 10, 2000, 730, 250_000
-PLANTED = [(("customer",), None), (("shop",), "time")]
+PLANTED = [(("customer",), "no axis"), (("shop",), "time")]
 # The test is scored on its first rows, so that LightGBM's slow prediction stays short.
 MOST_SCORED = 1_000_000
 
@@ -170,7 +170,7 @@ def run_ours(name, folder, rows, effort):
         seconds, cpu = measured("fit", folder / "train.parquet", "--model", model, *flags)
         size = sum(file.stat().st_size for file in model.rglob("*") if file.is_file())
         report("model", f"{size / 1e6:.0f} MB", f"{size / rows:.0f} bytes a row")
-        found = kfc_dask.load(model).neighborhoods_
+        found = kfc_dask.load(model).neighborhoods_.fillna({"axis": "no axis"})
         for each in found.itertuples():
             report(
                 "found", f"{each.key} along {each.axis}", f"{each.width:.3g}", f"{each.gain:.1%}"
