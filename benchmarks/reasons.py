@@ -1,9 +1,10 @@
-"""``python -m benchmarks.reasons [EFFORT]``: reasons by column beside SHAP's permutation explainer.
+"""``python -m benchmarks.reasons [EFFORT [ROWS]]``: ``explain`` and SHAP's permutation explainer.
 
 Both explain one Auto model of 20,000 flights. The error is against Shapley values over all of the
 model's usual rows, from four orders for each row that neither explainer used. SHAP gets the coded
 table, which spares it the conversion of text and dates, and walks one order forth and back, which
 is its least. Its time grows in proportion to the rows, so it is timed on those that are judged.
+``explain`` is timed on ROWS rows, by default all 1,000, and its first call's work counts.
 """
 
 import sys
@@ -53,15 +54,19 @@ def shap_values(model, coded, usual_rows):
     return explainer(queries, max_evals=2 * usual.shape[1] + 1, silent=True).values
 
 
-def main(effort="normal"):
+def main(effort="normal", timed_rows=EXPLAINED):
     X, y = raw_flights()
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [FITTED])
     estimator = AutoCOBRARegressor(effort=effort, random_state=0).fit(X.iloc[train], y.iloc[train])
     queries, model = X.iloc[test[:EXPLAINED]], estimator.fitted_model()
     spread, coded = estimator.predict(queries).std(), estimator.model_input(queries).gather()
 
-    ours, parts = cpu_timed(lambda: estimator.explain(queries, by="column"))
-    shapley, reference = shapley_of(model), reference_values(model, coded[:JUDGED])
+    first, shapley = cpu_timed(lambda: shapley_of(model))
+    ours, parts = cpu_timed(lambda: estimator.explain(queries[: int(timed_rows)], by="column"))
+    ours = first + ours * EXPLAINED / int(timed_rows)
+    reference = reference_values(model, coded[:JUDGED])
+    print(f"{len(shapley.columns)} columns, {len(estimator.neighborhoods_)} neighbourhoods.")
+    print(f"The first call's work takes {first:.1f} CPU seconds.")
     values = parts.pivot(index="query", columns="name", values="contribution")[shapley.columns]
 
     def line(name, seconds, values):
@@ -72,7 +77,7 @@ def main(effort="normal"):
     report("Explainer", "RMS error", "Largest error", f"CPU time for {EXPLAINED:,} rows", "Ratio")
     line(f"explain, {shapley.count} walks", ours, values.to_numpy())
     shap_values(model, coded[:1], 2)  # compiles its code
-    for rows in (32, 100, 180, len(shapley.usual)):
+    for rows in (100, len(shapley.usual)):
         seconds, values = cpu_timed(lambda rows=rows: shap_values(model, coded[:JUDGED], rows))
         line(f"SHAP, {rows} usual rows", seconds * EXPLAINED / JUDGED, values)
 

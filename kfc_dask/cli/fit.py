@@ -23,7 +23,6 @@ from kfc_dask.auto.settings import EFFORTS
 from kfc_dask.cli import options
 from kfc_dask.cli.console import warn_if_long
 from kfc_dask.cli.inspect import describe_model, show_model
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.components.objectives import OBJECTIVES
 from kfc_dask.components.registry import look_up
 from kfc_dask.estimators.auto import AutoCOBRA, AutoCOBRAClassifier, AutoCOBRARegressor
@@ -35,6 +34,7 @@ from kfc_dask.io.store.checkpoints import check_checkpoint, saved_seed
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import check_destination, holds_model
 from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.roles import QUANTITIES, Labelled, Target, find_roles
 from kfc_dask.io.tables.selection import choose_features, find_columns, fit_input, reading_of
 from kfc_dask.io.tables.sources import Table

@@ -15,7 +15,6 @@ from kfc_dask.arrays.rows import Rows
 from kfc_dask.cli import options
 from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import show, warn_if_long
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster.tuner import read_chunks, workload_of
 from kfc_dask.components.ranked import check_coverage
 from kfc_dask.estimators.streaming import identity_of
@@ -25,6 +24,7 @@ from kfc_dask.io.store.fingerprints import rows_fingerprint
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.outputs import existing_output, fallback_counts, read_record, write_output
 from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.export import write_table
 from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load

@@ -10,7 +10,6 @@ from sklearn.base import is_classifier
 from kfc_dask.cli import options
 from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import say, show, warn_if_long
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.components.ranked import TooFewRows, check_coverage
 from kfc_dask.displays import (
     BaseModelsDisplay,
@@ -24,6 +23,7 @@ from kfc_dask.displays import (
 from kfc_dask.displays.base import pyplot
 from kfc_dask.estimators.auto import AutoCOBRA
 from kfc_dask.evaluation import SCORED_ROWS, check_threshold, score_tables, score_uncertainty
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load

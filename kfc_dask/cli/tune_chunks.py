@@ -8,8 +8,8 @@ import typer
 
 from kfc_dask.cli import options
 from kfc_dask.cli.console import say, show
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.cluster import tuner
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.selection import model_input, wanted_names
 from kfc_dask.loading import load
 

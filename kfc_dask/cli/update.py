@@ -8,12 +8,12 @@ from kfc_dask.cli import options
 from kfc_dask.cli.check import flagged_columns
 from kfc_dask.cli.console import show
 from kfc_dask.cli.inspect import describe_model
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.estimators.smoothing import SmoothingEstimator
 from kfc_dask.fitting.data import FitData
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.store.models import read_manifest
 from kfc_dask.io.store.writers import sole_writer
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.roles import Labelled, find_roles
 from kfc_dask.io.tables.selection import find_columns, model_input, wanted_names
 from kfc_dask.loading import load

@@ -37,7 +37,7 @@ _CANDIDATES, _BINS, _JOINT_SPLITS = 3000, 8, 128
 _PILOT_QUERIES, _FEWEST_WALKS, _IMPORTANCE_QUERIES = 6, 8, 128
 # Standard errors of the least certain column, in standard deviations of the answers. The first is
 # sought while a query takes no more than this many predictions, and the second whatever it takes.
-_WANTED_ERROR, _USUAL_PREDICTIONS, _LARGEST_ERROR = 0.002, 1000, 0.012
+_WANTED_ERROR, _USUAL_PREDICTIONS, _LARGEST_ERROR = 0.002, 1000, 0.02
 _CELLS_A_BLOCK = 1_000_000
 _STAGE = "explaining"
 NO_USUAL_ROWS = (

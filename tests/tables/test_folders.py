@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kfc_dask.cli.overlap import refuse_overlap
 from kfc_dask.io.store.locations import Location
 from kfc_dask.io.tables import parquet, parquet_table
 from kfc_dask.io.tables.csv_table import ReadOptions
+from kfc_dask.io.tables.discovery import refuse_overlap
 from kfc_dask.io.tables.sources import open_table
 from kfc_dask.schema.schema import Schema
 
