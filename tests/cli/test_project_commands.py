@@ -50,9 +50,13 @@ def test_fit_and_update_with_weights_groups_and_ids(visits):
     fitted = run("fit", "old.parquet", "--drop", "day", "--as-predictions", *roles, *RIDGE)
     assert (fitted["features"], fitted["weight_column"]) == ({"dose": "number"}, "share")
     before = {path: stamp for path, stamp in stamps("m").items() if "table-" in str(path)}
-    found = run("update", "m", "new.csv", "--keep-last", 500)
-    assert (found["rows"], found["calibration_rows"]) == (200, 500)
+    visits[400:450].to_csv("first.csv", index=False)
+    visits[450:].to_csv("second.csv", index=False)
+    run("update", "m", "first.csv")
     assert before.items() < stamps("m").items()
+    found = run("update", "m", "second.csv", "--keep-last", 500)
+    assert (found["rows"], found["calibration_rows"]) == (150, 500)
+    assert not before.keys() & stamps("m").keys()  # the dropped rows have left the folder
 
     model, kept = kfc_dask.load("m"), visits[100:]
     assert np.asarray(model.row_ids_).tolist() == kept["visit"].tolist()
