@@ -97,6 +97,16 @@ class CorrectedStack:
     def metrics(self) -> list[MetricCorrection]:
         return [each for each in self.corrections if isinstance(each, MetricCorrection)]
 
+    def optimism(self, rows: int) -> float:
+        """How much larger new rows' errors are than those of so many rows that tuned the steps.
+
+        This is the root of Akaike's final prediction error. A member counts twice, for its weight
+        and for where its training stopped, and a neighbourhood for its weight, width and prior.
+        """
+        neighborhoods = sum(len(correction.described()) for correction in self.corrections)
+        tuned = min(1 + 2 * np.count_nonzero(self.stack.weights) + 3 * neighborhoods, rows / 3)
+        return float(np.sqrt((rows + tuned) / (rows - tuned)))
+
     def stacked(self, queries: Queries) -> Estimates:
         outputs = self.objective.outputs
         scores = queries.predictions.map(self.stack.scores, like=np.empty((0, outputs)))
@@ -183,17 +193,6 @@ def _range_columns(
     if exposure:  # with no exposure nothing can happen
         columns[rows.points[:, exposure.feature] == 0] = 0.0
     return around_prediction(columns, intervals, with_prediction)
-
-
-def optimism(steps: CorrectedStack, rows: int) -> float:
-    """How much larger new rows' errors are than those of the rows that the steps were tuned on.
-
-    This is Akaike's final prediction error. A member counts twice, for its weight and for where
-    its training stopped, and a neighbourhood for its weight, width and prior.
-    """
-    neighborhoods = sum(len(correction.described()) for correction in steps.corrections)
-    tuned = min(1 + 2 * np.count_nonzero(steps.stack.weights) + 3 * neighborhoods, rows / 3)
-    return float(np.sqrt((rows + tuned) / (rows - tuned)))
 
 
 @stored("feature", "latest")
@@ -316,10 +315,11 @@ class AutoModel(Model):
             Domain.of(rows.target, rows.weights, has_negative=not self.combiner.non_negative),
             TreeEncoding.of_columns(columns, counts, len(rows)),
             Novelty.of(rows, columns, keys, keyed_by.reshape(len(found), len(keys))),
+            self.ordered,
         )
-        factor = optimism(self.combiner, len(rows))
+        factor = distribution.factor * self.combiner.optimism(len(rows))
         if len(self.bagging_ratios):
-            factor *= float(self.bagging_ratios.iloc[1, -1])
+            factor *= float(self.bagging_ratios.loc["mae", "stack"])
         return replace(distribution.with_key_factors(rows, self._described_anew), factor=factor)
 
     def _described_anew(self, X: np.ndarray) -> Records:

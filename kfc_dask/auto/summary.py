@@ -1,12 +1,14 @@
 """What each step of an Auto model earned on held-out rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.auto.corrections import Progress
 from kfc_dask.auto.model import CorrectedStack
-from kfc_dask.components.objectives import LogLoss
+from kfc_dask.components.objectives import LogLoss, Objective
 from kfc_dask.pool.bagging import NO_FOLD
 from kfc_dask.pool.members import Pool
 
@@ -33,6 +35,12 @@ def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str
         errors, losses = errors * sizes, losses * sizes ** (2 - getattr(objective, "power", 0))
     scores = {"rmse": mean(errors**2) ** 0.5, "mae": mean(np.abs(errors))}
     return scores if objective.name.endswith("_error") else scores | {"deviance": mean(losses)}
+
+
+def _main_loss(objective: Objective) -> str:
+    """The column that the objective minimises."""
+    names = {"squared_error": "rmse", "absolute_error": "mae", "log_loss": "log_loss"}
+    return names.get(objective.name, "deviance")
 
 
 def _members_and_stack(
@@ -72,4 +80,12 @@ def summary_of(
     table = pd.DataFrame(lines)
     for line in table if len(ratios) else ():
         table[line] *= ratios[line if line in ratios else _STACK].to_numpy()
-    return table.T.rename_axis("model").reset_index()
+    # The stack and the corrections were tuned on these rows, and a member only stopped on them.
+    powers = np.where(table.index.isin(["rmse", "mae", "error_rate"]), 1, 2)
+    for line in table.columns[len(pool.members) :]:
+        tuned = replace(steps, corrections=[]) if line == _STACK else steps
+        table[line] *= tuned.optimism(len(rows)) ** powers
+    table = table.T
+    losses = table[_main_loss(steps.objective)]
+    table["vs_best_member"] = (losses / losses[list(pool.members)].min()).fillna(1.0)
+    return table.rename_axis("model").reset_index()

@@ -165,14 +165,15 @@ class AutoCOBRA(SmoothingEstimator):
 
         The rows are held out: no member, neighbourhood or mix saw a row's own target, and in time
         order none saw a later one. A correction's line includes all those above it. The figures
-        allow for the gain of averaging the folds' models, so the last line estimates the loss on
-        new rows like these.
+        allow for the gain of averaging the folds' models, and for the weights and widths that were
+        tuned on these rows. So the last line estimates the loss on new rows like these.
 
         Returns
         -------
         DataFrame
             ``rmse`` and ``mae``, with the ``deviance`` of an objective that has one; or ``brier``,
-            ``log_loss`` and ``error_rate``.
+            ``log_loss`` and ``error_rate``. ``vs_best_member`` is the objective's loss over that of
+            the best single member.
         """
         check_is_fitted(self)
         return self.summary_.set_index("model")

@@ -5,7 +5,7 @@ the members' ``predictions``, each neighbourhood's ``evidence``, and as ``place`
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -30,6 +30,10 @@ _TREES = {
     "lambda_l2": 10.0,
     "max_bin": 63,
 }
+_POWERS, _LEAST_HEIGHT, _SPELLS = np.linspace(0, 1.2, 13), 0.05, 12
+# A booster that stops early tells sizes apart too little, or by chance. These factors on its scores
+# are tried.
+_STRETCHES = np.linspace(0, 1.5, 16)
 # No error counts as less than this share of the mean one, so that no size is zero.
 _LEAST_ERROR = 0.01
 # By how much errors may have grown at the longest held-out horizon. They always grow a little.
@@ -89,65 +93,104 @@ class Novelty:
         return np.sqrt(sizes**2 * growth + ((outside * self.effects) ** 2).sum(axis=1))
 
 
-@stored("encoding", "boosters", "usual", "growth")
+@stored("encoding", "usual", "growth", "origin", "unit", "power", "boosters")
 @dataclass(frozen=True, eq=False)
 class ErrorSize:
-    """The mean absolute error that a query can expect.
+    """The mean absolute error that a query can expect. It is the product of these factors.
 
-    It is ``usual`` times the ``boosters``' geometric mean, times 1 + ``growth`` x the horizon.
+    Attributes
+    ----------
+    usual : float
+    growth : float
+        The factor is 1 plus this times the horizon.
+    origin, unit, power : float
+        The factor is the answer's height above ``origin``, in that ``unit``, to that ``power``.
+        Unlike a tree's, it goes on growing beyond the answers that were seen.
+    boosters : list of Booster
+        The factor is their geometric mean.
     """
 
     encoding: TreeEncoding
-    boosters: list[Booster]
     usual: float
-    growth: float
+    growth: float = 0.0
+    origin: float = 0.0
+    unit: float = 1.0
+    power: float = 0.0
+    boosters: list[Booster] = field(default_factory=list)
 
     def inputs(self, rows: Records) -> np.ndarray:
         gaps = rows.predictions - rows.base
-        derived = [rows.base, gaps.std(axis=1), gaps.mean(axis=1), rows.evidence]
+        derived = np.column_stack([rows.base, gaps.std(axis=1), gaps.mean(axis=1)]) / self.usual
         # In single precision, so that the rounding of a sum does not decide a split.
-        scaled = np.column_stack(derived)
-        scaled[:, :3] /= self.usual
-        return np.hstack([self.encoding(rows.points), scaled.astype(np.float32)])
-
-    def sizes(self, scores: np.ndarray, rows: Records) -> np.ndarray:
-        return self.usual * np.exp(scores) * (1 + self.growth * rows.place)
+        derived = np.hstack([derived, rows.evidence], dtype=np.float32)
+        return np.hstack([self.encoding(rows.points), derived])
 
     def scores(self, inputs: np.ndarray) -> np.ndarray:
+        """The logarithm of the boosters' factor."""
         totals = sum((each.scores(inputs)[:, 0] for each in self.boosters), np.zeros(len(inputs)))
         return totals / max(len(self.boosters), 1)
 
-
-def _growth(rows: Records, errors: np.ndarray) -> float:
-    """The slope of the errors' size along the horizon, by Laplace likelihood."""
-    if not (longest := rows.place.max()):
-        return 0.0
-
-    def misfit(growth: float) -> float:
-        factors = 1 + growth * rows.place
-        usual = np.average(errors / factors, weights=rows.weight)
-        return float(np.log(usual) + np.average(np.log(factors), weights=rows.weight))
-
-    return float(min(_GROWTHS / longest, key=misfit))
+    def sizes(self, scores: np.ndarray | float, rows: Records) -> np.ndarray:
+        heights = np.maximum((rows.base[:, 0] - self.origin) / self.unit, 0.0) + _LEAST_HEIGHT
+        return self.usual * (1 + self.growth * rows.place) * heights**self.power * np.exp(scores)
 
 
-def _fitted_size(rows: Records, encoding: TreeEncoding) -> tuple[ErrorSize, np.ndarray]:
+def _misfit(errors: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> float:
+    """Laplace's negative log likelihood, for the best multiple of the sizes."""
+    ratio = np.average(errors / sizes, weights=weights)
+    return float(np.log(ratio) + np.average(np.log(sizes), weights=weights))
+
+
+def _smooth_size(
+    rows: Records, errors: np.ndarray, encoding: TreeEncoding, floor: float | None
+) -> ErrorSize:
+    """Without boosters."""
+
+    def misfit(size: ErrorSize) -> float:
+        return _misfit(errors, size.sizes(0.0, rows), rows.weight)
+
+    size = ErrorSize(encoding, usual=1.0)
+    if longest := rows.place.max():
+        size = min((replace(size, growth=float(each / longest)) for each in _GROWTHS), key=misfit)
+    if floor is not None and (height := float(rows.base.mean()) - floor) > 0:
+        size = replace(size, origin=floor, unit=height)
+        size = min((replace(size, power=float(each)) for each in _POWERS), key=misfit)
+    usual = np.average(errors / size.sizes(0.0, rows), weights=rows.weight)
+    return replace(size, usual=float(usual))
+
+
+def _fitted_size(
+    rows: Records, encoding: TreeEncoding, floor: float | None
+) -> tuple[ErrorSize, np.ndarray]:
     """Also gives each row's score by the booster that did not learn from it."""
     errors = np.abs(rows.target - rows.base[:, 0])
     errors = errors + (_LEAST_ERROR * errors.mean() or 1e-12 * (np.abs(rows.target).max() or 1.0))
-    growth = _growth(rows, errors)
-    errors = errors / (1 + growth * rows.place)
-    size = ErrorSize(encoding, [], float(np.average(errors, weights=rows.weight)), growth)
-    scores, boosters = np.zeros(len(rows)), []
+    size, scores, boosters = _smooth_size(rows, errors, encoding, floor), np.zeros(len(rows)), []
     if len(rows) < _FEWEST_BOOSTED_ROWS:
         return size, scores
-    table = Records(size.inputs(rows), errors / size.usual, weight=rows.weight)
-    boosting = Boosting(Gamma(), encoding.categorical, 0, 1, _TREES)
+    table = Records(size.inputs(rows), errors / size.sizes(0.0, rows), weight=rows.weight)
+    boosting = Boosting(Gamma(), encoding.categorical, seed=0, threads=1, settings=_TREES)
     for fold in np.unique(rows.fold):
         own = rows.fold == fold
         boosters.append(boosting.fit(table[~own], table[own]))
         scores[own] = boosters[-1].scores(table.points[own])[:, 0]
-    return replace(size, boosters=boosters), scores
+    stretch = min(
+        _STRETCHES, key=lambda by: _misfit(table.target, np.exp(by * scores), rows.weight)
+    )
+    boosters = [replace(each, spread=float(stretch)) for each in boosters if stretch]
+    return replace(size, boosters=boosters), stretch * scores
+
+
+def _drift(rows: Records, errors: np.ndarray) -> float:
+    """In time order, the factor by which a spell's errors lie one deviation above the usual.
+
+    A spell's rows err together, so bounds that hold over all spells fail in many a single one.
+    What sampling alone would make the spells differ by does not count.
+    """
+    spells = np.array_split(np.abs(errors)[np.argsort(rows.number)], min(_SPELLS, len(rows) // 2))
+    between = np.var([spell.mean() for spell in spells], ddof=1)
+    by_chance = np.mean([spell.var(ddof=1) / len(spell) for spell in spells])
+    return float(1 + np.sqrt(max(between - by_chance, 0.0)) / (np.abs(errors).mean() or 1.0))
 
 
 def _folds_of(rows: Records) -> np.ndarray:
@@ -184,11 +227,11 @@ class ResidualDistribution:
 
     @classmethod
     def fitted(
-        cls, rows: Records, domain: Domain, encoding: TreeEncoding, novelty: Novelty
+        cls, rows: Records, domain: Domain, encoding: TreeEncoding, novelty: Novelty, ordered: bool
     ) -> Self:
         """Every row is judged by boosters and trees that did not learn from its fold."""
         rows = replace(rows, fold=_folds_of(rows), weight=rows.weights / rows.weights.mean())
-        size, scores = _fitted_size(rows, encoding)
+        size, scores = _fitted_size(rows, encoding, domain.floor)
         sizes, guesses = size.sizes(scores, rows), rows.base[:, 0]
         inputs = np.column_stack([size.inputs(rows), scores])
         plain_errors = (rows.target - guesses) / sizes
@@ -206,9 +249,9 @@ class ResidualDistribution:
         # An interval holds the prediction, so a row can only be missed on its own side of that.
         below[plain_errors <= 0], at_most[plain_errors >= 0] = 0.0, 1.0
         tails = [Ranked.of(-at_most, rows.weight), Ranked.of(below, rows.weight)]
-        return cls(
-            domain, size, shape, novelty, tails, Ranked.of(np.abs(plain_errors), rows.weight)
-        )
+        spreads = Ranked.of(np.abs(plain_errors), rows.weight)
+        factor = _drift(rows, plain_errors) if ordered else 1.0
+        return cls(domain, size, shape, novelty, tails, spreads, factor)
 
     def bounds(self, coverage: float) -> list[float]:
         """The levels beyond each of which half of the misses lie."""
