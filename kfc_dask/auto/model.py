@@ -33,7 +33,7 @@ from kfc_dask.smoother.calibration import CalibrationSet
 from kfc_dask.smoother.queries import Answers, Queries
 from kfc_dask.smoother.smoother import Deferred
 from kfc_dask.state import stored
-from kfc_dask.uncertainty.residuals import Novelty, ResidualDistribution
+from kfc_dask.uncertainty.residuals import Levels, Novelty, ResidualDistribution
 from kfc_dask.uncertainty.sets import ranked_doubts
 
 _FEWEST_HELD_OUT = 4
@@ -183,13 +183,12 @@ def _range_columns(
     distribution: ResidualDistribution,
     *,
     exposure: Exposure | None,
-    multiples: np.ndarray,
-    levels: np.ndarray,
+    wanted: Levels,
     intervals: int,
     with_prediction: bool,
 ) -> np.ndarray:
     rows = in_users_units(rows, numbers, exposure)
-    columns = np.hstack([rows.base, distribution.values(rows, multiples, levels)])
+    columns = np.hstack([rows.base, distribution.values(rows, wanted)])
     if exposure:  # with no exposure nothing can happen
         columns[rows.points[:, exposure.feature] == 0] = 0.0
     return around_prediction(columns, intervals, with_prediction)
@@ -336,17 +335,11 @@ class AutoModel(Model):
     ) -> Answers:
         if not coverages and not levels:
             return Answers.beside([self.combiner.predict(queries, np.empty(0))])
-        distribution, multiples, ends = self.distribution(), [], []
-        for coverage in coverages:
-            if by_spread:
-                multiples += [side * distribution.spreads.bound(coverage) for side in (-1, 1)]
-            else:
-                ends += distribution.bounds(coverage)
+        distribution = self.distribution()
         columns = partial(
             _range_columns,
             exposure=self.combiner.exposure,
-            multiples=np.array(multiples),
-            levels=np.array([*ends, *levels]),
+            wanted=distribution.levels_for(coverages, levels, by_spread=by_spread),
             intervals=len(coverages),
             with_prediction=with_prediction,
         )

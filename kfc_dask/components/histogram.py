@@ -1,6 +1,7 @@
 """Bins of a target or of residuals, and what is known of the targets' own values."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -109,14 +110,21 @@ class Domain:
         """-1 on the floor, 1 on the cap, and else 0."""
         return 1.0 * (targets == self.cap) - (targets == self.floor)
 
+    @cached_property
+    def step(self) -> float:
+        """The usual distance between the grid's values, or zero."""
+        if self.grid is None or len(self.grid) < 2:
+            return 0.0
+        return float(np.median(np.diff(self.grid)))
+
     def _on_grid(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The nearest value of the grid, and from where to where that one is nearest.
 
         Beyond its ends the grid goes on in its usual step.
         """
-        if self.grid is None or len(self.grid) < 2:
+        grid, step = self.grid, self.step
+        if grid is None or not step:
             return values, values, values
-        grid, step = self.grid, np.median(np.diff(self.grid))
         borders = np.r_[grid[0] - step / 2, grid[:-1] / 2 + grid[1:] / 2, grid[-1] + step / 2]
         at = np.searchsorted(borders[1:-1], values)
         beyond = step * np.round((values - values.clip(grid[0], grid[-1])) / step)

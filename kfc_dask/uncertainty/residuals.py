@@ -4,9 +4,9 @@ Rows are ``Records`` in the user's units: the coded features as ``points``, the 
 the members' ``predictions``, each neighbourhood's ``evidence``, and as ``place`` the horizon.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -193,12 +193,32 @@ def _drift(rows: Records, errors: np.ndarray) -> float:
     return float(1 + np.sqrt(max(between - by_chance, 0.0)) / (np.abs(errors).mean() or 1.0))
 
 
+def _inward(domain: Domain, sizes: np.ndarray) -> np.ndarray:
+    """How far a bound moves towards the prediction before it is rounded to the targets' grid.
+
+    Rounding alone would add half a step at each end, which helps the narrow intervals most, and
+    calibration would then take it from the wide ones.
+    """
+    return np.minimum(sizes, domain.step) / 2
+
+
 def _folds_of(rows: Records) -> np.ndarray:
     """The members' own folds keep groups and periods together, so they serve where they can."""
     folds = np.unique(rows.fold, return_inverse=True)[1] % _FOLDS
     if np.bincount(folds).max() > 0.8 * len(rows):
         folds = np.arange(len(rows)) % _FOLDS
     return folds
+
+
+class Levels(NamedTuple):
+    """What to compute: some ``multiples`` of the size, and the quantiles at some ``levels``.
+
+    ``sides`` has -1 for the level of a lower bound, 1 for that of an upper bound, and else 0.
+    """
+
+    multiples: np.ndarray
+    levels: np.ndarray
+    sides: np.ndarray
 
 
 @stored("domain", "size", "shape", "novelty", "tails", "spreads", "factor")
@@ -240,7 +260,8 @@ class ResidualDistribution:
         shape = ShapeForest.fitted(inputs, errors, rows.weight, rows.fold)
         shape = shape.tuned(inputs, errors, rows.weight * sizes, rows.fold)
 
-        low, high = ((end - guesses) / sizes for end in domain.span(rows.target))
+        (low, high), inward = domain.span(rows.target), _inward(domain, sizes)
+        low, high = (low + inward - guesses) / sizes, (high - inward - guesses) / sizes
         below, at_most = np.empty((2, len(rows)))
         for some in spans(len(rows), _ROWS_A_CALL):
             shares = shape.shares(inputs[some], rows.fold[some], rows.fold.max() + 1)
@@ -258,6 +279,17 @@ class ResidualDistribution:
         lower, upper = (tail.bound(coverage, tails=2) for tail in self.tails)
         most = min(_MOST_TAIL * (1 - coverage) / 2, 0.5)
         return [min(max(-lower - 1e-9, 0.0), most), min(max(upper + 1e-9, 1 - most), 1.0)]
+
+    def levels_for(
+        self, coverages: Sequence[float], quantiles: Sequence[float], *, by_spread: bool
+    ) -> Levels:
+        """For intervals of these coverages, and these quantiles."""
+        sides, plain = np.tile([-1, 1], len(coverages)), np.zeros(len(quantiles))
+        if by_spread:
+            multiples = sides * np.repeat([self.spreads.bound(each) for each in coverages], 2)
+            return Levels(multiples, np.array(quantiles, float), plain)
+        ends = [level for each in coverages for level in self.bounds(each)]
+        return Levels(np.empty(0), np.array([*ends, *quantiles]), np.r_[sides, plain])
 
     def with_key_factors(self, rows: Records, describe: Callable[[np.ndarray], Records]) -> Self:
         """Measure what each key is worth: ``describe`` some held-out rows with an unseen one."""
@@ -277,16 +309,18 @@ class ResidualDistribution:
         factors = np.maximum(errors(unseen) / errors(rows), _LEAST_KEY_FACTOR)
         return replace(self, novelty=replace(self.novelty, key_factors=factors))
 
-    def values(self, rows: Records, multiples: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        """The prediction plus each of ``multiples`` times the size, and then the quantiles."""
-        found = np.empty((len(rows), len(multiples) + len(levels)))
+    def values(self, rows: Records, wanted: Levels) -> np.ndarray:
+        """The two bounds of each interval, and then the quantiles."""
+        parts = []
         for some in spans(len(rows), _ROWS_A_CALL):
             inputs = self.size.inputs(part := rows[some])
             scores = self.size.scores(inputs)
             sizes = self.novelty.widened(self.factor * self.size.sizes(scores, part), part)[:, None]
-            found[some, : len(multiples)] = self.domain.clipped(part.base + sizes * multiples)
-            if len(levels):
+            found = self.domain.clipped(part.base + sizes * wanted.multiples)
+            if len(wanted.levels):
                 shares = self.shape.shares(np.column_stack([inputs, scores]))
-                errors = self.shape.bins.quantiles(shares, levels)
-                found[some, len(multiples) :] = self.domain.nearest(part.base + sizes * errors)
-        return found
+                errors = sizes * self.shape.bins.quantiles(shares, wanted.levels)
+                errors -= wanted.sides * _inward(self.domain, sizes)
+                found = np.hstack([found, self.domain.nearest(part.base + errors)])
+            parts.append(found)
+        return np.vstack(parts)

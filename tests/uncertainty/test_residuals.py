@@ -248,3 +248,22 @@ def test_rows_count_by_their_weights():
 def test_a_constant_target_has_intervals_of_no_width():
     bounds = auto().fit(Q[:200], np.full(200, -3.0)).predict_interval(Q[200:210])
     np.testing.assert_allclose(bounds, -3.0)
+
+
+def test_spells_of_large_errors_widen_the_intervals_in_time_order():
+    rng = np.random.default_rng(0)
+    X, noise = rng.normal(size=(2400, 1)), rng.normal(size=2400)
+    spells = np.repeat(rng.choice([0.5, 1.5], 12), 200)
+    steady, uneven = (
+        auto(split="ordered").fit(X, X[:, 0] + size * noise).model_.distribution().factor
+        for size in (1.0, spells)
+    )
+    assert steady < 1.06 and uneven > 1.3
+
+
+def test_the_summary_tells_the_loss_on_new_rows_beside_the_best_member(model):
+    summary = model.summary()
+    assert summary["rmse"].iloc[-1] == pytest.approx(np.std(model.predict(Q) - TRUTH), rel=0.03)
+    np.testing.assert_allclose(
+        summary["vs_best_member"], summary["rmse"] / summary["rmse"]["ridge"]
+    )
