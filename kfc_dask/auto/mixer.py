@@ -10,7 +10,13 @@ from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.plan import usable_threads
 from kfc_dask.auto.corrections import CorrectionTask
 from kfc_dask.auto.stack import fit_weights
-from kfc_dask.components.objectives import LogLinkSquaredError, LogLoss, Objective, SquaredError
+from kfc_dask.components.objectives import (
+    LogLinkSquaredError,
+    LogLoss,
+    Objective,
+    SquaredError,
+    Tweedie,
+)
 from kfc_dask.pool.booster import Booster, Boosting, TreeEncoding
 from kfc_dask.pool.training import fit_all
 from kfc_dask.state import stored
@@ -18,6 +24,8 @@ from kfc_dask.state import stored
 _MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
 # Boosters that add to a positive mean leave at least this share of it.
 _LEAST_SHARE_LEFT = 0.05
+# Boosters that multiply a mean can pile up the factors of rare leaves, so their product is capped.
+_GREATEST_FACTOR = 5.0
 
 
 class Findings(NamedTuple):
@@ -72,10 +80,12 @@ class Mixer:
 
     def with_boosts(self, scores: np.ndarray, boosts: np.ndarray) -> np.ndarray:
         """The scores after the boosters have given these outputs."""
-        if not self.adds_to_means:
-            return scores + boosts
-        means = self.objective.means(scores)
-        return scores + np.log(np.maximum(1 + boosts / means, _LEAST_SHARE_LEFT))
+        if self.adds_to_means:
+            factors = 1 + boosts / self.objective.means(scores)
+            return scores + np.log(np.maximum(factors, _LEAST_SHARE_LEFT))
+        if isinstance(self.objective, Tweedie):
+            return scores + np.minimum(boosts, np.log(_GREATEST_FACTOR))
+        return scores + boosts
 
     def change(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
         change = found.steps @ self.weights
