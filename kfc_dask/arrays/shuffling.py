@@ -78,7 +78,7 @@ def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
 
 
 # This many blocks trade rows with one another. A killed job loses no more than one such round.
-_MOST_BLOCKS = 64
+BLOCKS_A_ROUND = 64
 
 
 def _numbered(block: Records, positions: np.ndarray) -> Records:
@@ -127,5 +127,5 @@ def routed(
 ) -> Rows:
     """``work(queries)``, a matrix with a row for each, done on blocks whose ``key`` is alike."""
     edges, blocks = np.array(edges_of(queries.sizes)), len(queries.sizes)
-    ends = edges[np.append(0, _equal_parts(blocks, -(-blocks // _MOST_BLOCKS)).cumsum())].tolist()
+    ends = edges[np.append(0, _equal_parts(blocks, -(-blocks // BLOCKS_A_ROUND)).cumsum())].tolist()
     return chain([_round(queries.window(*span), key, work) for span in pairwise(ends)])

@@ -100,6 +100,17 @@ def test_a_stored_table_does_not_depend_on_the_blocks(out_of_core, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2, "the working files of the sort are left"
 
 
+def test_small_blocks_of_queries_are_joined_and_come_back_as_they_were(
+    out_of_core, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(tables, "BLOCKS_A_ROUND", 3)
+    entries, queries = random_entries(400, 90), as_queries(random_entries(200, 100, seed=1))
+    table = KeyedTable.of(from_memory(entries).scheduled(), tmp_path)
+    blocks = table.sums(from_memory(queries).recut(7)).blocks("summing")
+    assert list(map(len, blocks)) == [7] * 28 + [4]
+    assert_sums(np.vstack(blocks), entry_weights(queries, entries), entries.points)
+
+
 def test_one_key_at_one_place_in_every_block(out_of_core, tmp_path):
     entries = replace(random_entries(2000, 1), place=np.zeros(2000))
     table = KeyedTable.of(from_memory(entries).recut(200).scheduled(), tmp_path)
@@ -197,7 +208,9 @@ def test_a_shuffled_row_sees_the_other_folds_and_never_its_own_group(neighborhoo
     # The sums of an identity matrix are the weights themselves.
     found = held.sums(neighborhood, np.eye(count))
     assert not found[rows.group[:, None] == rows.group].any()
-    other_fold = (rows.group[:, None] - rows.group) % 16 != 0
+    # These tables are too small for a kernel to hold a crowd, which has fewer folds.
+    folds = 4 if neighborhood.axis is None else 16
+    other_fold = (rows.group[:, None] - rows.group) % folds != 0
     expected = other_fold * row_weights(neighborhood, rows.points, rows.points)
     np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-20)
 

@@ -105,7 +105,7 @@ def test_a_cluster_grows_the_same_tree(client, tmp_path):
 def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_path, monkeypatch):
     if on_a_cluster:
         request.getfixturevalue("client")
-    monkeypatch.setattr(shuffling, "_MOST_BLOCKS", 3)
+    monkeypatch.setattr(shuffling, "BLOCKS_A_ROUND", 3)
     model, queries = fitted(P, y, bandwidth_list=[9], store=tmp_path / "store"), Q.copy()
     queries[[5, 399]] = 1e6
     expected = model.predict_interval(queries)

@@ -18,7 +18,7 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.layers import OPAQUE, Shared
 from kfc_dask.arrays.pairwise import pairwise_reduce
 from kfc_dask.arrays.rows import Rows, chain
-from kfc_dask.arrays.shuffling import routed, shuffled
+from kfc_dask.arrays.shuffling import BLOCKS_A_ROUND, routed, shuffled
 from kfc_dask.engines.keyed.sweeps import RunningSums, decays_between, running_sums, sorting_order
 from kfc_dask.io.store.scratch import Scratch, checkpointed, kept_for_reading, row_bytes
 from kfc_dask.state import stored
@@ -29,6 +29,7 @@ _SORTED_AT_ONCE_BYTES, _PART_BYTES = 128_000_000, 32_000_000
 _SAMPLED_A_PART = 200
 # With fewer blocks of queries, each reading the pages that it needs costs less than two shuffles.
 _FEWEST_ROUTED_BLOCKS = 6
+_SUMS_A_BLOCK = 4_000_000
 _STAGE = "sorting the neighbourhoods"
 _ADDRESS = np.dtype([("key", np.uint64), ("place", np.float64)])
 
@@ -198,4 +199,7 @@ class KeyedTable:
         look_up = partial(Rows.map, function=self.block_sums, like=like, label="keyed-sums")
         if len(queries.sizes) < _FEWEST_ROUTED_BLOCKS:
             return look_up(queries)
-        return routed(queries, self._page_of, look_up)
+        # Each round of blocks reads the whole table, so small blocks are joined into fewer rounds.
+        block = min(-(-len(queries) // BLOCKS_A_ROUND), _SUMS_A_BLOCK // self.entries.width)
+        joined = queries.recut(block) if block > max(queries.sizes) else queries
+        return routed(joined, self._page_of, look_up).with_sizes(queries.sizes)
