@@ -11,6 +11,7 @@ NAMES += [
     "projects",
     "quantiles",
     "small",
+    "first_use",
     "wide",
     "large",
     "resume",
