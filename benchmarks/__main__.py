@@ -10,6 +10,7 @@ NAMES += [
     "growth",
     "projects",
     "quantiles",
+    "reasons",
     "small",
     "first_use",
     "wide",
