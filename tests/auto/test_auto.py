@@ -154,7 +154,7 @@ def test_probabilities_beat_the_boosters_and_keep_rare_classes():
     names, edges = np.array(["cheap", "usual", "dear"], object), np.quantile(y, [0.3, 0.7])
     labels, wanted = (names[np.digitize(prices, edges)] for prices in (y, truth))
     labels[:3] = "pair", "pair", "lone"
-    classifier = AutoCOBRAClassifier(random_state=0).fit(X, labels)
+    classifier = AutoCOBRAClassifier(effort="fast", random_state=0).fit(X, labels)
     shares, classes = classifier.predict_proba(Q), classifier.classes_
     assert list(classes) == ["cheap", "dear", "lone", "pair", "usual"]
     assert (shares > 0).all()
