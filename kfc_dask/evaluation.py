@@ -154,8 +154,8 @@ def _areas(curve: pd.DataFrame) -> tuple[float, float]:
 
 
 def _class_scores(totals: _Totals, classes: np.ndarray) -> tuple[dict[str, Any], pd.DataFrame]:
-    areas = np.array([_areas(curve) for _, curve in totals.curves.groupby("curve")])
-    areas = dict(zip(_AREAS, areas.T.reshape(2, -1, len(classes)), strict=True))
+    table = np.array([_areas(curve) for _, curve in totals.curves.groupby("curve")])
+    areas = dict(zip(_AREAS, table.T.reshape(2, -1, len(classes)), strict=True))
     scores = dict(zip(("accuracy", "brier"), totals.sums / totals.weight, strict=True))
     for name, each in areas.items():
         scores[name] = pd.DataFrame(each[:, 1:] if len(classes) == 2 else each).mean(axis=1).values

@@ -52,6 +52,7 @@ def shown_attributes(model: AutoModel) -> dict[str, Any]:
     if model.classes is None:
         shown["global_mean_"] = model.combiner.level.mean_target
     else:
+        assert model.class_codes is not None
         totals = np.bincount(rows.target.astype(np.intp), rows.weight, len(model.classes))
         shown |= {
             "classes_": model.classes,

@@ -107,7 +107,8 @@ def _for_keeping(rows: Records, groups: np.ndarray | None, precision: Any) -> Re
 def segment_of(rows: Rows, part: Part, store: Any, precision: Any) -> Segment:
     """Scored rows, kept for good with the ids, times and groups of the part that they come from."""
     keep = partial(_for_keeping, precision=precision)
-    rows = rows.map(keep, part.groups, like=keep(rows.like, part.groups and part.groups.like))
+    no_groups = None if part.groups is None else part.groups.like
+    rows = rows.map(keep, part.groups, like=keep(rows.like, no_groups))
     rows = (
         from_memory(rows.gather())
         if rows.eager and store is None

@@ -6,7 +6,7 @@ or in time order the rows' or groups' positions. ``fold`` is the members' fold, 
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -168,11 +168,13 @@ class TrainingTable:
         ranks = shuffled_ranks(X, seed, "training") if ordered or ranking.grouped else ranking.ranks
         plan = _planned(y, ranks, ranking, settings.effort.folds, settings.smoother.classifier)
         columns = y, part.weights, part.numbers, ranking.ranks, ranks
-        like = plan.rows(X.like, *(rows and rows.like for rows in columns))
+        likes: list[Any] = [rows and rows.like for rows in columns]
+        like = plan.rows(X.like, *likes)
         rows = _kept(X.map(plan.rows, *columns, like=like), scratch)
         totals = rows.per_block(_totals, plan.count + ordered, stage="coding the table")
         sizes, least, sums = zip(*totals, strict=True)
-        return cls(rows, plan, sum(sizes), min(least), sum(sums) / len(rows), ranking.group_ranks)
+        fold_sizes, mean_target = np.sum(sizes, axis=0), sum(sums) / len(rows)
+        return cls(rows, plan, fold_sizes, min(least), mean_target, ranking.group_ranks)
 
     def column(self, name: str) -> Rows:
         return column_of(self.rows, name)

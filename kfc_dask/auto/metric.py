@@ -153,7 +153,7 @@ class MetricCorrection:
             segment = Segment(kept(rows, change.store, "calibrating"))
         numbers = change.dropped and column_of(change.dropped, "number")
         smoother = with_rows_changed(self.smoother, segment, numbers, change.store)
-        return smoother and replace(self, smoother=smoother)
+        return replace(self, smoother=smoother) if smoother else None
 
     def described(self) -> list[dict[str, Any]]:
         axis = f"learned metric ({self.metric.kind})"

@@ -104,7 +104,7 @@ class CorrectedStack:
         and for where its training stopped, and a neighbourhood for its weight, width and prior.
         """
         neighborhoods = sum(len(correction.described()) for correction in self.corrections)
-        tuned = min(1 + 2 * np.count_nonzero(self.stack.weights) + 3 * neighborhoods, rows / 3)
+        tuned = min(1 + 2 * int(np.count_nonzero(self.stack.weights)) + 3 * neighborhoods, rows / 3)
         return float(np.sqrt((rows + tuned) / (rows - tuned)))
 
     def stacked(self, queries: Queries) -> Estimates:

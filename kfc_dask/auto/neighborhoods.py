@@ -115,6 +115,7 @@ class Sorting:
         places = self.axis / width
         decays = decays_between(self.codes, places)
         if self.latest is None:
+            assert self.folds is not None
             return out_of_fold_sums(decays, values, self.folds % folds, folds)
         distances = np.abs(places - places[self.latest])
         weights = np.exp(-np.minimum(distances, 60.0)) * ((self.latest >= 0) & (distances < 60.0))

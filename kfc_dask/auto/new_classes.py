@@ -42,7 +42,7 @@ class NewClasses:
     def probabilities(self, known: np.ndarray, X: np.ndarray) -> np.ndarray:
         """In the order of ``classes_``, from those among the fit's classes."""
         inputs = self.encoding(X)
-        shares = sum(booster(inputs) for booster in self.boosters) / len(self.boosters)
+        shares = np.mean([booster(inputs) for booster in self.boosters], axis=0)
         return np.hstack([known * shares[:, :1], shares[:, 1:]])[:, np.argsort(self.places)]
 
     def held_out_probabilities(self, rows: Records) -> np.ndarray:

@@ -135,6 +135,7 @@ class _WholeKeys:
             values = rows.points[:, self.feature]
             bits = value_bits(np.floor(values / self.block) if self.block else values)
             drawn = mixed_bits(bits + np.uint64(1)) / 2.0**64 < self.share
+            assert self.crowded is not None
             wanted = np.where(np.isin(bits, self.crowded), wanted, drawn)
         return rows.taken(np.flatnonzero(wanted))
 
@@ -225,7 +226,8 @@ class NeighborhoodSearch:
 
     def _best_axes(self, count: int) -> list[int | None]:
         ranked = (each.axis for each in self._ranked() if each.axis is not None)
-        return list(dict.fromkeys([*self.times, *ranked]))[: max(count, len(self.times))]
+        axes: list[int | None] = list(dict.fromkeys([*self.times, *ranked]))
+        return axes[: max(count, len(self.times))]
 
     def _best_keys(self, count: int) -> list[int]:
         return list(dict.fromkeys(at for each in self._ranked() for at in each.key))[:count]
@@ -311,7 +313,8 @@ class NeighborhoodSearch:
             return []
         self._screen_all()
         # Gains fall as steps are taken, so only the best so far needs to be judged again.
-        turn, chosen = count(), []
+        turn = count()
+        chosen: list[Neighborhood] = []
         queue = [(-c.gain, next(turn), 0, c) for c in self._ranked() if self._is_worth_it(c, 0.5)]
         while queue and len(chosen) < self.most:
             _, _, steps_then, candidate = heapq.heappop(queue)

@@ -74,9 +74,9 @@ def _first_ranks(rows: Records, count: int) -> Records:
 
 def _rising(features: list[Feature], sample: np.ndarray) -> list[int]:
     """The numbers and times that rise with the order of the rows, finest first."""
-    sample = pd.DataFrame(sample[:: len(sample) // 2000 + 1])
+    frame = pd.DataFrame(sample[:: len(sample) // 2000 + 1])
     with np.errstate(all="ignore"):
-        rising = sample.rank().corrwith(sample.index.to_series()) > 0.99
+        rising = frame.rank().corrwith(frame.index.to_series()) > 0.99
     places = [at for at, feature in enumerate(features) if rising[at] and not feature.categories]
     return sorted(places, key=lambda at: (features[at].kind != "time", -features[at].distinct))
 

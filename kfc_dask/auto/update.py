@@ -78,7 +78,7 @@ def _updated_steps(
     remain = calibration.rows
     if dropped is not None:
         remain = _known_to_the_members(remain, steps.objective) or remain.with_sizes([])
-    estimates, corrections = known and steps.stacked(_queries_of(model, known)), []
+    estimates, corrections = steps.stacked(_queries_of(model, known)) if known else None, []
     for correction in steps.corrections:
         if updated := correction.updated(RowChange(known, estimates, dropped, remain, store)):
             corrections.append(updated)
@@ -135,7 +135,8 @@ def _new_classes(
 ) -> NewClasses:
     """Fitted on the held-out rows, weighted so that each class counts as among all rows."""
     assert model.pool is not None and model.pool.classes is not None
-    totals = sum(calibration.rows.per_block(_class_counts, len(codes), True, stage="summarising"))
+    by_block = calibration.rows.per_block(_class_counts, len(codes), True, stage="summarising")
+    totals = np.sum(by_block, axis=0)
     own, targets = _class_counts(held_out, len(codes), True), held_out.target.astype(np.intp)
     rows = replace(held_out, weight=held_out.weights * totals[targets] / own[targets])
     counts = np.array([feature.categories for feature in model.features])
@@ -166,7 +167,8 @@ def update_auto(
 
     P = replace(model, log_offset=None).presented(model.queries(part.X))
     columns = part.y, numbers, part.weights, P
-    empty = _as_rows(part.X.like, *(rows and rows.like for rows in columns))
+    likes: list[Any] = [rows and rows.like for rows in columns]
+    empty = _as_rows(part.X.like, *likes)
     rows = part.X.with_sizes(P.sizes).map(_as_rows, *columns, like=empty)
     segment = segment_of(
         rows.converted(with_scores, steps.stack), part, store, like.predictions.dtype
@@ -232,10 +234,12 @@ def retuned(model: AutoModel, settings: Settings) -> tuple[AutoModel, pd.DataFra
         steps = replace(steps, stack=stack, corrections=corrections)
         held_out, horizon = held_out_rows(steps, scored, coded, progress)
     if steps.new_classes:  # their rows are still needed, with nothing known of their neighbours
+        assert model.pool.classes is not None
         old = (old := model.held_out.gather())[~_is_known(old, len(model.pool.classes))]
         old = replace(old, evidence=np.zeros((len(old), held_out.like.evidence.shape[1])))
         held_out = from_memory(concatenate(held_out.gather(), old), "held-out")
     model = replace(
         model, combiner=steps, calibration_set=calibration, held_out=held_out, horizon=horizon
     )
+    assert model.pool is not None
     return model, summary_of(steps, model.pool, progress, model.bagging_ratios, settings.name)

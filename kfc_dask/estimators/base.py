@@ -304,8 +304,7 @@ class Estimator(LabelledResults, BaseEstimator):
         """
         check_is_fitted(self)
         self.fitted_model().calibrate()
-        if moved := save_model(self, Location.of(path)):
-            self.take_over(moved)
+        save_model(self, Location.of(path))
 
     def to_state(self) -> dict[str, Any]:
         """What ``save`` stores: the arguments, and the fitted parts."""

@@ -136,8 +136,8 @@ class _Walks:
 
 
 def _answers(model: AutoModel, X: Rows) -> Rows:
-    model = model.with_chunks(query="auto")
-    return model.combine(model.queries(X)).values
+    rechunked = model.with_chunks(query="auto")
+    return rechunked.combine(rechunked.queries(X)).values
 
 
 @dataclass(frozen=True, eq=False)
@@ -319,5 +319,6 @@ def value_text(value: Any) -> str:
     if pd.isna(value):
         return "(missing)"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if float(value).is_integer() and abs(value) < 1e15 else f"{value:.6g}"
+        number = float(value)
+        return f"{number:.0f}" if number.is_integer() and abs(number) < 1e15 else f"{number:.6g}"
     return str(value).removesuffix(" 00:00:00")

@@ -302,7 +302,7 @@ def _is_running_number(found: Decided, rows: int, in_any_order: bool) -> bool:
     if found.column.kind != "number" or not found.features[0].whole or found.profile.missing:
         return False
     steps = np.diff(values)
-    is_monotonic = (steps > 0).all() or (steps < 0).all()
+    is_monotonic = bool((steps > 0).all() or (steps < 0).all())
     span = found.profile.high - found.profile.low + 1
     if in_any_order:
         return is_monotonic or (span <= 20 * rows and len(np.unique(values)) == len(values))

@@ -305,7 +305,7 @@ class ResidualDistribution:
             guesses, sizes = (each.reshape(-1, len(rows)) for each in (described.base, sizes))
             return (np.abs(guesses - rows.target) / sizes + _LEAST_ERROR) @ rows.weights
 
-        unseen = replace(describe(np.vstack(X)), place=np.tile(rows.place, len(keys)))
+        unseen = replace(describe(np.vstack(list(X))), place=np.tile(rows.place, len(keys)))
         factors = np.maximum(errors(unseen) / errors(rows), _LEAST_KEY_FACTOR)
         return replace(self, novelty=replace(self.novelty, key_factors=factors))
 

@@ -172,6 +172,7 @@ class KeyedTable:
 
     def _page(self, number: int) -> RunningSums:
         start = number * self.page_entries
+        assert callable(self.entries.source)
         entries = self.entries.source(start, min(start + self.page_entries, len(self.entries)))()
         before, after = self.lasts[max(number - 1, 0) : number], self.firsts[number + 1 :][:1]
         page = concatenate(before, entries, after)
