@@ -86,7 +86,7 @@ class Rows:
         if isinstance(source, InMemory):
             source = InMemory([source.read(*span) for span in spans], sizes)
         elif isinstance(source, da.Array):
-            source = regrouped([source], spans, self.like)
+            source = regrouped([source], spans, self.like) if spans else source
         else:
             source = partial(_shifted, source, start)
         return Rows(source, tuple(sizes), self.like, self.eager)

@@ -51,6 +51,11 @@ def test_a_lazy_shuffle_keeps_its_persisted_input(client):
     assert sorted(lazy.gather().number) == sorted(ROWS.number)
 
 
+def test_a_window_of_lazy_rows_may_be_empty():
+    empty = from_memory(ROWS).scheduled().persisted().window(5, 5)
+    assert len(empty) == len(empty.gather()) == 0
+
+
 def test_rows_that_do_not_arrive_are_an_error():
     with pytest.raises(RuntimeError, match="A shuffle delivered"):
         moved((np.bincount(TARGETS) + np.array([1, -1, 0, 0])).tolist()).gather()
