@@ -78,7 +78,9 @@ def fit_auto(settings: Settings, tables: Tables) -> dict[str, Any]:
         # The corrections, for as long as held-out rows gain.
         corrections, progress = fit_corrections(settings, pool, scored, coded)
         steps = replace(steps, corrections=corrections)
-        ratios = pd.DataFrame() if given else bagging_ratios(steps, pool, scored.tuning_rows)
+        ratios = (
+            pd.DataFrame() if given else bagging_ratios(steps, pool, scored.tuning_rows, progress)
+        )
         held_out, horizon = held_out_rows(steps, scored, coded, progress)
         calibration = calibration_set_of(scored.table.rows, parts[-1], settings.store)
         scratch.last_as_long_as(calibration.segments[0].rows)

@@ -37,6 +37,8 @@ from kfc_dask.uncertainty.residuals import Levels, Novelty, ResidualDistribution
 from kfc_dask.uncertainty.sets import ranked_doubts
 
 _FEWEST_HELD_OUT = 4
+# The column of `bagging_ratios` that has all the corrections.
+CORRECTED = "corrected"
 
 
 @stored("feature", "name", "unit")
@@ -226,8 +228,9 @@ class AutoModel(Model):
         ``number`` and ``fold``. No step saw a row's own target, or in time order a later one. The
         rows of an update have the answers that they got before it.
     bagging_ratios : DataFrame
-        For each member and the stack, the scores of the folds' mean over those of one fold's
-        model. Queries are predicted by the mean, and most held-out rows by one model.
+        For each member, the stack, and last any corrected stack: the scores of the folds' mean over
+        those of one fold's model. Queries are predicted by the mean, and most held-out rows by one
+        model.
     uncertainty : Deferred
         What intervals, quantiles and sets have learned from the held-out rows.
     """
@@ -318,7 +321,7 @@ class AutoModel(Model):
         )
         factor = distribution.factor * self.combiner.optimism(len(rows))
         if len(self.bagging_ratios):
-            factor *= float(self.bagging_ratios.loc["mae", "stack"])
+            factor *= float(self.bagging_ratios.loc["mae"].iloc[-1])
         return replace(distribution.with_key_factors(rows, self._described_anew), factor=factor)
 
     def _described_anew(self, X: np.ndarray) -> Records:

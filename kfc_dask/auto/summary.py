@@ -6,13 +6,17 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
+from kfc_dask.arrays.inputs import from_memory
+from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.auto.corrections import Progress
-from kfc_dask.auto.model import CorrectedStack
+from kfc_dask.auto.model import CORRECTED, CorrectedStack
 from kfc_dask.components.objectives import LogLoss, Objective
 from kfc_dask.pool.bagging import NO_FOLD
 from kfc_dask.pool.members import Pool
+from kfc_dask.smoother.queries import Queries
 
 _STACK, _NO_CORRECTION = "stack", "no local correction helps"
+_NOISE_ROWS = 300
 
 
 def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str, float]:
@@ -51,7 +55,28 @@ def _members_and_stack(
     return {name: _scores(steps, rows, each) for name, each in means.items()}
 
 
-def bagging_ratios(steps: CorrectedStack, pool: Pool, rows: Records) -> pd.DataFrame:
+def _noise_left(steps: CorrectedStack, X: np.ndarray, by_fold: list[np.ndarray]) -> float:
+    """The share of the stack's variance between the folds' models that the corrections leave."""
+    # Under a learned metric these rows would find themselves, which hides any noise.
+    steps = replace(steps, corrections=[c for c in steps.corrections if c not in steps.metrics])
+    some = slice(_NOISE_ROWS)
+    inputs, P = np.tile(X[some], (len(by_fold), 1)), np.vstack([each[some] for each in by_fold])
+    queries = Queries(from_memory(inputs), from_memory(P), None, ChunkSettings())
+    before, after = (
+        scores.reshape(len(by_fold), -1).var(axis=0).mean()
+        for scores in (steps.stack.scores(P), steps.estimates(queries).scores.gather("predicting"))
+    )
+    return float(min(after / before, 1.0)) if before else 0.0
+
+
+def _powers(names: pd.Index) -> np.ndarray:
+    """The power of each score that grows as a squared error does."""
+    return np.where(names.isin(["rmse", "mae", "error_rate"]), 2, 1)
+
+
+def bagging_ratios(
+    steps: CorrectedStack, pool: Pool, rows: Records, progress: Progress
+) -> pd.DataFrame:
     """From the rows that are in no fold: the scores of the folds' mean over those of one fold."""
     rows, members = rows[rows.fold == NO_FOLD], list(pool.members.values())
     if not len(rows):
@@ -65,7 +90,18 @@ def bagging_ratios(steps: CorrectedStack, pool: Pool, rows: Records) -> pd.DataF
         for fold in range(len(members[0].models))
     ]
     single = sum(map(scored, by_fold)) / len(by_fold)
-    return (scored(np.mean(by_fold, axis=0)) / single).fillna(1.0).clip(0.5, 1.0)
+    ratios = (scored(np.mean(by_fold, axis=0)) / single).fillna(1.0).clip(0.5, 1.0)
+    if not progress.stages or not np.isfinite(by_fold).all():
+        return ratios
+    # One fold's noise is a larger share of what the corrections have left than of the stack's loss.
+    held, powers = progress.rows, _powers(ratios.index)
+    stacked, corrected = (
+        pd.Series(_scores(steps, held, steps.means(each))) ** powers
+        for each in (held.base, progress.scores)
+    )
+    noise = _noise_left(steps, rows.points, by_fold) * stacked * (1 - ratios[_STACK] ** powers)
+    ratios[CORRECTED] = (1 - noise / corrected).fillna(1.0).clip(0.5, 1.0) ** (1 / powers)
+    return ratios
 
 
 def summary_of(
@@ -79,12 +115,13 @@ def summary_of(
         lines[stage] = _scores(steps, rows, steps.means(scores))
     table = pd.DataFrame(lines)
     for line in table if len(ratios) else ():
-        table[line] *= ratios[line if line in ratios else _STACK].to_numpy()
+        # The last two lines both have all the corrections.
+        own = CORRECTED if line in table.columns[-2:] else line
+        table[line] *= ratios[own if own in ratios else _STACK].to_numpy()
     # The stack and the corrections were tuned on these rows, and a member only stopped on them.
-    powers = np.where(table.index.isin(["rmse", "mae", "error_rate"]), 1, 2)
     for line in table.columns[len(pool.members) :]:
         tuned = replace(steps, corrections=[]) if line == _STACK else steps
-        table[line] *= tuned.optimism(len(rows)) ** powers
+        table[line] *= tuned.optimism(len(rows)) ** (2 / _powers(table.index))
     table = table.T
     losses = table[_main_loss(steps.objective)]
     table["vs_best_member"] = (losses / losses[list(pool.members)].min()).fillna(1.0)

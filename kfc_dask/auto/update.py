@@ -16,7 +16,7 @@ from kfc_dask.auto.calibration import ScoredTable, segment_of, tuning_subset, wi
 from kfc_dask.auto.correcting import HELD_OUT_ROWS, fit_corrections, held_out_rows, thinned
 from kfc_dask.auto.corrections import RowChange
 from kfc_dask.auto.folds import TrainingTable, column_of
-from kfc_dask.auto.model import AutoModel, CorrectedStack
+from kfc_dask.auto.model import CORRECTED, AutoModel, CorrectedStack
 from kfc_dask.auto.neighborhoods import mixed_bits
 from kfc_dask.auto.new_classes import NewClasses
 from kfc_dask.auto.settings import Settings
@@ -241,5 +241,8 @@ def retuned(model: AutoModel, settings: Settings) -> tuple[AutoModel, pd.DataFra
     model = replace(
         model, combiner=steps, calibration_set=calibration, held_out=held_out, horizon=horizon
     )
+    # What bagging gained was measured under the former corrections.
+    ratios = model.bagging_ratios.drop(columns=CORRECTED, errors="ignore")
+    model = replace(model, bagging_ratios=ratios)
     assert model.pool is not None
     return model, summary_of(steps, model.pool, progress, model.bagging_ratios, settings.name)

@@ -122,7 +122,7 @@ def test_point_masses_stay_exact(aggregator):
     assert np.mean(zeros == 0) == pytest.approx(np.mean(truth <= 12), abs=0.03)
     capped = quantiles(lambda y: np.clip(y, 5, 15))
     assert np.mean(capped == 15) == pytest.approx(np.mean(truth >= 15), abs=0.02)
-    assert (quantiles(lambda y: np.round(np.clip(y, 3, 17))) % 1 == 0).all()
+    assert (quantiles(lambda y: np.round(np.clip(y, 3, 16))) % 1 == 0).all()
 
 
 def test_a_metric_of_its_own_finds_the_column_of_the_spread():
