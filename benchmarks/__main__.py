@@ -6,7 +6,6 @@ import sys
 NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "safety"]
 NAMES += [
     "accuracy",
-    "boosting",
     "growth",
     "projects",
     "quantiles",

@@ -18,7 +18,6 @@ from kfc_dask.auto.search import NeighborhoodSearch
 from kfc_dask.components.objectives import Objective
 from kfc_dask.engines.keyed.table import KeyedTable
 from kfc_dask.io.store.checkpoints import Stage
-from kfc_dask.pool.booster import TreeEncoding
 from kfc_dask.state import stored
 
 # The mean of a neighbourhood's targets counts this much of a usual row beside them.
@@ -175,7 +174,7 @@ def _fit_mix(
     found: list[Neighborhood],
     doubtful: list[Neighborhood],
 ) -> tuple[list[Correction], Progress]:
-    """Learn to mix the held-out sums. The ``doubtful`` ones stay if the boosters gain much."""
+    """Learn to mix the held-out sums. The ``doubtful`` ones stay if the mix gains much."""
     objective, rows, neighborhoods = task.objective, progress.rows, found + doubtful
     if not neighborhoods:
         return [], progress
@@ -189,8 +188,7 @@ def _fit_mix(
     findings = summing.features(sums[:, at], np.zeros(objective.outputs))
     del sums
     weights = fit_step_weights(task, judged.rows, judged.scores, findings.steps)
-    encoding = TreeEncoding.of(task.table, with_times=False)
-    mixer, scores = Mixer(objective, weights, encoding, [], task.plan.ordered), [judged.scores]
+    mixer, scores = Mixer.of_steps(task, weights), [judged.scores]
     for place, weight in enumerate(weights):
         scores.append(scores[-1] + weight * findings.steps[..., place])
     inputs, evidence = mixer.inputs(judged.rows.points, judged.scores, findings), findings.evidence
@@ -198,7 +196,7 @@ def _fit_mix(
     mixer, mixed = fit_boosters(task, mixer, replace(judged.rows, points=inputs, base=scores[-1]))
     scores.append(mixed)
     losses = [float(task.losses(judged.rows, each).sum()) for each in scores]
-    if doubtful and losses[-1] > (1 - _LEAST_GAIN_OF_DOUBTFUL) * losses[-2]:
+    if doubtful and losses[-1] > (1 - _LEAST_GAIN_OF_DOUBTFUL) * losses[len(found)]:
         return _fit_mix(task, progress, found, [])
     if not (weights.any() or mixer.boosters):
         return [], progress

@@ -44,7 +44,7 @@ _LEARNING_ROWS, _ORDERED_LEARNING_ROWS, _FEWEST_ROWS = 50_000, 20_000, 20
 _JUDGED_ROWS, _JUDGED_PAIRS = 40_000, 2e9
 # On a large table the sum is costly, and must save this share of the loss. In time order, small
 # gains seldom last.
-_LEAST_GAIN, _LEAST_ORDERED_GAIN = 0.005, 0.04
+_LEAST_GAIN, _LEAST_ORDERED_GAIN = 0.015, 0.04
 # Another metric is sought after one that saved this share.
 _WORTH_ANOTHER = 0.03
 # But not among many twins. Each has corrected the other's residual, so held-out rows would ask for

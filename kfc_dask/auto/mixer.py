@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Findings(NamedTuple):
     evidence: np.ndarray
 
 
-@stored("objective", "weights", "encoding", "boosters", "ordered")
+@stored("objective", "weights", "encoding", "boosters", "reads_steps")
 @dataclass(frozen=True, eq=False)
 class Mixer:
     """From the neighbourhoods' findings to a change of the scores.
@@ -49,15 +49,22 @@ class Mixer:
     cannot say, such as that a product's price in this shop counts only once it has been seen there.
 
     Among shuffled rows, the members that scored a row's neighbours have learned from the row
-    itself, and a booster could read its target from their residuals. So the boosters get each
-    step by itself only if the rows are ``ordered``.
+    itself, and a booster could read its target from their residuals. So the mix ``reads_steps``
+    one by one only in time order, or among so many rows that one hardly moves a member.
     """
 
     objective: Objective
     weights: np.ndarray
     encoding: TreeEncoding
     boosters: list[Booster]
-    ordered: bool
+    reads_steps: bool
+
+    @classmethod
+    def of_steps(cls, task: CorrectionTask, weights: np.ndarray) -> Self:
+        """A mix that has no boosters yet."""
+        encoding = TreeEncoding.of(task.table, with_times=False)
+        reads_steps = task.plan.ordered or len(task.rows) > _MANY_ROWS
+        return cls(task.objective, weights, encoding, [], reads_steps)
 
     @property
     def adds_to_means(self) -> bool:
@@ -67,12 +74,12 @@ class Mixer:
     def inputs(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
         """What the boosters read, for queries with these scores before the steps."""
         summed, means = scores + found.steps @ self.weights, self.objective.means
-        read = [found.mean_targets, found.evidence, *([found.steps] if self.ordered else [])]
+        read = [found.mean_targets, found.evidence, *([found.steps] if self.reads_steps else [])]
         if not isinstance(self.objective, LogLoss):
             # A tree cannot subtract, so it is told how far each answer is from the one so far.
             so_far = means(summed)
             read.append((found.mean_targets[:, 0] - so_far) * np.minimum(found.evidence, 1.0))
-            if self.ordered:
+            if self.reads_steps:
                 read.append(means(scores + found.steps[:, 0]) - so_far)
         flat = (each.reshape(len(X), -1) for each in read)
         # In single precision, so that the rounding of a sum does not decide a split.

@@ -35,7 +35,7 @@ _SIMPLER_SHARE = 0.85
 # Rows times neighbourhoods, up to which a table can afford all pairs of its identifiers.
 _IDENTIFIED_ENTRIES = 1_500_000
 # A neighbourhood with this gain gets other views, unless they would swell a huge model.
-_STRONG_GAIN, _HUGE_ROWS = 0.1, 2_000_000
+_STRONG_GAIN, _HUGE_ROWS = 0.04, 2_000_000
 _STAGE = "searching for neighbourhoods"
 
 
@@ -149,6 +149,15 @@ class _WholeKeys:
 
 def _drawn(rows: Records, samplers: list[_WholeKeys]) -> list[Records]:
     return [sampler(rows) for sampler in samplers]
+
+
+def _is_among(candidate: Neighborhood, chosen: list[Neighborhood], *, factor: float) -> bool:
+    """Whether one has the same columns, and a width within this factor."""
+    return any(
+        (set(each.key), each.axis) == (set(candidate.key), candidate.axis)
+        and (each.axis is None or 1 / factor < each.width / candidate.width < factor)
+        for each in chosen
+    )
 
 
 class NeighborhoodSearch:
@@ -281,12 +290,7 @@ class NeighborhoodSearch:
         views = [replace(best, width=best.width * factor) for factor in (1 / 3, 4)]
         if best.key:
             views += [replace(best, key=(), width=best.width * factor) for factor in (1 / 4, 1.5)]
-
-        def is_taken(view: Neighborhood) -> bool:
-            alike = (c for c in chosen if (c.key, c.axis) == (view.key, view.axis))
-            return any(0.5 < each.width / view.width < 2 for each in alike)
-
-        return [view for view in views if not is_taken(view)]
+        return [view for view in views if not _is_among(view, chosen, factor=2)]
 
     def _of_identifiers(self, chosen: list[Neighborhood]) -> list[Neighborhood]:
         """The identifiers and their pairs, as far as the table can afford them beside ``chosen``.
@@ -307,6 +311,16 @@ class NeighborhoodSearch:
         others = [Neighborhood(key, prior=2.0) for key in keys if frozenset(key) not in taken]
         return others[: self.affordable - len(chosen)]
 
+    def _at_another_width(self, chosen: list[Neighborhood]) -> Neighborhood | None:
+        """The latest neighbourhood may come back, at quite another width."""
+        latest = chosen[-1]
+        if latest.axis is None:
+            return None
+        sample = self._sample_for(latest.key)
+        widths = [*sample.first_widths(latest.key, latest.axis), latest.width / 6, latest.width * 6]
+        far = [w for w in widths if not _is_among(replace(latest, width=w), chosen, factor=4)]
+        return sample.best_of(latest, far) if far else None
+
     def run(self) -> list[Neighborhood]:
         """The neighbourhoods in the order in which they were taken."""
         if not self.samples:
@@ -318,21 +332,16 @@ class NeighborhoodSearch:
         queue = [(-c.gain, next(turn), 0, c) for c in self._ranked() if self._is_worth_it(c, 0.5)]
         while queue and len(chosen) < self.most:
             _, _, steps_then, candidate = heapq.heappop(queue)
-            sample = self._sample_for(candidate.key)
-            if steps_then == len(chosen):
-                if self._is_worth_it(candidate := self._refined(candidate)):
-                    chosen.append(candidate := self._simplified(candidate))
-                    for each in self.samples.values():
-                        each.take_step(candidate)
-                    if candidate.axis is not None:  # it may come back at quite another width
-                        widths = sample.first_widths(candidate.key, candidate.axis)
-                        widths = np.append(widths, candidate.width * np.array([1 / 6, 6]))
-                        taken = [c.width for c in chosen if c.key == candidate.key and c.axis]
-                        far = np.abs(np.log(widths[:, None] / (taken or 1e-300))).min(axis=1) > 1.4
-                        if far.any():
-                            again = sample.best_of(candidate, widths[far])
-                            heapq.heappush(queue, (-again.gain, next(turn), len(chosen), again))
-                continue
-            if self._is_worth_it(candidate := sample.best_of(candidate, [candidate.width]), 0.5):
-                heapq.heappush(queue, (-candidate.gain, next(turn), len(chosen), candidate))
+            again = None
+            if steps_then < len(chosen):
+                again = self._sample_for(candidate.key).best_of(candidate, [candidate.width])
+            elif self._is_worth_it(candidate := self._refined(candidate)):
+                if _is_among(candidate := self._simplified(candidate), chosen, factor=2):
+                    continue
+                chosen.append(candidate)
+                for sample in self.samples.values():
+                    sample.take_step(candidate)
+                again = self._at_another_width(chosen)
+            if again and self._is_worth_it(again, 0.5):
+                heapq.heappush(queue, (-again.gain, next(turn), len(chosen), again))
         return chosen

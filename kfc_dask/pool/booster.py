@@ -167,7 +167,7 @@ class Boosting:
 
     def settings_for(self, rows: int) -> dict[str, Any]:
         usual = {
-            "num_iterations": int(3000 / self.pace**1.5),
+            "num_iterations": int(3000 / self.pace**1.15),
             "learning_rate": 0.05 * self.pace,
             "num_leaves": 63,
             "min_data_in_leaf": min(max(rows // 10, 2), 20),
