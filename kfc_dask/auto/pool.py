@@ -33,6 +33,9 @@ _PACE_OF_MANY_ROWS, _PACE_OF_TRIAL = 1.7, 2.4
 _GAIN_FACTOR_OF_TRIAL = 4
 # Fewer rows than the second number cannot tell which candidate will get no weight.
 _JUDGING_ROWS, _FEWEST_JUDGING_ROWS = 30_000, 1500
+# Errors grow if those of the upper half of the predictions are this many times those of the lower.
+# A tie is a difference of under so many standard errors.
+_GROWING_ERRORS, _TIE = 1.5, 1.5
 
 # The candidates beside the booster and the linear model, in the order in which they are tried.
 CANDIDATES: dict[str, Callable[[Settings], Member]] = {
@@ -196,12 +199,22 @@ class _Race:
         return [name for name in self.predictions if name in kept]
 
 
+def _log_link_wins(race: _Race) -> bool:
+    """It also takes a tie if errors grow with the mean: the keys' effects will then multiply."""
+    y = race.rows.target
+    plain, logged = (race.predictions[name][:, 0] for name in (BOOSTER, _LOG_BOOSTER))
+    excess = race.rows.weights * ((y - logged) ** 2 - (y - plain) ** 2)
+    low, high = np.array_split(np.abs(y - logged)[np.argsort(logged)], 2)
+    errors_grow = len(high) > 0 and high.mean() > _GROWING_ERRORS * low.mean()
+    return bool(excess.mean() < errors_grow * _TIE * excess.std() / np.sqrt(len(y)))
+
+
 def _with_the_better_link(race: _Race, settings: Settings) -> None:
     """Enter a booster with each link. If the log link wins, it becomes the model's."""
     fitter, plain = race.fitter, _booster(settings)
     logged = LogLinkSquaredError().adapted(race.rows.target, race.rows.target[:, None])
     race.enter({BOOSTER: plain, _LOG_BOOSTER: replace(plain, objective=logged)})
-    if race.loss([_LOG_BOOSTER]) < race.loss([BOOSTER]):
+    if _log_link_wins(race):
         fitter.objective = logged
         fitter.models[BOOSTER, race.fold] = fitter.models.pop((_LOG_BOOSTER, race.fold))
         race.predictions[BOOSTER] = race.predictions[_LOG_BOOSTER]
