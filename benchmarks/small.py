@@ -7,10 +7,20 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from lightgbm import LGBMRegressor
 
 import kfc_dask
 from benchmarks import tables
 from benchmarks.measure import report, timed
+
+
+def one_by_one(table):
+    return [table[row : row + 1] for row in range(len(table))]
+
+
+def median_milliseconds(call, rows):
+    return 1000 * np.median([timed(lambda row=row: call(row))[0] for row in rows])
 
 
 def main(folder):
@@ -18,13 +28,19 @@ def main(folder):
     X, y = X.sample(frac=1, random_state=0), y.sample(frac=1, random_state=0)
     fresh = kfc_dask.AutoCOBRARegressor(random_state=0).fit(X[:50_000], y[:50_000])
     fresh.save(folder / "model")
-    loaded, rows = kfc_dask.load(folder / "model"), [X[i : i + 1] for i in range(50_000, 50_200)]
-    members, new, old = (
-        1000 * np.median([timed(lambda row=row, call=call: call(row))[0] for row in rows])
-        for call in (loaded.prediction_space, fresh.predict, loaded.predict)
-    )
-    cells = f"fresh {new:.1f} ms", f"loaded {old:.1f} ms", f"its members {members:.1f} ms"
-    report(f"one row ({fresh.metric_kind_} metric)", *cells, f"{old / members:.2f}x")
+    loaded, queries = kfc_dask.load(folder / "model"), X[50_000:50_200]
+    coded = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+    numbers = pd.get_dummies(X, dtype=float)
+    frame = median_milliseconds(loaded.predict, one_by_one(queries))
+    record = median_milliseconds(loaded.predict, queries.to_dict("records"))
+    report(f"one row ({len(loaded.neighborhoods_)} neighbourhoods)", f"{frame:.2f} ms")
+    for name, table in {"native categories": coded, "numbers alone": numbers}.items():
+        rival = LGBMRegressor(n_estimators=500, n_jobs=1, verbose=-1).fit(
+            table[:50_000], y[:50_000]
+        )
+        theirs = median_milliseconds(rival.predict, one_by_one(table[50_000:50_200]))
+        ratios = f"a frame {frame / theirs:.2f}x", f"a dict {record / theirs:.2f}x"
+        report(f"LightGBM on {name}", f"{theirs:.2f} ms", *ratios)
 
     compileall.compile_dir(Path(kfc_dask.__file__).parent, quiet=1)  # as an installation does
     X[-60:].to_csv(folder / "new.csv", index=False)

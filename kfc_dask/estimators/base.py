@@ -295,7 +295,7 @@ class Estimator(LabelledResults, BaseEstimator):
         """Write the fitted model as one directory, which ``kfc_dask.load`` opens.
 
         A model that is already there stays whole until the new one is, and a second save into the
-        same directory waits for this one. The training table is not saved.
+        same directory waits for this one. The calibration rows are saved too.
 
         Parameters
         ----------
