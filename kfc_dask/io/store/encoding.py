@@ -61,6 +61,8 @@ class Encoder:
             return {"dict": {key: self(item) for key, item in value.items()}}
         if type(value) is dict:
             return {"pairs": [self(list(value)), self(list(value.values()))]}
+        if isinstance(value, pd.DataFrame) and value.index.inferred_type == "string":
+            return {"named_rows": self([value.reset_index(drop=True), value.index.tolist()])}
         if isinstance(value, pd.DataFrame):
             return {"frame": self({name: np.asarray(value[name]) for name in value})}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufmMUOT":
@@ -115,6 +117,9 @@ class Decoder:
                 return dict(zip(*self(body), strict=True))
             case "frame":
                 return pd.DataFrame(self(body))
+            case "named_rows":
+                frame, names = self(body)
+                return frame.set_axis(names)
             case "times":
                 return self(body["ticks"]).astype(body["dtype"])
             case "array":
