@@ -15,9 +15,8 @@ from kfc_dask.auto.folds import MANY_ROWS, TrainingTable
 from kfc_dask.auto.settings import Settings
 from kfc_dask.auto.stack import Stack
 from kfc_dask.components.objectives import Objective
-from kfc_dask.fitting.calibrating import check_rows, kept_ids, kept_times
+from kfc_dask.fitting.calibrating import check_rows, kept_ids, kept_times, learned_imputer
 from kfc_dask.fitting.data import Part
-from kfc_dask.fitting.gaps import learned_imputer
 from kfc_dask.io.store.scratch import Scratch, kept_for_reading
 from kfc_dask.model.imputers import Imputer
 from kfc_dask.pool.bagging import out_of_fold_columns

@@ -36,6 +36,8 @@ _SIMPLER_SHARE = 0.85
 _IDENTIFIED_ENTRIES = 1_500_000
 # A neighbourhood with this gain gets other views, unless they would swell a huge model.
 _STRONG_GAIN, _HUGE_ROWS = 0.04, 2_000_000
+# Each neighbourhood has an entry for each row. More than three must keep within this size in all.
+_MOST_ENTRY_BYTES, _ADDRESS_BYTES, _OUTPUT_BYTES = 3_000_000_000, 20, 12
 _STAGE = "searching for neighbourhoods"
 
 
@@ -183,6 +185,8 @@ class NeighborhoodSearch:
         self.axes = self.times if plan.ordered else list(dict.fromkeys(self.times + numbers))
         # A small table can afford more neighbourhoods, and has weaker ones to add up.
         self.most = effort.neighborhoods * (2 if len(rows) * objective.outputs < 50_000 else 1)
+        entry_bytes = _ADDRESS_BYTES + _OUTPUT_BYTES * objective.outputs
+        self.most = min(self.most, max(_MOST_ENTRY_BYTES // (len(rows) * entry_bytes), 3))
         self.identifiers = sorted(table.identifiers, key=lambda at: -features[at].distinct)
         self.affordable = min(_IDENTIFIED_ENTRIES // (len(rows) * objective.outputs), 2 * self.most)
         self.is_huge = len(rows) * objective.outputs > _HUGE_ROWS

@@ -13,10 +13,14 @@ from kfc_dask.arrays.inputs import column_names
 from kfc_dask.arrays.numbers import column_labels
 from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
-from kfc_dask.fitting.calibrating import Calibrating, fit_smoother
+from kfc_dask.fitting.calibrating import (
+    Calibrating,
+    fit_smoother,
+    given_gaps_filled,
+    members_gaps_filled,
+)
 from kfc_dask.fitting.data import Part, Tables
 from kfc_dask.fitting.diagnosis import warn_of_duplicates
-from kfc_dask.fitting.gaps import given_gaps_filled, members_gaps_filled
 from kfc_dask.fitting.pools import (
     Split,
     computed_once,
