@@ -119,8 +119,10 @@ class CorrectionTask:
     def losses(self, rows: Records, scores: np.ndarray) -> np.ndarray:
         return self.objective.losses(rows.target, self.objective.means(scores)) * rows.weights
 
-    def accepted_share(self, rows: Records, before: np.ndarray, after: np.ndarray) -> float:
-        """How much of a step these held-out rows take: none unless it gains a standard error."""
+    def accepted_share(
+        self, rows: Records, before: np.ndarray, after: np.ndarray, *, standard_errors: float = 1.0
+    ) -> float:
+        """How much of a step these held-out rows take: none unless it gains so many errors."""
         if not len(rows):
             return 0.0
         start = self.losses(rows, before)
@@ -130,7 +132,8 @@ class CorrectionTask:
         if not self.plan.ordered:  # a group's rows are lucky together
             blocks = np.unique(rows.group, return_inverse=True)[1]
         totals = np.bincount(blocks, gains[share])
-        return float(share) if totals.mean() > totals.std() / np.sqrt(len(totals)) else 0.0
+        least_gain = standard_errors * totals.std() / np.sqrt(len(totals))
+        return float(share) if totals.mean() > least_gain else 0.0
 
 
 # Gives the corrections of one kind that held-out rows take, and the progress after them.

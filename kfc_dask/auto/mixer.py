@@ -173,7 +173,11 @@ def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mix
     for booster, stop in zip(boosters, stops, strict=True):
         boosts[stop] = booster.scores(rows.points[stop])
     judged, after = np.sort(np.concatenate(stops)), mixer.with_boosts(scores, boosts)
-    if not (share := task.accepted_share(rows.taken(judged), scores[judged], after[judged])):
+    # The same rows stopped the boosters where they did best, so a small gain may be luck.
+    share = task.accepted_share(
+        rows.taken(judged), scores[judged], after[judged], standard_errors=2.0
+    )
+    if not share:
         return mixer, scores
     if ordered:
         refit = partial(_boosted, boosting, np.arange(len(rows)), boosters[0].rounds)
