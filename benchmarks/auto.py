@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from benchmarks import real_tables
+from benchmarks import quantiles, real_tables
 from benchmarks.measure import report
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.auto.keyed import KeyedCorrection
@@ -64,8 +64,13 @@ def losses_of_steps(model, task):
     return losses
 
 
+def is_share(name):
+    """Such figures stand by themselves, and the others as ratios to LightGBM's."""
+    return name.startswith(("covers", "worst quarter", "summary", "total"))
+
+
 def compared(task, seed, efforts):
-    """Losses and CPU seconds on one split."""
+    """Losses and CPU seconds on one split, and how well the ranges hold."""
     is_counts = "exposure" in task.arguments
     rival = real_tables.tuned_poisson if is_counts else real_tables.boosted
     seconds, theirs = cpu_timed(lambda: rival(task, threads=1))
@@ -78,8 +83,10 @@ def compared(task, seed, efforts):
         found |= {effort: task.loss(ours), f"{effort} s": fitting + predicting}
         if effort == efforts[0]:
             found |= losses_of_steps(model, task)
-            found |= {"total": ours.sum() / task.truth.sum()} if is_counts else {}
-    return found
+            of_ranges = quantiles.of_classifier if task.classifies else quantiles.of_regressor
+            checks = {key: value for key, value in of_ranges(task, model).items() if is_share(key)}
+            checks |= {"total": ours.sum() / task.truth.sum()} if is_counts else {}
+    return found | checks
 
 
 def weekly(folder):
@@ -124,7 +131,7 @@ def main():
         cells = [f"LightGBM {mean['LightGBM']:.5g} in {mean['LightGBM s']:.1f} s"]
         for key, value in mean.drop(["LightGBM", "LightGBM s"]).items():
             unit = mean["LightGBM s" if key.endswith(" s") else "LightGBM"]
-            cells.append(f"{key} {value if key == 'total' else value / unit:.3f}")
+            cells.append(f"{key} {value if is_share(key) else value / unit:.3f}")
         report(name, *cells)
 
 
