@@ -112,9 +112,9 @@ class CodedTable:
 
     def dense(self, *, with_times: bool) -> DenseEncoding:
         places = [at for at in self.usable if with_times or at not in self.times] or self.usable
-        # A trend in time stays a straight line.
+        # A linear model reads the time, and for it a straight line must stay one.
         return DenseEncoding.fitted(
-            self.sample, self.features, squashed=not (with_times and self.times), only=places
+            self.sample, self.features, squashed=not with_times, only=places
         )
 
 

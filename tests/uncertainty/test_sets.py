@@ -60,9 +60,9 @@ def test_a_rare_class_is_covered_only_per_class():
     assert plain[truth, 1].mean() < 0.2
     assert [each[~truth, 0].mean(), each[truth, 1].mean()] == pytest.approx([0.9, 0.9], abs=0.05)
     scores = score_uncertainty(model, Q, truth, per_class=True).loc[0.9]
-    assert scores.tolist() == pytest.approx(
-        [each[np.arange(len(Q)), 1 * truth].mean(), each.sum(axis=1).mean()]
-    )
+    overall = [each[np.arange(len(Q)), 1 * truth].mean(), each.sum(axis=1).mean()]
+    by_class = [each[~truth, 0].mean(), each[truth, 1].mean()]
+    assert scores.tolist() == pytest.approx(overall + by_class)
 
 
 def test_a_class_with_too_few_rows_is_in_every_set():
