@@ -1,6 +1,6 @@
 """The Auto estimators beside LightGBM and CatBoost: accuracy, time, and what each step adds.
 
-``python -m benchmarks.auto FOLDER [--only NAME ...] [--seeds N ...] [--effort E] [--weekly]``.
+``python -m benchmarks.auto FOLDER [--only NAME ...] [--seeds N ...] [--effort E] [--weekly T]``.
 FOLDER has the tables that no package ships, as Parquet or CSV files with the target last.
 """
 
@@ -89,9 +89,9 @@ def compared(task, seed, efforts):
     return found | checks
 
 
-def weekly(folder):
+def weekly(name, folder):
     """Groceries with an update after each week, against LightGBM refitted each month."""
-    task = real_tables.task("groceries", folder, seed=0)
+    task = real_tables.task(name, folder, seed=0)
     days = task.queries["transaction_timestamp"]
     days = (days - days.min()).dt.days.to_numpy()
     model, ours, theirs, seconds = fitted(task, seed=0), [], [], np.zeros(2)
@@ -118,13 +118,13 @@ def main():
     parser.add_argument("--only", nargs="+", default=real_tables.NAMES, help="the tables to run")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--effort", nargs="+", default=["normal", "fast"])
-    parser.add_argument("--weekly", action="store_true", help="update groceries each week")
+    parser.add_argument("--weekly", help="groceries, or groceries-first-N: update it each week")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     warm_up = real_tables.task("diamonds", options.folder, seed=0)
     fitted(replace(warm_up, X=warm_up.X[:2000], y=warm_up.y[:2000]), seed=0).predict(warm_up.X[:9])
     if options.weekly:
-        return weekly(options.folder)
+        return weekly(options.weekly, options.folder)
     for name in options.only:
         splits = ((real_tables.task(name, options.folder, seed), seed) for seed in options.seeds)
         mean = pd.DataFrame(compared(*split, options.effort) for split in splits).mean()
