@@ -216,7 +216,10 @@ def test_an_auto_model_from_fit_to_explanation(site, alone, tmp_path):
 
     found, expected = life(site.command, f"s3://bucket/{tmp_path.name}"), life(alone, tmp_path)
     assert assert_same_output(site, tmp_path)["shop"].tolist() == table["shop"][4000:].tolist()
-    assert leaves(found) == pytest.approx(leaves(expected), rel=1e-6, abs=1e-9)
+    assert leaves(found) == {
+        path: pytest.approx(value, rel=1e-6, abs=1e-9) if isinstance(value, float) else value
+        for path, value in leaves(expected).items()
+    }
 
 
 def leaves(value, path=""):
