@@ -53,6 +53,7 @@ OUT_OF_CORE = {
 SOME_ROWS_DIFFER = pytest.mark.xfail(
     reason="A tenth of the probabilities differ from those in memory, by up to 0.02.",
     raises=AssertionError,
+    strict=False,  # it turns on rounding, which differs between processors
 )
 
 
