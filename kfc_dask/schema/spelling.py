@@ -290,7 +290,8 @@ class DateText:
         year = fields["year"]
         year = np.where(fields["short_year"] == 1, last_year - (last_year - year) % 100, year)
         months = np.nan_to_num(12 * (year - 1970) + month - 1).astype(np.int64).astype("M8[M]")
-        start, stop = ((months + n).astype("M8[D]").astype(np.int64) for n in (0, 1))
+        following = months + np.timedelta64(1, "M")
+        start, stop = (each.astype("M8[D]").astype(np.int64) for each in (months, following))
         valid = (month >= 1) & (month <= 12) & (day >= 1) & (start + day <= stop)
         days = np.where(valid, start + day - 1, np.nan)
         local = days * MICROSECONDS_A_DAY + np.round(1e6 * _seconds_of_day(fields))

@@ -35,7 +35,7 @@ def create_array(
     return zarr.create_array(
         where.url if isinstance(where, Location) else where,
         shape=shape,
-        chunks=chunks,
+        chunks=tuple(max(size, 1) for size in chunks),  # also for an array with no columns
         dtype=dtype,
         fill_value=fill,
         compressors=codecs,
