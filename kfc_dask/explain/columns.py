@@ -38,6 +38,9 @@ _PILOT_QUERIES, _FEWEST_WALKS, _IMPORTANCE_QUERIES = 6, 8, 128
 # Standard errors of the least certain column, in standard deviations of the answers. The first is
 # sought while a query takes no more than this many predictions, and the second whatever it takes.
 _WANTED_ERROR, _USUAL_PREDICTIONS, _LARGEST_ERROR = 0.002, 1000, 0.02
+# Among few columns one joint effect can dominate, and walks are short. So a query may take this
+# many from each usual row.
+_FEW_COLUMNS, _ORDERS_OF_FEW = 6, 3
 _CELLS_A_BLOCK = 1_000_000
 _STAGE = "explaining"
 NO_USUAL_ROWS = (
@@ -151,7 +154,7 @@ class Shapley:
     usual : Records
         The usual rows, with their ``number`` and the model's answers as ``base``.
     walks : _Walks
-        One from each usual row, of which a query takes the first ``count``.
+        One or a few from each usual row, of which a query takes the first ``count``.
     pilot : ndarray
         The pilot queries' mean credit, of shape (walk, column, output).
     """
@@ -168,8 +171,10 @@ class Shapley:
         owners = np.array([columns.index(feature.column) for feature in model.features])
         usual = usual_rows(model)
         answers = as_columns(_answers(model, from_memory(usual.points)).gather(_STAGE))
-        turns = np.random.default_rng(0).random((len(usual), len(columns))).argsort(axis=1)
-        walks = _Walks(usual.points, answers, turns, owners)
+        has_few = len(columns) <= _FEW_COLUMNS
+        starts = np.tile(np.arange(len(usual)), _ORDERS_OF_FEW if has_few else 1)
+        turns = np.random.default_rng(0).random((len(starts), len(columns))).argsort(axis=1)
+        walks = _Walks(usual.points[starts], answers[starts], turns, owners)
 
         # The pilot queries are evenly spread over the answers.
         ranks = (np.arange(_PILOT_QUERIES) + 0.5) * len(usual) / _PILOT_QUERIES
@@ -186,6 +191,8 @@ class Shapley:
         )
         affordable = _USUAL_PREDICTIONS * len(usual) / walks.rows_a_query
         count = min(math.ceil(max(min(wanted, affordable), needed, _FEWEST_WALKS)), len(usual))
+        if has_few and wanted > affordable:
+            count = min(math.ceil(relative / _WANTED_ERROR**2), len(starts))
         return cls(columns, replace(usual, base=answers), walks, count, pilot)
 
     @property

@@ -142,3 +142,17 @@ def test_a_save_keeps_the_chunks_of_cells_that_lost_no_row(tmp_path, monkeypatch
     assert y[0] not in targets_on_disk(tmp_path)
     Q = unusual_queries(rng, P, 10)
     oracle.assert_close(kfc_dask.load(tmp_path).predict(Q), model.predict(Q), y)
+
+
+def test_queries_between_tight_clusters_of_unlike_targets():
+    rng = np.random.default_rng(0)
+    cluster = rng.integers(20, size=12_000)
+    P = 10 * np.random.default_rng(5).normal(size=(20, 2))[cluster]
+    P += 0.05 * rng.normal(size=P.shape)
+    y = cluster % 7 + 0.05 * rng.normal(size=len(P))
+    model = kfc_dask.KernelSmoother(algorithm="tree", random_state=0, max_validation_rows=2000)
+    Q = rng.uniform(P.min(axis=0), P.max(axis=0), (10_000, 2))
+    found = model.fit(P, y).predict(Q)
+    exact = model.predict(Q, bandwidth=model.bandwidth_ * (1 + 1e-12))  # which the tree cannot do
+    assert model.algorithm_ == "tree"
+    assert 0 < np.abs(found - exact).max() <= 0.1 * np.sqrt(model.optimization_outputs_["score"])

@@ -47,9 +47,11 @@ _STAGE = "growing the tree"
 _ORDINARY_CHECKS, _OUTLYING_CHECKS, _CHECKS_A_STAGE = 800, 128, 300
 # Those are few beside the queries to come, so they must stay well inside the promise.
 _RMS_MARGIN, _WORST_MARGIN = 0.7, 0.4
-# No row may be off by more than this many tolerances, so no share is looser. Each share that is
-# tried is ``_STEP`` times smaller than the last.
+# No row may be off by more than this many tolerances. Each share that is tried is ``_STEP`` times
+# smaller than the last.
 WORST, _STEP = 10.0, 2 ** (1 / 3)
+# A query's bound is statistical and can fall short, so the loosest share leaves it a margin.
+_LOOSEST = WORST / 2
 _SHARES_A_PASS, _MOST_PASSES = 8, 4
 # Past this share of the exact sum's cost the tree is not worth its error.
 _WORTHWHILE = 0.4
@@ -258,7 +260,7 @@ def tighten(
     size, rmse = len(walked.calibration), max(rmse, _LEAST_UNIT * tree.walks.span, 1e-300)
     walks = replace(tree.walks, unit=rmse)
     for step in range(_MOST_PASSES):
-        shares = WORST * tolerance / _STEP ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))
+        shares = _LOOSEST * tolerance / _STEP ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))
         settings = [(weighting, share) for share in shares]
         answers, costs = zip(*_walked_answers(walked, rmse, settings), strict=True)
         errors = np.linalg.norm((np.concatenate(answers) - expected) / rmse, axis=2)
