@@ -5,7 +5,6 @@ FOLDER has the tables that no package ships, as Parquet or CSV files with the ta
 """
 
 import argparse
-import time
 import warnings
 from dataclasses import replace
 
@@ -13,20 +12,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import quantiles, real_tables
-from benchmarks.measure import report
+from benchmarks.measure import cpu_timed, report
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.auto.keyed import KeyedCorrection
 from kfc_dask.auto.metric import MetricCorrection
 
 # CatBoost takes minutes on a larger table.
 _CATBOOST_ROWS = 50_000
-
-
-def cpu_timed(work):
-    """CPU seconds, so that a model gains nothing from using more threads, and the result."""
-    started = time.process_time()
-    result = work()
-    return time.process_time() - started, result
 
 
 def fitted(task, seed, effort="normal"):

@@ -26,6 +26,13 @@ def timed(work, repeats=1):
     return min(times), result
 
 
+def cpu_timed(work):
+    """CPU seconds, so that a model gains nothing from using more threads, and the result."""
+    started = time.process_time()
+    result = work()
+    return time.process_time() - started, result
+
+
 def report(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 

@@ -8,7 +8,6 @@ a worker's peak while it streams 99 quantiles.
 import argparse
 import logging
 import tempfile
-import time
 import warnings
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ from mapie.regression import ConformalizedQuantileRegressor
 from sklearn.model_selection import train_test_split
 
 from benchmarks import real_tables
-from benchmarks.measure import limited_cluster, report
+from benchmarks.measure import cpu_timed, limited_cluster, report
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor, GradientCOBRA
 
 LEVELS, MANY, COVERAGE = np.array([0.05, 0.5, 0.95]), np.arange(1, 100) / 100, 0.9
@@ -29,12 +28,6 @@ LEVELS, MANY, COVERAGE = np.array([0.05, 0.5, 0.95]), np.arange(1, 100) / 100, 0
 def pinball(truth, quantiles):
     gaps = truth[:, None] - quantiles
     return float((gaps * (LEVELS - (gaps < 0))).mean())
-
-
-def cpu_seconds(call):
-    start = time.process_time()
-    result = call()
-    return time.process_time() - start, result
 
 
 def boosted_quantiles(task):
@@ -70,7 +63,7 @@ def covered(truth, bounds):
 
 
 def of_regressor(task, model):
-    seconds, _ = cpu_seconds(lambda: model.predict_interval(task.queries[:1]))
+    seconds, _ = cpu_timed(lambda: model.predict_interval(task.queries[:1]))
     frame = model.predict_frame(task.queries, interval=COVERAGE, quantiles=LEVELS).to_numpy()
     guesses, bounds, quantiles = frame[:, 0], frame[:, 1:3], frame[:, 3:]
     hits = covered(task.truth, bounds)
@@ -111,7 +104,7 @@ def of_classifier(task, model):
 def measured(task, seed, with_peers):
     kind = AutoCOBRAClassifier if task.classifies else AutoCOBRARegressor
     model = kind(random_state=seed, **task.arguments)
-    seconds, _ = cpu_seconds(lambda: model.fit(task.X, task.y))
+    seconds, _ = cpu_timed(lambda: model.fit(task.X, task.y))
     found = (of_classifier if task.classifies else of_regressor)(task, model)
     if with_peers and not task.classifies:
         found |= against_peers(task, found)

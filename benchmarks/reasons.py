@@ -8,25 +8,18 @@ is its least. Its time grows in proportion to the rows, so it is timed on those 
 """
 
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
 import shap
 
-from benchmarks.measure import report
+from benchmarks.measure import cpu_timed, report
 from kfc_dask import AutoCOBRARegressor
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.explain.columns import shapley_of
 from kfc_dask.flights import raw_flights
 
 FITTED, EXPLAINED, JUDGED, REFERENCE_ORDERS = 20_000, 1000, 10, 4
-
-
-def cpu_timed(work):
-    started = time.process_time()
-    result = work()
-    return time.process_time() - started, result
 
 
 def reference_values(model, coded):
