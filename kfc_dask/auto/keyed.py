@@ -208,8 +208,6 @@ def _fit_mix(
     tables.append(summing.table(from_memory(rows), task.settings.store))
     names = [feature.name for feature in task.table.features]
     lines = [each.described(names) for each in neighborhoods] + ["their mix"] * bool(mixer.boosters)
-    # Two neighbourhoods may differ in their priors alone.
-    lines = [line + ", again" * lines[:at].count(line) for at, line in enumerate(lines)]
     stages = {f"+ {line}": after for line, after in zip(lines, scores[1:], strict=False)}
     return [KeyedCorrection(summing, mixer, tables, names)], judged.after(stages, evidence)
 
