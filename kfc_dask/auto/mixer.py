@@ -22,6 +22,8 @@ from kfc_dask.pool.training import fit_all
 from kfc_dask.state import stored
 
 _MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
+# From so many rows times outputs on, half of them teach a booster enough.
+_TWO_FOLDS_FROM = 300_000
 # Boosters that add to a positive mean leave at least this share of it.
 _LEAST_SHARE_LEFT = 0.05
 # Boosters that multiply a mean can pile up the factors of rare leaves, so their product is capped.
@@ -161,7 +163,7 @@ def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mix
     scores, ordered = rows.base, task.plan.ordered
     # In time order the latest period judges boosters of the earlier ones.
     folds = 1 * (rows.fold < rows.fold.max())
-    folds = folds if ordered else rows.group % (2 if len(rows) > _MANY_ROWS else 4)
+    folds = folds if ordered else rows.group % (2 if scores.size > _TWO_FOLDS_FROM else 4)
     if len(rows) < _FEWEST_MIXED_ROWS or not np.ptp(folds):
         return mixer, scores
     stops = [np.flatnonzero(folds == fold) for fold in ([0] if ordered else np.unique(folds))]

@@ -29,6 +29,9 @@ BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
 # There longer steps cost hardly any accuracy, and the race needs still less of that.
 _PACE_OF_MANY_ROWS, _PACE_OF_TRIAL = 1.7, 2.4
+# Beyond this many rows times outputs the steps go on growing, by this power and up to this factor.
+# Trees of so many rows hardly overfit, and every tree is later walked for each row.
+_HUGE_SCORES, _HUGE_POWER, _MOST_HUGE_PACE = 1_500_000, 0.4, 2.8
 # A member's gain shrinks as the rows grow, and its cost does not.
 _GAIN_FACTOR_OF_TRIAL = 4
 # Fewer rows than the second number cannot tell which candidate will get no weight.
@@ -251,6 +254,17 @@ def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
     return {name: fitter.members[name] for name in names}
 
 
+def _confirmed(fitter: CrossFitter, members: dict[str, Member]) -> dict[str, Member]:
+    """The winners of a trial that still gain on one whole fold, where the booster is better."""
+    kept = [n for n, each in members.items() if n == BOOSTER or isinstance(each, LinearMember)]
+    if len(kept) == len(members):
+        return members
+    race = _Race(fitter)
+    fitter.fit({BOOSTER: members[BOOSTER]}, fitter.table.plan.held_out)
+    race.enter(members)
+    return {name: members[name] for name in race.winners(kept, fitter.settings.effort.least_gain)}
+
+
 def _own_members(settings: Settings, classes: np.ndarray | None) -> dict[str, Member]:
     estimators = settings.smoother.pool.estimators(settings.seed)
     if any(isinstance(each, FrozenEstimator) for each in estimators.values()):
@@ -259,6 +273,11 @@ def _own_members(settings: Settings, classes: np.ndarray | None) -> dict[str, Me
             "MixCOBRARegressor(aggregator='residual_mean', metric='auto') with it."
         )
     return {name: EstimatorMember(name, each, classes) for name, each in estimators.items()}
+
+
+def _pace_of_many(scores: int) -> float:
+    factor = np.clip((scores / _HUGE_SCORES) ** _HUGE_POWER, 1.0, _MOST_HUGE_PACE)
+    return _PACE_OF_MANY_ROWS * float(factor)
 
 
 def fit_auto_pool(
@@ -282,7 +301,8 @@ def fit_auto_pool(
     else:
         trial = replace(fitter, most_rows=_RACE_ROWS, pace=_PACE_OF_TRIAL, members={}, models={})
         members = _raced(trial, may_use_log_link=may_use_log_link)
-        fitter.objective, fitter.pace = trial.objective, _PACE_OF_MANY_ROWS
+        fitter.objective, fitter.pace = trial.objective, _pace_of_many(total * coded.outputs)
+        members = _confirmed(fitter, members)
     # The booster goes first, since the others take the table's difficulty from it.
     fitter.fit(dict([next(iter(members.items()))]), plan.held_out)
     fitter.fit(members, plan.held_out)

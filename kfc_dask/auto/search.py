@@ -28,14 +28,16 @@ _STEP_SHARE = 0.7
 # A gain counts from this many times what noise gives, which is three and a half standard errors,
 # and from this share of the loss.
 _LEAST_OVER_NOISE, _LEAST_SHARE = 12.0, 2e-4
-_SCREENED_KEYS, _SCREENED_AXES, _PAIRED_KEYS, _EXTENDED_PAIRS = 16, 3, 9, 6
-_MOST_ANCHORS, _FEWEST_SAMPLED_KEYS, _TIME_BLOCKS = 3, 10, 256
+_TIMED_KEYS, _SCREENED_KEYS, _SCREENED_AXES, _PAIRED_KEYS, _EXTENDED_PAIRS = 64, 16, 3, 9, 6
+_MOST_ANCHORS, _FEWEST_SAMPLED_KEYS, _TIME_BLOCKS, _MOST_PERIODS = 3, 10, 256, 5000
 # A neighbourhood with a column less is preferred if it keeps this share of the gain.
 _SIMPLER_SHARE = 0.85
 # Rows times neighbourhoods, up to which a table can afford all pairs of its identifiers.
 _IDENTIFIED_ENTRIES = 1_500_000
 # A neighbourhood with this gain gets other views, unless they would swell a huge model.
 _STRONG_GAIN, _HUGE_ROWS = 0.04, 2_000_000
+# There two neighbourhoods of the same columns must also differ in width by this factor.
+_HUGE_WIDTH_FACTOR = 8
 # Each neighbourhood has an entry for each row. More than three must keep within this size in all.
 _MOST_ENTRY_BYTES, _ADDRESS_BYTES, _OUTPUT_BYTES = 3_000_000_000, 20, 12
 _STAGE = "searching for neighbourhoods"
@@ -162,6 +164,15 @@ def _is_among(candidate: Neighborhood, chosen: list[Neighborhood], *, factor: fl
     )
 
 
+def _may_count_periods(values: np.ndarray) -> bool:
+    """Whether they are evenly spaced, as the numbers of weeks or days are.
+
+    Each week may have a level of its own, like an identifier, and still be near the next one.
+    """
+    steps = np.diff(np.unique(values[~np.isnan(values)]))
+    return 0 < len(steps) < _MOST_PERIODS and np.mean(steps == steps.min()) > 0.9
+
+
 class NeighborhoodSearch:
     """``rows`` are the training table's, with the stack's scores as their ``base``."""
 
@@ -176,10 +187,13 @@ class NeighborhoodSearch:
             if each.categories or (each.whole and at not in times and each.distinct < len(rows) / 3)
         ]
         self.keys.sort(key=lambda at: -features[at].distinct)
+        by_kind = sorted(self.keys, key=lambda at: not features[at].categories)
+        self.timed_keys = by_kind[: _TIMED_KEYS if times else _SCREENED_KEYS]
         numbers = [
             at
             for at, each in features.items()
-            if not each.categories and each.distinct > 20 and at not in table.identifiers
+            if not each.categories and each.distinct > 20
+            if at not in table.identifiers or _may_count_periods(table.sample[:, at])
         ]
         self.times = table.times[:1] if plan.ordered else times[:2]
         self.axes = self.times if plan.ordered else list(dict.fromkeys(self.times + numbers))
@@ -248,12 +262,15 @@ class NeighborhoodSearch:
     def _screen_all(self) -> None:
         self._screen([()], list(self.axes))
         self._screen([(at,) for at in self.keys], [None])
-        # A key may matter only along an axis, so the finest ones go on whatever they gained.
+        # The members have taken a coarse key's level, so it may matter only along an axis. That is
+        # the time above all, and the finest keys also try other axes whatever they gained.
+        self._screen([(at,) for at in self.timed_keys], self._best_axes(1))
         keys = dict.fromkeys(self._best_keys(_SCREENED_KEYS - 4) + self.keys[:4])
         self._screen([(at,) for at in keys], self._best_axes(_SCREENED_AXES))
         keys = dict.fromkeys(self._best_keys(_PAIRED_KEYS - 2) + self.keys[:2])
         self._screen(combinations(keys, 2), [None, *self._best_axes(1)[:1]])
         pairs = [each for each in self._ranked() if len(each.key) == 2 and self._is_worth_it(each)]
+        self._screen([pair.key for pair in pairs[:2]], self._best_axes(_SCREENED_AXES))
         for pair in pairs[:_EXTENDED_PAIRS]:
             self._screen([(*pair.key, at) for at in keys if at not in pair.key], [pair.axis])
 
@@ -340,7 +357,8 @@ class NeighborhoodSearch:
             if steps_then < len(chosen):
                 again = self._sample_for(candidate.key).best_of(candidate, [candidate.width])
             elif self._is_worth_it(candidate := self._refined(candidate)):
-                if _is_among(candidate := self._simplified(candidate), chosen, factor=2):
+                candidate = self._simplified(candidate)
+                if _is_among(candidate, chosen, factor=_HUGE_WIDTH_FACTOR if self.is_huge else 2):
                     continue
                 chosen.append(candidate)
                 for sample in self.samples.values():

@@ -23,6 +23,11 @@ STOPPING_ROWS, BINNING_ROWS = 50_000, 200_000
 # Boosting goes on while a stretch of rounds saves this share of the loss, and for classes also this
 # much log loss, summed over the rows that stop it.
 _LEAST_SHARE, _LEAST_GAIN = 0.001, 0.05
+# Longer steps overshoot.
+_MOST_PACE = 8.0
+# Each round grows a tree for each output. Rounds end at this many trees times rows, but not before
+# the second number over the root of the outputs.
+_MOST_TREE_ROWS, _AFFORDED_ROUNDS = 4e9, 400
 # A category with more values, or with few rows to each, is left to the neighbourhoods.
 _FEW_CATEGORIES, _MOST_CATEGORIES, _ROWS_A_CATEGORY = 100, 1000, 1000
 # What LightGBM holds of a row beside a byte for each feature, and more for each output.
@@ -166,9 +171,12 @@ class Boosting:
     pace: float = 1.0  # a factor on the learning rate
 
     def settings_for(self, rows: int) -> dict[str, Any]:
+        pace = min(self.pace, _MOST_PACE)
+        outputs = self.objective.outputs
+        affordable = max(_MOST_TREE_ROWS / (rows * outputs), _AFFORDED_ROUNDS / outputs**0.5)
         usual = {
-            "num_iterations": int(3000 / self.pace**1.15),
-            "learning_rate": 0.05 * self.pace,
+            "num_iterations": int(min(3000 / pace**1.15, affordable)),
+            "learning_rate": 0.05 * pace,
             "num_leaves": 63,
             "min_data_in_leaf": min(max(rows // 10, 2), 20),
             "bagging_fraction": 0.8 if rows > 20 else 1.0,

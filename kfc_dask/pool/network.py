@@ -1,11 +1,13 @@
 """A small MLP: the pool's member for smooth structure, which trees cut into steps."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.execute import one_thread
@@ -15,9 +17,72 @@ from kfc_dask.schema.dense import DenseEncoding
 from kfc_dask.state import stored
 
 _HIDDEN = (96, 96, 48)
-_BATCH_ROWS, _CHECKS, _CHECKED_ROWS = 256, 12, 4000
-_RATE, _DECAY, _MEMORY, _SQUARED_MEMORY = 0.008, 0.03, 0.9, 0.99
-_MOST_CELLS = 16_000_000
+_BATCH_ROWS, _FEWEST_STEPS, _CHECKS, _CHECKED_ROWS = 256, 400, 12, 4000
+_RATE, _MEMORY, _SQUARED_MEMORY = 0.02, 0.9, 0.99
+# Weight decay acts as a prior, so it grows with the noise and falls with the rows. It is one for
+# this many rows of pure noise, and keeps within these bounds.
+_ROWS_OF_UNIT_DECAY, _DECAY_BOUNDS = 2500, (0.005, 0.4)
+_MOST_CELLS, _EPOCHS = 16_000_000, 30
+_NORMAL_SCORES = np.linspace(-2.8, 2.8, 29)
+
+
+@stored("dense", "columns", "knots", "scores")
+@dataclass(frozen=True, eq=False)
+class NetworkEncoding:
+    """The dense table, and then the normal scores of its ``columns`` that have many values.
+
+    A skewed column crowds most rows into a sliver of its range, and its normal score spreads them
+    out. Each is a line through its ``knots`` and their ``scores``.
+    """
+
+    dense: DenseEncoding
+    columns: list[int]
+    knots: list[np.ndarray]
+    scores: list[np.ndarray]
+
+    @classmethod
+    def of(cls, table: CodedTable) -> Self:
+        dense, columns, knots, scores = table.dense(with_times=False), [], [], []
+        sample = dense(table.sample[:: len(table.sample) // 20_000 + 1])
+        for column, values in enumerate(sample.T[: len(dense.numbers)]):
+            values = np.sort(values)
+            own = np.unique(np.quantile(values, ndtr(_NORMAL_SCORES), method="nearest"))
+            if len(own) > len(_NORMAL_SCORES) / 2:
+                ranks = sum(np.searchsorted(values, own, side) for side in ("left", "right")) / 2
+                columns.append(column)
+                knots.append(own)
+                scores.append(ndtri(ranks / len(values)))
+        return cls(dense, columns, knots, scores)
+
+    @property
+    def width(self) -> int:
+        return len(self.dense.names) + len(self.columns)
+
+    def __call__(self, coded: np.ndarray) -> np.ndarray:
+        dense = self.dense(coded)
+        lines = zip(self.columns, self.knots, self.scores, strict=True)
+        scores = [np.interp(dense[:, column], knots, scores) for column, knots, scores in lines]
+        return np.column_stack([dense, *scores])
+
+
+def _silu(values: np.ndarray) -> np.ndarray:
+    """Multiply each value by its logistic function, in place. Gives that factor."""
+    gates = np.tanh(0.5 * values)
+    gates += 1.0
+    gates *= 0.5
+    values *= gates
+    return gates
+
+
+def _relu(values: np.ndarray) -> np.ndarray:
+    gates = values > 0
+    values *= gates
+    return gates
+
+
+# A fit uses SiLU, whose smooth functions halve the error on smooth tables. The networks of storage
+# format 2 have ReLU.
+_ACTIVATIONS = {"silu": _silu, "relu": _relu}
 
 
 def _layers(flat: np.ndarray, sizes: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -30,17 +95,27 @@ def _layers(flat: np.ndarray, sizes: list[int]) -> list[tuple[np.ndarray, np.nda
     return layers
 
 
-def _forward(X: np.ndarray, layers: list[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
-    values = [X]
+class _Pass(NamedTuple):
+    """Each layer's ``inputs``, the ``gates`` that the hidden ones passed, and the ``output``."""
+
+    inputs: list[np.ndarray]
+    gates: list[np.ndarray]
+    output: np.ndarray
+
+
+def _forward(
+    X: np.ndarray, layers: list[tuple[np.ndarray, np.ndarray]], activation: str = "silu"
+) -> _Pass:
+    values, gates = [X], []
     for matrix, bias in layers:
         if len(values) > 1:
-            np.maximum(values[-1], 0, out=values[-1])
+            gates.append(_ACTIVATIONS[activation](values[-1]))
         values.append(values[-1] @ matrix)
         values[-1] += bias
-    return values
+    return _Pass(values[:-1], gates, values[-1])
 
 
-@stored("weights", "sizes", "objective", "centre", "spread")
+@stored("weights", "sizes", "objective", "centre", "spread", "activation")
 @dataclass(frozen=True, eq=False)
 class Network:
     """A score is ``centre`` plus ``spread`` times the last layer's output."""
@@ -50,6 +125,7 @@ class Network:
     objective: Objective
     centre: float
     spread: float
+    activation: str = "silu"
 
     @cached_property
     def layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -61,22 +137,24 @@ class Network:
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         """One column of predictions, or the class probabilities."""
-        return self.objective.means(self.centre + self.spread * _forward(X, self.layers)[-1])
+        output = _forward(X, self.layers, self.activation).output
+        return self.objective.means(self.centre + self.spread * output)
 
 
 def _backward(
     error: np.ndarray,
-    values: list[np.ndarray],
+    forward: _Pass,
     layers: list[tuple[np.ndarray, np.ndarray]],
     gradients: list[tuple[np.ndarray, np.ndarray]],
 ) -> None:
     """Write each layer's gradient, from that of the output."""
     for depth in reversed(range(len(layers))):
-        np.matmul(values[depth].T, error, out=gradients[depth][0])
+        np.matmul(forward.inputs[depth].T, error, out=gradients[depth][0])
         error.sum(axis=0, out=gradients[depth][1])
         if depth:
             error = error @ layers[depth][0].T
-            error *= values[depth] > 0
+            gates = forward.gates[depth - 1]
+            error *= gates + forward.inputs[depth] * (1 - gates)  # the slope of SiLU
 
 
 def fit_network(
@@ -100,24 +178,30 @@ def fit_network(
         matrix[:] = rng.normal(0, len(matrix) ** -0.5, matrix.shape)
     layers[-1][1][:] = start[0] - centre
 
+    def loss_of(scores: np.ndarray) -> float:
+        return float(stop.weights @ objective.losses(stop.target, objective.means(scores)))
+
+    constant_loss = loss_of(start.repeat(len(stop), 0)) or 1.0
     best, lowest, order = weights.copy(), np.inf, np.empty(0, np.intp)
     for step in range(1, steps + 1):
         order = order if len(order) >= _BATCH_ROWS else rng.permutation(len(X))
         rows, order = order[:_BATCH_ROWS], order[_BATCH_ROWS:]
-        *values, output = _forward(X[rows], layers)
-        downhill, _ = objective.derivatives(y[rows], centre + spread * output.astype(np.float64))
+        forward = _forward(X[rows], layers)
+        scores = centre + spread * forward.output.astype(np.float64)
+        downhill, _ = objective.derivatives(y[rows], scores)
         error = np.clip(downhill / unit, -1e4, 1e4) * (counts[rows, None] / -len(rows))
-        _backward(error.astype(np.float32), values, layers, gradients)
+        _backward(error.astype(np.float32), forward, layers, gradients)
         # The tiny terms keep the moments of dead units from becoming denormal, which is slow.
         mean += (1 - _MEMORY) * (gradient - mean + 1e-20)
         square += (1 - _SQUARED_MEMORY) * (gradient * gradient - square + 1e-16)
         rate = _RATE * min(20 * step / steps, 1 - (step - 1) / steps)
         unbiased = rate * (1 - _SQUARED_MEMORY**step) ** 0.5 / (1 - _MEMORY**step)
-        weights *= 1 - rate * _DECAY
+        noise = math.sqrt(np.clip(lowest / constant_loss, 0.0, 1.0))
+        least, most = _DECAY_BOUNDS
+        weights *= 1 - rate * min(max(noise * _ROWS_OF_UNIT_DECAY / len(X), least), most)
         weights -= unbiased * mean / np.sqrt(square)
         if (steps - step) % max(steps // _CHECKS, 1) == 0:
-            scores = centre + spread * _forward(X_stop, layers)[-1].astype(np.float64)
-            loss = stop.weights @ objective.losses(stop.target, objective.means(scores))
+            loss = loss_of(centre + spread * _forward(X_stop, layers).output.astype(np.float64))
             if loss < lowest:
                 best, lowest = weights.copy(), loss
     return Network(best, sizes, objective, centre, spread)
@@ -127,20 +211,22 @@ def fit_network(
 class NeuralNetwork:
     """The MLP as a member. It never reads the time, along which it would run away."""
 
-    most_steps: int = 12_000
+    most_steps: int
 
-    def encoding(self, table: CodedTable) -> DenseEncoding:
-        return table.dense(with_times=False)
+    def encoding(self, table: CodedTable) -> NetworkEncoding:
+        return NetworkEncoding.of(table)
 
     def budget(self, table: CodedTable) -> int:
-        return _MOST_CELLS // len(self.encoding(table).names)
+        return _MOST_CELLS // self.encoding(table).width
 
     def fit(self, task: FoldTask) -> Network:
         def encoded(rows: Records) -> Records:
             return replace(rows, points=task.encoding(rows.points))
 
         # In proportion to the booster's work: a table that needs many trees is a hard one.
-        steps = int(np.clip(task.difficulty / 4000, 400, self.most_steps))
+        steps = int(np.clip(task.difficulty / 4000, _FEWEST_STEPS, self.most_steps))
+        # But a noisy table needs few trees, and its network still needs some passes over the rows.
+        steps = max(steps, min(_EPOCHS * task.train.count // _BATCH_ROWS, self.most_steps // 5))
         train, stop = task.train.gathered(), (task.stop or task.train).first(_CHECKED_ROWS)
         with one_thread():
             return fit_network(encoded(train), encoded(stop), task.objective, steps, task.seed)

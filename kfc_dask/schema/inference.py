@@ -96,6 +96,8 @@ class _Range:
 
 
 def _summed(counts: pa.Table, by: str) -> pa.Table:
+    # Buffers that came from another worker may be misaligned, and Arrow prints a warning for each.
+    counts = pa.table({name: counts[name].combine_chunks() for name in (by, "rows")})
     table = counts.group_by(by, use_threads=False).aggregate([("rows", "sum")])
     return table.select([by, "rows_sum"]).rename_columns([by, "rows"]).combine_chunks()
 

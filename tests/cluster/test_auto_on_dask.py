@@ -50,11 +50,6 @@ OUT_OF_CORE = {
     "engines.keyed.table._PART_BYTES": 60_000,
     "engines.keyed.table.PAGE_ENTRIES": 1000,
 }
-SOME_ROWS_DIFFER = pytest.mark.xfail(
-    reason="A tenth of the probabilities differ from those in memory, by up to 0.02.",
-    raises=AssertionError,
-    strict=False,  # it turns on rounding, which differs between processors
-)
 
 
 @contextmanager
@@ -120,7 +115,7 @@ def test_out_of_core_on_threads():
 @pytest.mark.parametrize(
     ("classes", "split", "effort", "has_store"),
     [
-        pytest.param(3, "ordered", "fast", True, marks=SOME_ROWS_DIFFER),
+        (3, "ordered", "fast", True),
         (0, "shuffle", "normal", False),
     ],
 )

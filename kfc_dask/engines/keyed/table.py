@@ -34,13 +34,43 @@ _STAGE = "sorting the neighbourhoods"
 _ADDRESS = np.dtype([("key", np.uint64), ("place", np.float64)])
 
 
+def _in_order(entries: Records) -> Records:
+    return replace(entries, number=None).taken(sorting_order(entries.key, entries.place))
+
+
+def _firsts(entries: Records) -> np.ndarray:
+    """Where each key and place begins among entries that are in order."""
+    keys, places = entries.key, entries.place
+    return np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (places[1:] != places[:-1])))
+
+
+def _distinct(entries: Records) -> int:
+    return len(_firsts(entries))
+
+
+def _added_up(entries: Records, precision: Any) -> Records:
+    """One entry for each key and place, from entries that are in order."""
+    firsts = _firsts(entries)
+    values = np.add.reduceat(entries.points, firsts, dtype=np.float64).astype(precision, copy=False)
+    return Records(values, key=entries.key[firsts], place=entries.place[firsts])
+
+
 def merged(entries: Records) -> Records:
     """The entries in order, with those of one key and place added up."""
-    order = sorting_order(entries.key, entries.place)
-    keys, places = entries.key[order], entries.place[order]
-    firsts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (places[1:] != places[:-1])))
-    values = np.add.reduceat(entries.points.take(order, axis=0), firsts, dtype=np.float64)
-    return Records(values.astype(entries.points.dtype), key=keys[firsts], place=places[firsts])
+    return _added_up(_in_order(entries), entries.points.dtype)
+
+
+def _partly_merged(entries: Records) -> Records:
+    """As ``merged``, with a second entry for what a sum loses to rounding.
+
+    The final sums then do not depend on the blocks. A last bit would be enough to make a booster
+    that learns from them grow other trees.
+    """
+    sums = _added_up(_in_order(entries), np.float64)
+    rounded = sums.points.astype(entries.points.dtype)
+    lost = (sums.points - rounded).astype(entries.points.dtype)
+    rest = replace(sums, points=lost).taken(np.flatnonzero(lost.any(axis=1)))
+    return concatenate(replace(sums, points=rounded), rest)
 
 
 def _count_at_or_before(marks: Records, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -56,7 +86,7 @@ def _count_at_or_before(marks: Records, keys: np.ndarray, places: np.ndarray) ->
 
 
 def _size_and_sample(entries: Records, step: int) -> tuple[int, Records]:
-    entries = merged(entries)
+    entries = _partly_merged(entries)
     return len(entries), entries.taken(np.arange(min(step, len(entries)) // 2, len(entries), step))
 
 
@@ -72,17 +102,13 @@ def _numbered(entries: Records, positions: np.ndarray) -> Records:
     return replace(entries, number=positions)
 
 
-def _in_order(entries: Records) -> Records:
-    return replace(entries, number=None).taken(sorting_order(entries.key, entries.place))
-
-
 def _sorted_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
     """Parts of like size are cut at borders from a sample, and each is then sorted by itself."""
     part_entries = max(_PART_BYTES // row_bytes(entries.like), 1)
     step = max(part_entries // _SAMPLED_A_PART, 1)
     entries = entries.scheduled()
     sizes, samples = zip(*entries.per_block(_size_and_sample, step, stage=_STAGE), strict=True)
-    entries = scratch.keep(entries.map(merged, sizes=sizes), _STAGE)
+    entries = scratch.keep(entries.map(_partly_merged, sizes=sizes), _STAGE)
     borders = merged(concatenate(*samples))[_SAMPLED_A_PART::_SAMPLED_A_PART]
     if not len(borders):
         return entries.recut(len(entries)).map(_in_order)
@@ -90,6 +116,12 @@ def _sorted_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
     counts = parts.map(_part_sizes, len(borders) + 1, like=OPAQUE).total(np.add, _STAGE)
     numbered = entries.map(_numbered, entries.positions(), like=_numbered(entries.like, parts.like))
     return shuffled(numbered, parts, counts.tolist()).map(_in_order, like=entries.like)
+
+
+def _merged_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
+    parts = scratch.keep(_sorted_by_shuffle(entries, scratch), _STAGE)
+    sizes = parts.per_block(_distinct, stage=_STAGE)
+    return parts.map(_added_up, entries.like.points.dtype, sizes=sizes)
 
 
 def _ends_of_pages(entries: Records, page_entries: int) -> tuple[Records, Records]:
@@ -139,7 +171,7 @@ class KeyedTable:
             entries = from_memory(merged(checkpointed(entries, _STAGE).gather(_STAGE)), "entries")
         else:
             with Scratch(store) as scratch:
-                entries = kept_for_reading(_sorted_by_shuffle(entries, scratch), store, _STAGE)
+                entries = kept_for_reading(_merged_by_shuffle(entries, scratch), store, _STAGE)
                 scratch.last_as_long_as(entries)
         pages = entries.recut(8 * PAGE_ENTRIES)
         ends = pages.per_block(_ends_of_pages, PAGE_ENTRIES, stage=_STAGE)

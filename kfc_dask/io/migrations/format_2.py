@@ -143,7 +143,8 @@ def _network(old: State) -> Network:
     if old["classes"] == 2:  # it had an output for each, and their difference is the log-odds
         earlier, last = np.split(weights.astype(np.float64), [-2 * (sizes[-2] + 1)])
         weights, sizes[-1] = np.append(earlier, np.diff(last.reshape(-1, 2))), 1
-    return Network(weights, sizes, _objective(old["classes"]), old["centre"], old["spread"])
+    objective = _objective(old["classes"])
+    return Network(weights, sizes, objective, old["centre"], old["spread"], activation="relu")
 
 
 @migrates("Bagged")

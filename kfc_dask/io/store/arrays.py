@@ -1,6 +1,7 @@
 """Checksummed Zarr arrays, written one whole chunk a task and never read back as zeros."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -13,9 +14,22 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from kfc_dask.io.store.locations import Location
 
+# Blosc does not shuffle a larger unit.
+_LARGEST_SHUFFLED_BYTES = 255
+
 
 class DamagedError(ValueError):
     """Stored data is missing or does not match its checksum."""
+
+
+def _shuffled_bytes(chunks: tuple[int, ...], dtype: np.dtype) -> int:
+    """The unit whose like bytes Blosc puts side by side.
+
+    With a whole row as the unit, each column is compressed by itself. That halves a table of codes
+    and counts.
+    """
+    row = dtype.itemsize * math.prod(chunks[1:])
+    return row if 0 < row <= _LARGEST_SHUFFLED_BYTES else dtype.itemsize
 
 
 def create_array(
@@ -31,7 +45,8 @@ def create_array(
     dtype = str if kind in "OUT" else np.dtype(dtype).newbyteorder("<")
     if kind in "fiu":
         fill = np.nan if kind == "f" else np.iinfo(dtype).min or np.iinfo(dtype).max
-    codecs = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"), Crc32cCodec()]
+    unit = _shuffled_bytes(chunks, np.dtype(dtype)) if kind in "fiu" else None
+    codecs = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle", typesize=unit), Crc32cCodec()]
     return zarr.create_array(
         where.url if isinstance(where, Location) else where,
         shape=shape,
