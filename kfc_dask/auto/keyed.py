@@ -12,7 +12,7 @@ from kfc_dask.arrays.layers import Shared
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.arrays.sampling import Subset
 from kfc_dask.auto.corrections import Correction, CorrectionTask, Estimates, Progress, RowChange
-from kfc_dask.auto.mixer import Findings, Mixer, fit_boosters, fit_step_weights
+from kfc_dask.auto.mixer import Findings, Mixer, fit_boosters
 from kfc_dask.auto.neighborhoods import HeldOutRows, Neighborhood, addresses
 from kfc_dask.auto.search import NeighborhoodSearch
 from kfc_dask.components.objectives import Objective
@@ -187,10 +187,9 @@ def _fit_mix(
     judged = progress.taken(at := np.flatnonzero(task.plan.is_held_out(rows)))
     findings = summing.features(sums[:, at], np.zeros(objective.outputs))
     del sums
-    weights = fit_step_weights(task, judged.rows, judged.scores, findings.steps)
-    mixer, scores = Mixer.of_steps(task, weights), [judged.scores]
-    for place, weight in enumerate(weights):
-        scores.append(scores[-1] + weight * findings.steps[..., place])
+    mixer = Mixer.of_steps(task, judged.rows, judged.scores, findings)
+    counts = range(len(neighborhoods) + 1)
+    scores = [judged.scores + mixer.summed(judged.scores, findings, count) for count in counts]
     inputs, evidence = mixer.inputs(judged.rows.points, judged.scores, findings), findings.evidence
     del findings
     mixer, mixed = fit_boosters(task, mixer, replace(judged.rows, points=inputs, base=scores[-1]))
@@ -198,7 +197,7 @@ def _fit_mix(
     losses = [float(task.losses(judged.rows, each).sum()) for each in scores]
     if doubtful and losses[-1] > (1 - _LEAST_GAIN_OF_DOUBTFUL) * losses[len(found)]:
         return _fit_mix(task, progress, found, [])
-    if not (weights.any() or mixer.boosters):
+    if not (mixer.weights.any() or mixer.boosters):
         return [], progress
 
     gains = np.maximum(-np.diff(losses), 0.0) / (losses[0] or 1.0)

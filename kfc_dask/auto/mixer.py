@@ -24,6 +24,7 @@ from kfc_dask.state import stored
 _MANY_ROWS, _FEWEST_MIXED_ROWS, _STOPPING_ROWS = 100_000, 400, 50_000
 # From so many rows times outputs on, half of them teach a booster enough.
 _TWO_FOLDS_FROM = 300_000
+_HEADROOMS = [None, 2.0, 1.4, 1.0]
 # Boosters that add to a positive mean leave at least this share of it.
 _LEAST_SHARE_LEFT = 0.05
 # Boosters that multiply a mean can pile up the factors of rare leaves, so their product is capped.
@@ -42,13 +43,17 @@ class Findings(NamedTuple):
     evidence: np.ndarray
 
 
-@stored("objective", "weights", "encoding", "boosters", "reads_steps")
+@stored("objective", "weights", "encoding", "boosters", "reads_steps", "headroom")
 @dataclass(frozen=True, eq=False)
 class Mixer:
     """From the neighbourhoods' findings to a change of the scores.
 
     The steps are added up with ``weights``. The mean of the ``boosters`` then adds what a sum
     cannot say, such as that a product's price in this shop counts only once it has been seen there.
+
+    Under a log link the steps are factors, and overshoot where neighbourhoods overlap or where the
+    members have since learned a part. With a ``headroom`` they raise a mean to at most that many
+    times the greatest of its neighbourhoods' mean targets.
 
     Among shuffled rows, the members that scored a row's neighbours have learned from the row
     itself, and a booster could read its target from their residuals. So the mix ``reads_steps``
@@ -60,13 +65,33 @@ class Mixer:
     encoding: TreeEncoding
     boosters: list[Booster]
     reads_steps: bool
+    headroom: float | None = None
 
     @classmethod
-    def of_steps(cls, task: CorrectionTask, weights: np.ndarray) -> Self:
-        """A mix that has no boosters yet."""
+    def of_steps(
+        cls, task: CorrectionTask, rows: Records, scores: np.ndarray, found: Findings
+    ) -> Self:
+        """A mix that has no boosters yet, from held-out rows with their scores and findings."""
         encoding = TreeEncoding.of(task.table, with_times=False)
         reads_steps = task.plan.ordered or len(task.rows) > _MANY_ROWS
-        return cls(task.objective, weights, encoding, [], reads_steps)
+        weights = _step_weights(task, rows, scores, found.steps)
+
+        def loss(mixer: Self) -> float:
+            return task.losses(rows, scores + mixer.summed(scores, found)).sum()
+
+        headrooms = _HEADROOMS if isinstance(task.objective, Tweedie) else [None]
+        return min(
+            (cls(task.objective, weights, encoding, [], reads_steps, each) for each in headrooms),
+            key=loss,
+        )
+
+    def summed(self, scores: np.ndarray, found: Findings, count: int | None = None) -> np.ndarray:
+        """The change of the scores by all steps, or by those of the first ``count``."""
+        change = found.steps[..., :count] @ self.weights[:count]
+        if self.headroom:
+            highest = self.objective.scores(self.headroom * found.mean_targets.max(axis=2))
+            change = np.minimum(change, np.maximum(highest - scores, 0.0))
+        return change
 
     @property
     def adds_to_means(self) -> bool:
@@ -75,7 +100,7 @@ class Mixer:
 
     def inputs(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
         """What the boosters read, for queries with these scores before the steps."""
-        summed, means = scores + found.steps @ self.weights, self.objective.means
+        summed, means = scores + self.summed(scores, found), self.objective.means
         read = [found.mean_targets, found.evidence, *([found.steps] if self.reads_steps else [])]
         if not isinstance(self.objective, LogLoss):
             # A tree cannot subtract, so it is told how far each answer is from the one so far.
@@ -97,7 +122,7 @@ class Mixer:
         return scores + boosts
 
     def change(self, X: np.ndarray, scores: np.ndarray, found: Findings) -> np.ndarray:
-        change = found.steps @ self.weights
+        change = self.summed(scores, found)
         if not self.boosters:
             return change
         inputs = self.inputs(X, scores, found)
@@ -114,7 +139,7 @@ class Mixer:
         return splits / max(splits.sum(), 1)
 
 
-def fit_step_weights(
+def _step_weights(
     task: CorrectionTask, rows: Records, scores: np.ndarray, steps: np.ndarray
 ) -> np.ndarray:
     """Zero where held-out rows refuse the steps. In time order the latest period decides."""

@@ -180,7 +180,7 @@ def _keyed_sections(
         why_empty = _why_empty(neighborhood, names)
         sections.append(_Section.of_rows(values, neighborhood.described(names), why_empty))
         scores = scores.map(step.after, sums)
-    if correction.mixer.boosters:
+    if correction.mixer.boosters or correction.mixer.headroom:
         values = explained.map(_change, scores, after.scores, like=np.empty((0, 3)))
         sections.append(_Section.of_rows(values, "their mix", _MIX))
     return sections
