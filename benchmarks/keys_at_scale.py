@@ -103,7 +103,18 @@ def loss(y, answers):
     return float(-np.log(np.maximum(shares, 1e-15)).mean())
 
 
-def run_lightgbm(name, folder):
+def stopping_after(seconds):
+    """A LightGBM callback that ends the boosting after this much CPU time."""
+    started = time.process_time()
+
+    def callback(state):
+        if time.process_time() - started > seconds:
+            raise lightgbm.EarlyStopException(state.iteration, state.evaluation_result_list)
+
+    return callback
+
+
+def run_lightgbm(name, folder, rate, most_seconds):
     """Its loss, wall time and CPU time for the fit from the file, and its rounds."""
     started, cpu = time.perf_counter(), time.process_time()
     train, categories = pd.read_parquet(folder / "train.parquet"), TABLES[name][1]
@@ -116,11 +127,13 @@ def run_lightgbm(name, folder):
     classifies = name == "promotions"
     kind = lightgbm.LGBMClassifier if classifies else lightgbm.LGBMRegressor
     # Without lambda_l2, the leaves of rare classes grow until the loss explodes.
-    model = kind(n_estimators=1500, num_leaves=63, reg_lambda=1.0, n_jobs=2, verbose=-1)
+    model = kind(
+        n_estimators=1500, learning_rate=rate, num_leaves=63, reg_lambda=1.0, n_jobs=2, verbose=-1
+    )
     X, y = inputs(train), train["y"]
     stops = np.random.default_rng(0).random(len(X)) < min(0.1, 100_000 / len(X))
-    stopping = lightgbm.early_stopping(25, verbose=False)
-    model.fit(X[~stops], y[~stops], eval_X=X[stops], eval_y=y[stops], callbacks=[stopping])
+    callbacks = [lightgbm.early_stopping(25, verbose=False), stopping_after(most_seconds)]
+    model.fit(X[~stops], y[~stops], eval_X=X[stops], eval_y=y[stops], callbacks=callbacks)
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     test = scored_rows(folder / "test.parquet")
     if classifies:
@@ -188,15 +201,17 @@ def run_ours(name, folder, rows, effort):
     return loss(y, shares if shares.shape[1] else answers["prediction"]), seconds, cpu, peak
 
 
-def run(name, rows, effort, with_lightgbm):
+def run(name, rows, options):
     with tempfile.TemporaryDirectory() as path:
         folder, measure = Path(path), "RMSE" if name == "simulated" else "log loss"
         rows = in_new_process(write_split, name, rows, folder)
         report(f"{name}, {rows:,} training rows")
-        ours, seconds, cpu, peak = in_new_process(run_ours, name, folder, rows, effort)
+        ours, seconds, cpu, peak = in_new_process(run_ours, name, folder, rows, options.effort)
         report("Auto", f"{measure} {ours:.4f}")
-        if with_lightgbm:
-            theirs, *times, rounds, memory = in_new_process(run_lightgbm, name, folder)
+        if options.lightgbm_seconds:
+            theirs, *times, rounds, memory = in_new_process(
+                run_lightgbm, name, folder, options.lightgbm_rate, options.lightgbm_seconds
+            )
             cost = (
                 f"fit {times[0]:.0f} s, {times[1]:.0f} s of CPU, {rounds} rounds, {memory:.0f} MB"
             )
@@ -211,10 +226,13 @@ if __name__ == "__main__":
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--rows", type=int, nargs="+", help="By default 10 million, or all.")
     parser.add_argument("--effort", default="normal")
-    parser.add_argument("--without-lightgbm", action="store_true")
+    parser.add_argument("--lightgbm-rate", type=float, default=0.1)
+    parser.add_argument(
+        "--lightgbm-seconds", type=float, default=np.inf, help="Of CPU time. 0 leaves it out."
+    )
     given = parser.parse_args()
     sizes = given.rows or [10**7 if given.table == "simulated" else None]
-    found = [run(given.table, size, given.effort, not given.without_lightgbm) for size in sizes]
+    found = [run(given.table, size, given) for size in sizes]
     for size, before, after in zip(sizes[1:], found, found[1:], strict=False):
         ratios = zip(("fit", "workers' memory"), before, after, strict=True)
         report(
