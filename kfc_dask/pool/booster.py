@@ -25,8 +25,8 @@ STOPPING_ROWS, BINNING_ROWS = 50_000, 200_000
 _LEAST_SHARE, _LEAST_GAIN = 0.001, 0.05
 # Longer steps overshoot.
 _MOST_PACE = 8.0
-# Each round grows a tree for each output. Rounds end at this many trees times rows, but not before
-# the second number over the root of the outputs.
+# Each round grows a tree for each output. Boosting ends at this many trees times rows, but one
+# output always gets the second number of rounds, and ten get about a sixth of it.
 _MOST_TREE_ROWS, _AFFORDED_ROUNDS = 4e9, 400
 # A category with more values, or with few rows to each, is left to the neighbourhoods.
 _FEW_CATEGORIES, _MOST_CATEGORIES, _ROWS_A_CATEGORY = 100, 1000, 1000
@@ -173,7 +173,7 @@ class Boosting:
     def settings_for(self, rows: int) -> dict[str, Any]:
         pace = min(self.pace, _MOST_PACE)
         outputs = self.objective.outputs
-        affordable = max(_MOST_TREE_ROWS / (rows * outputs), _AFFORDED_ROUNDS / outputs**0.5)
+        affordable = max(_MOST_TREE_ROWS / (rows * outputs), _AFFORDED_ROUNDS / outputs**0.75)
         usual = {
             "num_iterations": int(min(3000 / pace**1.15, affordable)),
             "learning_rate": 0.05 * pace,
