@@ -4,18 +4,7 @@ import subprocess
 import sys
 
 NAMES = ["exact", "hardware", "tree", "scale", "estimators", "kfc", "cluster", "files", "safety"]
-NAMES += [
-    "accuracy",
-    "growth",
-    "projects",
-    "quantiles",
-    "reasons",
-    "small",
-    "first_use",
-    "wide",
-    "large",
-    "resume",
-]
+NAMES += ["accuracy", "projects", "reasons", "small", "first_use", "wide", "large", "resume"]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -4,18 +4,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 from sklearn.datasets import make_friedman1
 
-from benchmarks.measure import report
+from benchmarks.measure import cpu_timed, report
 from kfc_dask import AutoCOBRARegressor
 
 
 def cpu_seconds(X, y):
-    started = time.process_time()
-    AutoCOBRARegressor(random_state=0).fit(X, y).predict_interval(X[:100])
-    return time.process_time() - started
+    model = AutoCOBRARegressor(random_state=0)
+    return cpu_timed(lambda: model.fit(X, y).predict_interval(X[:100]))[0]
 
 
 def two_fits():

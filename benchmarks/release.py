@@ -31,7 +31,7 @@ from benchmarks.promise import deviation
 from kfc_dask import CombinedClassifier, GradientCOBRA, MixCOBRARegressor
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASE, LIMIT = "7300d4e", 1.1
+RELEASE, LIMIT = "10b3649", 1.1
 MILLION = 10**6
 
 

@@ -1,5 +1,7 @@
 """Planted neighbourhoods are found, none is found in noise, and the sums are the dense ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import oracle
 import pandas as pd
@@ -10,6 +12,7 @@ from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.auto import correcting
 from kfc_dask.auto.metric import fit_metric
 from kfc_dask.auto.mixer import Findings
+from kfc_dask.components.objectives import Poisson
 
 FAST = {"effort": "fast", "random_state": 0}
 PAIR_EFFECTS = np.random.default_rng(7).normal(size=(20, 15))
@@ -108,6 +111,35 @@ def test_a_classifier_finds_the_key(edges):
     assert ({"shop", "product"}, "") in found(model)
     stack = model.stack_(model.prediction_space(Q))
     assert log_loss(wanted, model.predict_proba(Q)) < 0.6 * log_loss(wanted, stack)
+
+
+def test_a_coarse_key_that_matters_only_along_time_is_found_among_many():
+    rng, rows = np.random.default_rng(0), 3000
+    X = pd.DataFrame({f"code {n}": rng.integers(n, size=rows).astype(str) for n in range(4, 44)})
+    X, airport, day = "c" + X, rng.integers(3, size=rows), rng.integers(200, size=rows)
+    X["airport"] = np.array(["north", "east", "south"])[airport]
+    X["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
+    y = np.sin(2 * np.pi * (day / 25 + airport / 3)) + rng.normal(0, 0.5, rows)
+    assert ({"airport"}, "day") in found(AutoCOBRARegressor(["ridge"], **FAST).fit(X, y))
+
+
+def test_the_number_of_a_week_is_an_axis_though_each_week_has_its_own_level():
+    rng, rows = np.random.default_rng(0), 4000
+    shop, week = rng.integers(100, size=rows), rng.integers(52, size=rows)
+    X = pd.DataFrame({"shop": [f"shop {each}" for each in shop], "week": week})
+    X["price"] = rng.normal(size=rows)
+    y = rng.normal(size=52)[week] + np.sin(week / 3 + shop) + rng.normal(0, 0.5, rows)
+    assert ({"shop"}, "week") in found(AutoCOBRARegressor(["ridge"], **FAST).fit(X, y))
+
+
+def test_factors_stop_at_the_highest_mean_target_of_the_neighbourhoods(model):
+    """Two neighbourhoods of the same rows each ask for three times a price of 10."""
+    mixer = model.model_.combiner.corrections[1].mixer
+    mixer = replace(mixer, objective=Poisson(), weights=np.ones(2), headroom=1.0)
+    factors, mean_targets = np.array([[[3, 3]], [[3, 3]], [[0.5, 1]]]), np.full((3, 1, 2), 30.0)
+    scores = np.log([[10.0], [40.0], [40.0]])
+    findings = Findings(np.log(factors), mean_targets, np.ones((3, 2)))
+    np.testing.assert_allclose(np.exp(scores + mixer.summed(scores, findings))[:, 0], [30, 40, 20])
 
 
 def test_a_learned_metric_adds_the_kernel_mean_of_the_stacks_residuals(monkeypatch):

@@ -100,6 +100,17 @@ def test_a_stored_table_does_not_depend_on_the_blocks(out_of_core, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2, "the working files of the sort are left"
 
 
+def test_stored_entries_are_those_in_memory_to_the_last_bit(out_of_core, tmp_path):
+    """A booster learns from the sums, and grows other trees if one bit differs."""
+    entries = random_entries(3000, 20)
+    entries = replace(entries, place=entries.place.round(-1))
+    expected = KeyedTable.of(from_memory(entries)).entries.gather()
+    found = KeyedTable.of(from_memory(entries).recut(170).scheduled(), tmp_path).entries.gather()
+    assert len(expected) < 300
+    for name, array in expected.arrays.items():
+        np.testing.assert_array_equal(found.arrays[name], array)
+
+
 def test_small_blocks_of_queries_are_joined_and_come_back_as_they_were(
     out_of_core, monkeypatch, tmp_path
 ):

@@ -6,8 +6,10 @@ import pytest
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.objectives import LogLoss, SquaredError
+from kfc_dask.pool.bagging import CodedTable
 from kfc_dask.pool.booster import Boosting, TreeEncoding
-from kfc_dask.pool.network import fit_network
+from kfc_dask.pool.network import NetworkEncoding, fit_network
+from kfc_dask.schema.columns import Feature
 
 
 def objective_for(classes):
@@ -58,3 +60,13 @@ def test_the_network_learns_a_smooth_law(classes):
     rows = Records(X, y)
     network = fit_network(rows[:3000], rows[3000:3500], objective_for(classes), steps=600, seed=0)
     assert np.mean((network(X[3500:])[:, -1] - y[3500:]) ** 2) < 0.1 * y.var()
+
+
+def test_the_network_also_reads_a_skewed_column_as_a_normal_score():
+    rng = np.random.default_rng(0)
+    normal = rng.normal(size=5000)
+    X = np.column_stack([np.exp(normal), rng.integers(3, size=5000)])
+    features = [Feature(name, name, "number") for name in ("income", "children")]
+    encoding = NetworkEncoding.of(CodedTable(features, [0, 1], [], len(X), X, 1, 1e9))
+    assert encoding(X).shape[1] == encoding.width == 3
+    assert np.abs(encoding(X)[:, 2] - normal.clip(-2.8, 2.8)).mean() < 0.03

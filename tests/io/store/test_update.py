@@ -382,7 +382,7 @@ def test_lazy_rows_into_a_store_on_a_cluster(client, predictions, tmp_path):
 @pytest.mark.filterwarnings("ignore:The model was saved with")
 def test_models_of_format_1_take_new_rows(tmp_path):
     count = 0
-    for folder in (Path(__file__).parents[1] / "fixtures/format-1").glob("*/model.json"):
+    for folder in (Path(__file__).parents[2] / "fixtures/format-1").glob("*/model.json"):
         model = kfc_dask.load(shutil.copytree(folder.parent, tmp_path / folder.parent.name))
         if (
             type(model) is not GradientCOBRA

@@ -18,6 +18,7 @@ from sklearn.base import clone
 
 from kfc_dask import GradientCOBRA, open_predictions
 from kfc_dask.arrays import execute
+from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.io.store import records
 from kfc_dask.io.store.datasets import write_dataset
@@ -201,3 +202,12 @@ def test_each_fit_gets_its_own_store(tmp_path, client, monkeypatch):
     (Path(first.store_path_) / "points" / "c" / "3" / "0").unlink()
     with pytest.raises(ValueError, match="c/3/0 is missing"):
         first.predict(Q)
+
+
+def test_a_table_of_codes_is_compressed_column_by_column(tmp_path):
+    rng = np.random.default_rng(0)
+    points = np.column_stack([rng.random(20_000), *rng.integers(5, size=(7, 20_000))])
+    stored = records.StoredRecords.write(from_memory(Records(points)), Location.of(tmp_path), "")
+    np.testing.assert_array_equal(stored.rows().gather().points, points)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "points")[:], points)
+    assert sum(map(len, snapshot(tmp_path).values())) < 0.35 * points.nbytes

@@ -199,6 +199,6 @@ def test_new_parts_reach_the_disk_before_old_ones_go(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_few_kills_and_races_of_real_processes():
     command = [sys.executable, "-m", "benchmarks.safety", "4"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(done.stdout.splitlines()) == 5
