@@ -130,14 +130,15 @@ def run_lightgbm(name, folder, rate, most_seconds):
     model = kind(
         n_estimators=1500, learning_rate=rate, num_leaves=63, reg_lambda=1.0, n_jobs=2, verbose=-1
     )
-    X, y = inputs(train), train["y"]
+    # LightGBM takes the stopping rows' labels only as numbers.
+    X, (y, classes) = inputs(train), pd.factorize(train["y"]) if classifies else (train["y"], None)
     stops = np.random.default_rng(0).random(len(X)) < min(0.1, 100_000 / len(X))
     callbacks = [lightgbm.early_stopping(25, verbose=False), stopping_after(most_seconds)]
     model.fit(X[~stops], y[~stops], eval_X=X[stops], eval_y=y[stops], callbacks=callbacks)
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     test = scored_rows(folder / "test.parquet")
     if classifies:
-        answers = pd.DataFrame(model.predict_proba(inputs(test)), columns=model.classes_)
+        answers = pd.DataFrame(model.predict_proba(inputs(test)), columns=classes)
     else:
         answers = model.predict(inputs(test))
     return loss(test["y"], answers), seconds, cpu, model.best_iteration_, peak_megabytes()
