@@ -62,6 +62,8 @@ class InMemory:
         return self._token
 
     def read(self, start: int, stop: int) -> Block:
+        if start == 0 and stop == self.sizes[0]:  # every step of one row's answer comes here
+            return self.blocks[0]
         parts = overlaps(self._edges, start, stop)
         return concatenate(*(take(self.blocks[i], s) if s else self.blocks[i] for i, s in parts))
 

@@ -26,6 +26,7 @@ _MEAN_PRIOR = 0.1
 _VALUES_A_BLOCK = 4_000_000
 _LEAST_GAIN_OF_DOUBTFUL = 0.015
 _STAGE = "summing the neighbourhoods"
+_NO_QUERIES = Records(np.empty((0, 1)), key=np.empty(0, np.uint64))
 
 
 @stored("objective", "neighborhoods", "usual_target", "usual_hessian")
@@ -61,19 +62,21 @@ class NeighborhoodSums:
         values = len(self.neighborhoods) * (3 * self.objective.outputs + 1)
         return rows.limit(max(_VALUES_A_BLOCK // values, 1))
 
-    def _for_each_neighborhood(self, rows: Rows, function: Any) -> Rows:
+    def _for_each_neighborhood(self, rows: Rows, function: Any, like: Records) -> Rows:
         sizes = [size * len(self.neighborhoods) for size in rows.sizes]
-        return rows.map(function, like=function(rows.like), sizes=sizes)
+        return rows.map(function, like=like, sizes=sizes)
 
     def table(self, rows: Rows, store: Any) -> KeyedTable:
-        return KeyedTable.of(self._for_each_neighborhood(self.in_blocks(rows), self.entries), store)
+        like = self.entries(rows.like)
+        entries = self._for_each_neighborhood(self.in_blocks(rows), self.entries, like)
+        return KeyedTable.of(entries, store)
 
     def _by_neighborhood(self, *sums: np.ndarray) -> np.ndarray:
         return sum(sums[1:], sums[0]).reshape(len(self.neighborhoods), -1, sums[0].shape[1])
 
     def looked_up(self, X: Rows, tables: list[KeyedTable]) -> Rows:
         """Blocks of shape (neighbourhoods, queries, values)."""
-        queries = self._for_each_neighborhood(X, self.queries)
+        queries = self._for_each_neighborhood(X, self.queries, _NO_QUERIES)
         first, *others = (table.sums(queries) for table in tables)
         return first.map(self._by_neighborhood, *others, like=np.empty(0, object), sizes=X.sizes)
 
