@@ -120,7 +120,7 @@ def test_old_pickles_are_upgraded(path, tmp_path):
     with pytest.raises((ModuleNotFoundError, AttributeError)):
         pickle.loads(gzip.decompress(path.read_bytes()))
     upgrade(str(path), str(tmp_path / "new"))
-    case = read(path.parents[2] / path.name.replace(".pickle.gz", ".json"))
+    case = read(path.parents[1] / path.name.replace(".pickle.gz", ".json"))
     assert_as_recorded(kfc_dask.load(tmp_path / "new"), case)
 
 
@@ -137,7 +137,7 @@ def test_the_upgrade_command(tmp_path):
 
 def origin(path):
     """The model and the queries that made an output."""
-    stored = path.parents[2] / read(path)["model"]
+    stored = path.parents[1] / read(path)["model"]
     return kfc_dask.load(stored), recording.queries(read(stored.with_suffix(".json")))[0]
 
 
@@ -172,7 +172,7 @@ def test_stored_outputs_resume_and_keep_their_finished_chunks(path, saved_again,
 @each("outputs/unfinished.json", "format-2")
 def test_stored_outputs_refuse_another_model_or_input(path, tmp_path):
     output, (model, X) = shutil.copytree(path.with_suffix(".zarr"), tmp_path / "out"), origin(path)
-    other, method = kfc_dask.load(path.parents[2] / "gradient-fixed"), read(path)["method"]
+    other, method = kfc_dask.load(path.parents[1] / "gradient-fixed"), read(path)["method"]
     with pytest.raises(ValueError, match="another input"):
         model.predict_to_zarr(X[1:], output, method, resume=True)
     for changed in (other, model.update(X, np.ones(len(X)))):
