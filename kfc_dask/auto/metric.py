@@ -16,7 +16,8 @@ from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.ranking import Ranking
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.auto.corrections import Correction, CorrectionTask, Estimates, Progress, RowChange
-from kfc_dask.auto.folds import column_of
+from kfc_dask.auto.folds import FoldPlan, column_of
+from kfc_dask.auto.neighborhoods import first_hidden_units
 from kfc_dask.components.aggregators import LocalCorrection, as_probabilities
 from kfc_dask.components.objectives import LogLoss, Objective
 from kfc_dask.components.stack import LinearStack, LogisticStack
@@ -230,6 +231,16 @@ def _first_ranks(progress: Progress, count: float) -> Progress:
     return progress.taken(np.sort(np.argsort(progress.rows.key)[: int(count)]))
 
 
+def _least_far_ahead(plan: FoldPlan, rows: Records) -> np.ndarray:
+    """The positions of the quarter of the rows that follow most closely on what they have seen.
+
+    A gain that they lack comes from the chance levels of a few periods. Such a metric would undo
+    what the neighbourhoods along time have learned from an update.
+    """
+    leads = rows.group - first_hidden_units(plan, rows.group)
+    return np.flatnonzero(leads <= np.quantile(leads, 0.25))
+
+
 def _fit_one(
     task: CorrectionTask, progress: Progress, recipe: Recipe, name: str
 ) -> tuple[MetricCorrection, Progress] | None:
@@ -270,8 +281,12 @@ def _fit_one(
     judged = judged.taken(pd.Index(judged.rows.number).get_indexer(found[:, 0].astype(np.int64)))
     results = residuals.corrected(judged.scores, found[:, 1:], np.zeros(task.objective.outputs))
     before, after = (task.losses(judged.rows, s).sum() for s in (judged.scores, results[:, :-1]))
-    judges = np.flatnonzero((judged.rows.fold == periods[-1]) | (not keeps_back))
-    share = task.accepted_share(judged.rows[judges], judged.scores[judges], results[judges, :-1])
+    juries = [np.flatnonzero((judged.rows.fold == periods[-1]) | (not keeps_back))]
+    if plan.ordered:
+        juries.append(_least_far_ahead(plan, judged.rows))
+    share = min(
+        task.accepted_share(judged.rows[at], judged.scores[at], results[at, :-1]) for at in juries
+    )
     if not is_forced and (share < 0.6 or after >= before):
         return None
     gain = float(1 - after / before) if before else 0.0

@@ -229,8 +229,10 @@ def test_a_metric_in_time_order_is_judged_without_the_future():
 
 
 @pytest.mark.slow
-def test_updates_follow_a_drift_that_the_members_never_saw():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", [0, 1, 11])
+def test_updates_follow_a_drift_that_the_members_never_saw(seed):
+    """With these seeds a learned metric can fit the periods' levels, and then undoes updates."""
+    rng = np.random.default_rng(seed)
     day, x = np.arange(6000) // 25, rng.normal(size=6000)
     X = pd.DataFrame({"when": pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D"), "x": x})
     y = x + 2 * np.sin(day / 8) + rng.normal(0, 0.5, 6000)
