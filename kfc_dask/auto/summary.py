@@ -6,17 +6,14 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
-from kfc_dask.arrays.inputs import from_memory
-from kfc_dask.arrays.plan import ChunkSettings
 from kfc_dask.auto.corrections import Progress
+from kfc_dask.auto.keyed import KeyedCorrection
 from kfc_dask.auto.model import CORRECTED, CorrectedStack
 from kfc_dask.components.objectives import LogLoss, Objective
 from kfc_dask.pool.bagging import NO_FOLD
 from kfc_dask.pool.members import Pool
-from kfc_dask.smoother.queries import Queries
 
 _STACK, _NO_CORRECTION = "stack", "no local correction helps"
-_NOISE_ROWS = 300
 
 
 def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str, float]:
@@ -55,18 +52,14 @@ def _members_and_stack(
     return {name: _scores(steps, rows, each) for name, each in means.items()}
 
 
-def _noise_left(steps: CorrectedStack, X: np.ndarray, by_fold: list[np.ndarray]) -> float:
-    """The share of the stack's variance between the folds' models that the corrections leave."""
-    # Under a learned metric these rows would find themselves, which hides any noise.
-    steps = replace(steps, corrections=[c for c in steps.corrections if c not in steps.metrics])
-    some = slice(_NOISE_ROWS)
-    inputs, P = np.tile(X[some], (len(by_fold), 1)), np.vstack([each[some] for each in by_fold])
-    queries = Queries(from_memory(inputs), from_memory(P), None, ChunkSettings())
-    before, after = (
-        scores.reshape(len(by_fold), -1).var(axis=0).mean()
-        for scores in (steps.stack.scores(P), steps.estimates(queries).scores.gather("predicting"))
+def _passes_noise_on(steps: CorrectedStack) -> bool:
+    """Whether the corrections only add to the stack's scores, and so keep a fold's noise whole.
+
+    A mix's boosters answer from the neighbours' targets instead, and shed noise with the loss.
+    """
+    return not any(
+        each.mixer.boosters for each in steps.corrections if isinstance(each, KeyedCorrection)
     )
-    return float(min(after / before, 1.0)) if before else 0.0
 
 
 def _powers(names: pd.Index) -> np.ndarray:
@@ -91,7 +84,7 @@ def bagging_ratios(
     ]
     single = sum(map(scored, by_fold)) / len(by_fold)
     ratios = (scored(np.mean(by_fold, axis=0)) / single).fillna(1.0).clip(0.5, 1.0)
-    if not progress.stages or not np.isfinite(by_fold).all():
+    if not (progress.stages and _passes_noise_on(steps) and np.isfinite(by_fold).all()):
         return ratios
     # One fold's noise is a larger share of what the corrections have left than of the stack's loss.
     held, powers = progress.rows, _powers(ratios.index)
@@ -99,7 +92,7 @@ def bagging_ratios(
         pd.Series(_scores(steps, held, steps.means(each))) ** powers
         for each in (held.base, progress.scores)
     )
-    noise = _noise_left(steps, rows.points, by_fold) * stacked * (1 - ratios[_STACK] ** powers)
+    noise = stacked * (1 - ratios[_STACK] ** powers)
     ratios[CORRECTED] = (1 - noise / corrected).fillna(1.0).clip(0.5, 1.0) ** (1 / powers)
     return ratios
 

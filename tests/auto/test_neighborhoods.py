@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from sklearn.metrics import log_loss
 
 from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
@@ -159,3 +160,25 @@ def test_a_learned_metric_adds_the_kernel_mean_of_the_stacks_residuals(monkeypat
     weights = np.exp(-model.distances(queries).compute())
     local = weights @ (y - before) / (weights.sum(axis=1) + model.aggregator_.prior)
     oracle.assert_close(model.predict(queries), stack + model.aggregator_.gain * local, y)
+
+
+def test_the_stated_errors_hold_where_the_mix_answers_from_the_neighbours():
+    """Stations share a skewed signal that changes by the hour, as a city's air does."""
+    rng, hours, stations = np.random.default_rng(1), 2000, list("abcdefghij")
+
+    def shared_signal(memory):
+        shocks = rng.normal(size=(hours, 1))
+        signal = lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks, axis=0)
+        return (signal + 0.1 * rng.normal(size=(hours, len(stations)))).ravel()
+
+    y = np.expm1(shared_signal(memory=0.8))
+    X = pd.DataFrame({"hour": np.arange(hours).repeat(len(stations)), "station": stations * hours})
+    X["wind"] = shared_signal(memory=0.9)
+    known = rng.random(len(y)) < 0.7
+    model = AutoCOBRARegressor(random_state=0, split="shuffle").fit(X[known], y[known])
+    assert "+ their mix" in model.summary().index
+
+    truth, (low, high) = y[~known], model.predict_interval(X[~known]).T
+    error = np.abs(model.predict(X[~known]) - truth).mean()
+    assert model.summary()["mae"].iloc[-1] == pytest.approx(error, rel=0.05)
+    assert 0.88 <= np.mean((low <= truth) & (truth <= high)) <= 0.92
