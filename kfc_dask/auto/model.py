@@ -321,7 +321,8 @@ class AutoModel(Model):
         )
         factor = distribution.factor * self.combiner.optimism(len(rows))
         if len(self.bagging_ratios):
-            factor *= float(self.bagging_ratios.loc["mae"].iloc[-1])
+            # Bagging may help the hard rows less than the usual ones, and those set the bounds.
+            factor *= float(self.bagging_ratios.iloc[:, -1].filter(["mae", "rmse"]).max())
         return replace(distribution.with_key_factors(rows, self._described_anew), factor=factor)
 
     def _described_anew(self, X: np.ndarray) -> Records:
