@@ -25,6 +25,8 @@ _MEAN_PRIOR = 0.1
 # A block of rows is cut so that its entries, one for each neighbourhood, have this many values.
 _VALUES_A_BLOCK = 4_000_000
 _LEAST_GAIN_OF_DOUBTFUL = 0.015
+# What the summary calls the boosters of the mix.
+MIX = "their mix"
 _STAGE = "summing the neighbourhoods"
 _NO_QUERIES = Records(np.empty((0, 1)), key=np.empty(0, np.uint64))
 
@@ -209,7 +211,7 @@ def _fit_mix(
     summing = replace(summing, neighborhoods=neighborhoods)
     tables.append(summing.table(from_memory(rows), task.settings.store))
     names = [feature.name for feature in task.table.features]
-    lines = [each.described(names) for each in neighborhoods] + ["their mix"] * bool(mixer.boosters)
+    lines = [each.described(names) for each in neighborhoods] + [MIX] * bool(mixer.boosters)
     stages = {f"+ {line}": after for line, after in zip(lines, scores[1:], strict=False)}
     return [KeyedCorrection(summing, mixer, tables, names)], judged.after(stages, evidence)
 

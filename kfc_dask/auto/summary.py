@@ -1,13 +1,14 @@
 """What each step of an Auto model earned on held-out rows."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.auto.corrections import Progress
-from kfc_dask.auto.keyed import KeyedCorrection
+from kfc_dask.auto.keyed import MIX
 from kfc_dask.auto.model import CORRECTED, CorrectedStack
 from kfc_dask.components.objectives import LogLoss, Objective
 from kfc_dask.pool.bagging import NO_FOLD
@@ -52,14 +53,23 @@ def _members_and_stack(
     return {name: _scores(steps, rows, each) for name, each in means.items()}
 
 
-def _passes_noise_on(steps: CorrectedStack) -> bool:
-    """Whether the corrections only add to the stack's scores, and so keep a fold's noise whole.
+def _noise_left(steps: CorrectedStack, progress: Progress) -> float:
+    """The share of the stack's variance between the folds' models that the corrections leave.
 
-    A mix's boosters answer from the neighbours' targets instead, and shed noise with the loss.
+    Sums of residuals only add to the scores, and leave all of it. The mix's boosters blend the
+    scores with the neighbours' targets. The best blend of two estimates weighs each by the share
+    of its loss that remains, so the square of that share is left of its variance.
     """
-    return not any(
-        each.mixer.boosters for each in steps.corrections if isinstance(each, KeyedCorrection)
-    )
+    rows, name = progress.rows, _main_loss(steps.objective)
+    for before, after in pairwise(progress.stages):
+        if after == f"+ {MIX}":
+            unmixed, mixed = (
+                _scores(steps, rows, steps.means(progress.stages[each]))[name]
+                for each in (before, after)
+            )
+            share = min(mixed / (unmixed or 1.0), 1.0) ** _powers(pd.Index([name])).item()
+            return share**2
+    return 1.0
 
 
 def _powers(names: pd.Index) -> np.ndarray:
@@ -84,7 +94,7 @@ def bagging_ratios(
     ]
     single = sum(map(scored, by_fold)) / len(by_fold)
     ratios = (scored(np.mean(by_fold, axis=0)) / single).fillna(1.0).clip(0.5, 1.0)
-    if not (progress.stages and _passes_noise_on(steps) and np.isfinite(by_fold).all()):
+    if not progress.stages or not np.isfinite(by_fold).all():
         return ratios
     # One fold's noise is a larger share of what the corrections have left than of the stack's loss.
     held, powers = progress.rows, _powers(ratios.index)
@@ -92,7 +102,7 @@ def bagging_ratios(
         pd.Series(_scores(steps, held, steps.means(each))) ** powers
         for each in (held.base, progress.scores)
     )
-    noise = stacked * (1 - ratios[_STACK] ** powers)
+    noise = _noise_left(steps, progress) * stacked * (1 - ratios[_STACK] ** powers)
     ratios[CORRECTED] = (1 - noise / corrected).fillna(1.0).clip(0.5, 1.0) ** (1 / powers)
     return ratios
 
