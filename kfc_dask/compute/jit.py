@@ -17,6 +17,7 @@ from numba import config, njit
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import overload
 
 from kfc_dask.compute.lanes import TILE_BYTES
@@ -77,6 +78,8 @@ Function: TypeAlias = Callable[..., Any]
 def _compile_once(compile_signature: Function, lock_path: Path, signature: Any) -> Any:
     """Of the processes that share a cache, one compiles, and the others load its result."""
     with global_compiler_lock, ExitStack() as held:
+        # Numba sets itself up at its first load, and other processes should not wait for that.
+        cpu_target.target_context.refresh()
         # The lock only saves work, so a file system without locks is no error.
         with suppress(OSError, locket.LockError):
             held.enter_context(locket.lock_file(lock_path, timeout=_WAIT_SECONDS))
