@@ -71,7 +71,7 @@ def days(*moments):
         (["18.00.00", "09.30.00", "10.11.12"], "time", [18, 9.5, 10 + 11 / 60 + 12 / 3600]),
         ([datetime.time(6, 15), None, datetime.time(7)], "time", [6.25, NAN, 7]),
         (["1 days 00:00:01", "27:00:00", "PT5M"], "duration", [86_401, 97_200, 300]),
-        (pd.to_timedelta([90, None, 1.5], "s"), "duration", [90, NAN, 1.5]),
+        (pd.to_timedelta(["90s", None, "1.5s"]), "duration", [90, NAN, 1.5]),
     ],
 )
 def test_kinds_and_spellings(values, kind, expected):
