@@ -64,17 +64,22 @@ def _noise_left(steps: CorrectedStack, progress: Progress) -> float:
     for before, after in pairwise(progress.stages):
         if after == f"+ {MIX}":
             unmixed, mixed = (
-                _scores(steps, rows, steps.means(progress.stages[each]))[name]
+                _as_squared_errors(steps, rows, progress.stages[each])[name]
                 for each in (before, after)
             )
-            share = min(mixed / (unmixed or 1.0), 1.0) ** _powers(pd.Index([name])).item()
-            return share**2
+            return float(min(mixed / (unmixed or 1.0), 1.0) ** 2)
     return 1.0
 
 
 def _powers(names: pd.Index) -> np.ndarray:
     """The power of each score that grows as a squared error does."""
     return np.where(names.isin(["rmse", "mae", "error_rate"]), 2, 1)
+
+
+def _as_squared_errors(steps: CorrectedStack, rows: Records, scores: np.ndarray) -> pd.Series:
+    """The rows' losses at these scores, each to the power at which it grows as a squared error."""
+    losses = pd.Series(_scores(steps, rows, steps.means(scores)))
+    return losses ** _powers(losses.index)
 
 
 def bagging_ratios(
@@ -99,8 +104,7 @@ def bagging_ratios(
     # One fold's noise is a larger share of what the corrections have left than of the stack's loss.
     held, powers = progress.rows, _powers(ratios.index)
     stacked, corrected = (
-        pd.Series(_scores(steps, held, steps.means(each))) ** powers
-        for each in (held.base, progress.scores)
+        _as_squared_errors(steps, held, each) for each in (held.base, progress.scores)
     )
     noise = _noise_left(steps, progress) * stacked * (1 - ratios[_STACK] ** powers)
     ratios[CORRECTED] = (1 - noise / corrected).fillna(1.0).clip(0.5, 1.0) ** (1 / powers)
