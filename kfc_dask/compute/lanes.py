@@ -8,6 +8,7 @@ Scalars broadcast.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -125,16 +126,9 @@ def _estimate_inverse_roots(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
         builder.module, kind, "llvm.x86.avx512.rsqrt14.pd.512"
     )
 
-    def lanes(one: ir.Value, other: ir.Value, start: int, count: int) -> ir.Value:
-        chosen = ir.VectorType(index, count)(list(range(start, start + count)))
-        return builder.shuffle_vector(one, other, chosen)
-
-    parts = [lanes(a, a, start, 8) for start in range(0, a.type.count, 8)]
-    parts = [builder.call(estimate, [part, part, mask(255)]) for part in parts]
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [lanes(one, other, 0, 2 * one.type.count) for one, other in pairs]
-    return parts[0]
+    eights = (ir.VectorType(index, 8)(list(range(at, at + 8))) for at in range(0, a.type.count, 8))
+    parts = [builder.shuffle_vector(a, a, chosen) for chosen in eights]
+    return _joined(builder, [builder.call(estimate, [part, part, mask(255)]) for part in parts])
 
 
 def _emit_quick_sqrt(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
@@ -247,10 +241,73 @@ def load(typing: Any, tile: Any, line: Any) -> Any:
     return LanesType(tile.dtype)(tile, types.intp), _lower_load
 
 
+def families_a_tile(itemsize: int) -> int:
+    """How many nodes' children fill the lanes of a tile."""
+    return TILE_BYTES // (CHILDREN * itemsize)
+
+
+class PlacesType(types.Type):
+    """The line numbers of several nodes. Adding a number moves all of them on."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(name=f"Places({count})")
+
+
+@register_model(PlacesType)
+class _PlacesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, places: PlacesType) -> None:
+        super().__init__(manager, places, ir.ArrayType(ir.IntType(64), places.count))
+
+
+@infer_global(operator.add)
+class _PlacesPlusLines(AbstractTemplate):
+    def generic(self, arguments: tuple[types.Type, ...], keywords: Any) -> Any:
+        return arguments[0](arguments[0], types.intp) if type(arguments[0]) is PlacesType else None
+
+
+@lower_builtin(operator.add, PlacesType, types.Integer)
+def _lower_moved(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+    lines = cgutils.unpack_tuple(builder, values[0])
+    return cgutils.pack_array(builder, [builder.add(line, values[1]) for line in lines])
+
+
+@intrinsic
+def places(typing: Any, table: Any, listed: Any, tile: Any, stride: Any) -> Any:
+    """``stride`` times each of those ``listed`` numbers that make up this tile."""
+    kind = PlacesType(families_a_tile(table.dtype.bitwidth // 8))
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        numbers = context.make_array(signature.args[1])(context, builder, values[1]).data
+        first = builder.gep(numbers, [builder.mul(values[2], values[2].type(kind.count))])
+        found = (builder.load(cgutils.gep(builder, first, j)) for j in range(kind.count))
+        return cgutils.pack_array(builder, [builder.mul(each, values[3]) for each in found])
+
+    return kind(table, listed, types.intp, types.intp), lower
+
+
+def _joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    while len(parts) > 1:
+        count = 2 * parts[0].type.count
+        both = ir.VectorType(ir.IntType(32), count)(list(range(count)))
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [builder.shuffle_vector(one, other, both) for one, other in pairs]
+    return parts[0]
+
+
 @intrinsic
 def load_children(typing: Any, table: Any, line: Any) -> Any:
-    """``table[line]`` of a C-contiguous (lines, ``CHILDREN``) array."""
-    return LanesType(table.dtype, CHILDREN)(table, types.intp), _lower_load
+    """``table[line]`` of a C-contiguous (lines, ``CHILDREN``) array, or its ``places`` in a row."""
+    one = LanesType(table.dtype, CHILDREN)
+    if not isinstance(line, PlacesType):
+        return one(table, types.intp), _lower_load
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        load_one = partial(_lower_load, context, builder, one(table, types.intp))
+        lines = cgutils.unpack_tuple(builder, values[1])
+        return _joined(builder, [load_one([values[0], each]) for each in lines])
+
+    return LanesType(table.dtype)(table, line), lower
 
 
 @intrinsic

@@ -93,25 +93,28 @@ class Top:
         return Top(self.planes, boxes, self.counts + other.counts, self.weights + other.weights)
 
 
-@stored("boxes", "weights")
+@stored("boxes", "weights", "sizes")
 @dataclass(frozen=True, eq=False)
 class Outline:
     """Some dozens of boxes that cover each cell's rows, with a bound on the weight in each.
 
     They tell a query that a cell cannot matter to it, before the cell is read. ``boxes`` has the
-    shape (cell, box, low or high, axis).
+    shape (cell, box, low or high, axis). In no box is the mean size of the values that are averaged
+    above its cell's number in ``sizes``, which is infinite where that is not known.
     """
 
     boxes: np.ndarray
     weights: np.ndarray
+    sizes: np.ndarray
 
     @classmethod
-    def of_cell(cls, block: Records, frame: Frame) -> "Outline":
-        """Of one cell's rows, in tree order."""
+    def of_cell(cls, block: Records, frame: Frame, values: np.ndarray) -> "Outline":
+        """Of one cell's rows, in tree order, and their values."""
         runs = np.arange(len(block)) // _OUTLINED_ROWS
         weights = np.bincount(runs, block.weights)
         boxes = np.stack(boxes_of(frame.turned(block.points), runs, len(weights)), axis=1)
-        return cls(boxes[None], weights[None])
+        sizes = np.bincount(runs, block.weights * np.linalg.norm(values, axis=1)) / weights
+        return cls(boxes[None], weights[None], sizes.max(keepdims=True))
 
     @classmethod
     def joined(cls, outlines: Sequence["Outline"], counts: np.ndarray) -> "Outline":
@@ -121,7 +124,12 @@ class Outline:
         for cell, outline in zip(np.flatnonzero(counts), outlines, strict=True):
             size = outline.weights.size
             boxes[cell, :size], weights[cell, :size] = outline.boxes[0], outline.weights[0]
-        return cls(boxes, weights)
+        sizes = np.zeros(len(counts))
+        sizes[counts > 0] = [outline.sizes[0] for outline in outlines]
+        return cls(boxes, weights, sizes)
+
+    def without_sizes(self) -> "Outline":
+        return replace(self, sizes=np.full(len(self.sizes), np.inf))
 
 
 def homes_of(frame: Frame, planes: np.ndarray, block: Records) -> np.ndarray:

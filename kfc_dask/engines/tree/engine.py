@@ -279,6 +279,11 @@ class TreeEngine:
 
     def updated(self, added: Rows, dropped: Rows | None, remaining: Callable[[], Rows]) -> Self:
         """Added rows are loose. Dropped ones leave the table, where only their cells change."""
+        # Values are taken from a mean or a stack, which the update moves.
+        outline = self.outline and self.outline.without_sizes()
+        return replace(self, outline=outline)._without(dropped)
+
+    def _without(self, dropped: Rows | None) -> Self:
         if not dropped or self.top is None or self.rows is None:
             return self
         bits = dropped.map(_number_bits, like=OPAQUE).total(_either, _DROPPING)

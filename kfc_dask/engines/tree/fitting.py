@@ -31,6 +31,7 @@ from kfc_dask.engines.exact import exact_sums
 from kfc_dask.engines.tree.cells import Frame, Outline, Top, cell_rows, homes_of
 from kfc_dask.engines.tree.engine import TreeEngine, TreeWalks
 from kfc_dask.engines.tree.partition import planes_of
+from kfc_dask.engines.tree.searches import weight_leads
 from kfc_dask.io.store.checkpoints import are_kept, staged
 from kfc_dask.io.store.scratch import checkpointed, is_small, kept, written
 from kfc_dask.tuning.scoring import Scorer, total_losses
@@ -112,7 +113,8 @@ def _outline_and_extremes(
     block: Records, frame: Frame, aggregator: Aggregator
 ) -> tuple[Outline, np.ndarray]:
     values = aggregator.values(block.features, block.target)
-    return Outline.of_cell(block, frame), np.array([[each.min(), each.max()] for each in values.T])
+    outline = Outline.of_cell(block, frame, values[:, weight_leads(aggregator) :])
+    return outline, np.array([[each.min(), each.max()] for each in values.T])
 
 
 @staged("outlining the cells")

@@ -66,7 +66,8 @@ class Tree(NamedTuple):
     """Leaves are numbered first, and then the nodes level by level, with the root last.
 
     ``children`` has each node's first child. Coordinates are taken from ``origin``, and a query's
-    are held within ``limit``, so that their squares are numbers.
+    are held within ``limit``, so that their squares are numbers. The tables end with one more leaf
+    and node, which are empty and fill a tile's spare lanes.
     """
 
     lines: Lines
@@ -170,7 +171,7 @@ def summarised(
     """Of rows in ``tree_order``, whose first space ends at ``split``. Only those ``kept`` count."""
     lines, leaves = Lines.of(rows.shape[1], values.shape[1], steering), -(-len(rows) // CHILDREN)
     children, ends = _families(leaves)
-    sizes = leaves * lines.leaf, len(children) * lines.node
+    sizes = (leaves + 1) * lines.leaf, (len(children) + 1) * lines.node
     of_leaves, of_nodes = (aligned_zeros((size, CHILDREN), dtype) for size in sizes)
     limit = float(np.finfo(of_nodes.dtype).max) ** 0.4
     tree = Tree(lines, of_leaves, of_nodes, children, leaves, plain(origin), limit)

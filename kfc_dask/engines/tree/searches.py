@@ -55,9 +55,10 @@ def _halvings(profile: Profile) -> np.ndarray:
 class FarCells:
     """Decides which cells a query may leave out, by a bound on all the weight that they hold.
 
-    ``allowed`` is the share of its weight, with the prior, that each query may lose in all. Half of
-    it goes to cells beyond the query's reach. The other half is ``spent`` on cells whose outline
-    shows them to be light enough.
+    A query loses a share of its weight, with the prior, and its answer moves by that times a
+    ``pull``. Each may move by ``allowed`` in all. Half of that goes to cells beyond the query's
+    reach. The other half is ``spent`` on cells whose outline shows them to be light enough.
+    ``lost`` bounds the share of its weight that all of those hold.
     """
 
     def __init__(
@@ -72,21 +73,22 @@ class FarCells:
         self.cells, self.queries, self.sums = cells, queries, sums
         self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
         self.log_prior, self.power = log_prior, power
-        self.allowed, self.spent = np.zeros(len(queries.order)), np.zeros(len(queries.order))
+        self.allowed, (self.spent, self.lost) = 0.0, np.zeros((2, len(queries.order)))
 
     def weights(self, chosen: Any = slice(None)) -> np.ndarray:
         """The queries' weights so far, with the prior, on the scale of their sums."""
         prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], MOST_LOG_PRIOR))
         return self.sums.totals[chosen, 0] + prior
 
-    def reach(self, allowed: np.ndarray | float) -> np.ndarray:
+    def reach(self, allowed: float, pull: np.ndarray | float = 1.0) -> np.ndarray:
         assert self.cells.top is not None
-        self.allowed[:], whole = allowed, (self.cells.top.weights**self.power).sum()
+        self.allowed, self.lost[:] = allowed, allowed / 2 / pull
+        whole = (self.cells.top.weights**self.power).sum()
         with np.errstate(divide="ignore"):
-            halvings = self.sums.shift - np.log2(self.weights() * self.allowed / (2 * whole))
+            halvings = self.sums.shift - np.log2(self.weights() * self.lost / whole)
         return _DISTANCES[np.searchsorted(_halvings(self.profile), halvings)]
 
-    def needing(self, cell: int, near: np.ndarray) -> np.ndarray:
+    def needing(self, cell: int, near: np.ndarray, pull: np.ndarray | float = 1.0) -> np.ndarray:
         assert self.cells.outline is not None
         boxes, weights = self.cells.outline.boxes[cell], self.cells.outline.weights[cell]
         bounds = weight_bounds(
@@ -100,9 +102,11 @@ class FarCells:
         )
         with np.errstate(over="ignore"):
             shares = bounds / np.maximum(self.weights(near), 1e-300)
+            moves = shares * pull
         # A cell takes at most half of what is left, so the limit is never passed.
-        light = shares <= (self.allowed[near] / 2 - self.spent[near]) / 2
-        self.spent[near[light]] += shares[light]
+        light = moves <= (self.allowed / 2 - self.spent[near]) / 2
+        self.spent[near[light]] += moves[light]
+        self.lost[near[light]] += shares[light]
         return near[~light]
 
 
@@ -210,6 +214,8 @@ class SumSearch:
         self.far = FarCells(cells, queries, weighting, self.sums, accuracy.log_prior, power)
         # How far loose rows have moved each prediction, maybe out of the range of the table's.
         self.moved = np.zeros(count)
+        # The predictions before any far cell, by which those cells are judged.
+        self.first_means = np.zeros((count, self.steering))
         self.make = partial(_tree_of_sums, summands, power, self.metric.split, accuracy.unit)
         self.trees: dict[bool, Callable[[int], Tree]] = {}
 
@@ -248,13 +254,22 @@ class SumSearch:
         if before is not None:
             self.moved += np.abs(self._means() - before).sum(axis=1)
 
+    def _pull(self, gaps: np.ndarray) -> np.ndarray:
+        """In units, of rows whose values lie this far from the prediction."""
+        return 1 + self.accuracy.outside + gaps / self.accuracy.unit
+
     def reach(self) -> np.ndarray:
-        accuracy = self.allowance.accuracy
-        pull = 1 + accuracy.outside + (self.allowance.span + self.moved) / accuracy.unit
-        return self.far.reach(_FAR_CELLS * accuracy.share / pull)
+        self.first_means, allowed = self._means(), _FAR_CELLS * self.allowance.accuracy.share
+        return self.far.reach(allowed, self._pull(self.allowance.span + self.moved))
 
     def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
-        return self.far.needing(cell, within_reach)
+        assert self.cells.outline is not None
+        # The range of all values would let a few huge ones send every query to many more cells.
+        gaps = np.minimum(
+            self.cells.outline.sizes[cell] + np.abs(self.first_means[within_reach]).sum(axis=1),
+            self.allowance.span + self.moved[within_reach],
+        )
+        return self.far.needing(cell, within_reach, self._pull(gaps))
 
     def _unsure(self, share: float) -> np.ndarray:
         """Which queries have a bound over this share, or may lie on either side of the fallback."""
@@ -264,8 +279,11 @@ class SumSearch:
                 - self.sums.shift
                 - np.log2(self.allowance.min_weight)
             )
-        doubt = _WEIGHT_MARGIN * (self.errors[:, WEIGHT_BOUND] + self.far.allowed)
-        return self.queries.restored((self.errors[:, BOUND] > share) | (np.abs(above) < doubt))
+        doubt = _WEIGHT_MARGIN * (self.errors[:, WEIGHT_BOUND] + self.far.lost)
+        # Cells that were left out pull harder on a prediction that has since moved away from them.
+        drift = np.abs(self._means() - self.first_means).sum(axis=1) / self.accuracy.unit
+        bounds = self.errors[:, BOUND] + self.far.lost * drift
+        return self.queries.restored((bounds > share) | (np.abs(above) < doubt))
 
     def result(self) -> Sums:
         """The sums as they are, in the order of the queries."""

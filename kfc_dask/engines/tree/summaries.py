@@ -23,16 +23,15 @@ from kfc_dask.engines.tree.nodes import PEAK, RADIUS, SCATTER, TOTALS, Tree
 
 # The lines that `estimate` writes for a node, each with a number for every child: how far its mean
 # kernel weight can be off; the part of that which has the same sign in all children; and how far
-# its sums of values can be off, whatever the prediction is. The walk adds the two kinds of error
-# up on the next line, and the child's sums follow.
-WEIGHT_ERROR, LIKELY_ERROR, OWN_ERROR, WHOLE_ERROR, SUMS = range(5)
+# its sums of values can be off, whatever the prediction is. The child's sums follow.
+WEIGHT_ERROR, LIKELY_ERROR, OWN_ERROR, SUMS = range(4)
 # A tenth of a unit for each error in weight keeps sums of squares right where all values are equal.
 _LEAST_PULL = 0.1
 # A child lies around a query if its rows are this many times as far away as its box.
 _AROUND = 8.0
 # A series that raises a child's weight by more than this factor no longer converges.
 _MOST_RAISED = 3.0
-# Across a child that is deeper than this, in scaled distance, the kernel is nothing like a line.
+# Across a child over which the kernel falls by this many e-folds, it is nothing like a line.
 _DEEPEST_LINE = 30.0
 
 
@@ -199,7 +198,7 @@ def estimate(
     bend = (found.variance * decay * (0.5 if profile.decays else 0.0) + found.short) * decay
     mended = weight * minimum(multiply_add(multiply_add(bend, 0.5, 1.0), bend, 1.0), _MOST_RAISED)
     store(out, line + SUMS, mended * counts)
-    gradient = where_less(found.depth, _DEEPEST_LINE, mended * decay, 0.0)
+    gradient = where_less(depth, _DEEPEST_LINE, mended * decay, 0.0)
     doubt = minimum(depth * 0.5, 0.5)
     for k in range(1, lines.values):
         moment = _moment(query, tree, at, k, 0, metric.split) * found.slope

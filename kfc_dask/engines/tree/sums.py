@@ -1,10 +1,10 @@
 """Kernel sums through a cell's tree, with a bound on each query's error.
 
-A query walks down level by level, and meets the sixteen children of a node at once. Each child's
+A query walks down level by level, and meets the children of several nodes at once. Each child's
 summary gives its sums and says how far they can be off. Children that can be far off are opened.
-The errors of the others add up to the query's bound, and where that is too wide the query walks
-again and opens more. Errors of different children are added in squares, as independent ones, with
-a term for their common sign. So the bound is statistical, and not the worst case.
+The errors of the others add up to the query's bound, and where that is too wide more are opened.
+Errors of different children are added in squares, as independent ones, with a term for their
+common sign. So the bound is statistical, and not the worst case.
 """
 
 from typing import NamedTuple
@@ -17,14 +17,18 @@ from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.kernels import Profile, weight_at
 from kfc_dask.compute.lanes import (
     CHILDREN,
+    Lanes,
     absolute,
+    families_a_tile,
     filled,
     lanes_minimum,
     lanes_sum,
     less_bits,
+    load,
     load_children,
     minimum,
     multiply_add,
+    places,
     store,
     where_less,
 )
@@ -43,7 +47,6 @@ from kfc_dask.engines.tree.summaries import (
     OWN_ERROR,
     SUMS,
     WEIGHT_ERROR,
-    WHOLE_ERROR,
     Accuracy,
     distances,
     estimate,
@@ -53,9 +56,18 @@ from kfc_dask.engines.tree.summaries import (
 LEAF_COST, NODE_COST = 12, 48
 # The first cell that a query visits may use this share of its allowance.
 _FIRST_CELL = 0.85
-# Each new attempt opens children with errors this much smaller, and the last one opens all.
+# Each new attempt also opens children with errors this much smaller, and the last one opens all.
 _TIGHTER, _ATTEMPTS = 0.5, 20
-# A child may err by 1 / sqrt(this + the nodes met so far) of the allowance: at first by a third.
+# An attempt takes a step for each level, and no cell's tree has more than eight.
+_MOST_STEPS = 8 * (_ATTEMPTS + 1)
+# A walk skips a root with at most this many children.
+_FEW_CHILDREN = 4
+# A child's own error is the one where all of its rows' deviations line up with the kernel's bend.
+# One child may come near that, but many do not, so only this share of it counts in their sum. The
+# kink of a kernel with a cut-off needs all of that margin.
+_ALIGNED = 1 / 3
+# A child may err by 1 / sqrt(this + the nodes met so far, at that share) of the allowance. So no
+# one child errs by more than about a third of it.
 _NODES_TO_COME = 8.0
 # Summaries already correct for most of the error that has one sign, and this share of it counts.
 _COMMON_SIGN = 0.5
@@ -75,33 +87,37 @@ BOUND, _SQUARES, WEIGHT_BOUND, _WEIGHT_SQUARES, _BY_VALUE = range(5)
 class Scratch(NamedTuple):
     """A walk's working memory.
 
-    It lists the ``nodes`` and ``leaves`` that it opens. Each listed node has ``stride`` lines of
-    ``estimates``, and a bit in ``opened`` for each child. ``sums`` has a line for each value that
-    is summed for good, and then one for the estimate of the current level.
+    It lists the ``nodes`` and ``leaves`` that it opens, ``families`` of them to a tile. A tile of
+    nodes has ``stride`` lines of ``estimates``, which are zero for a child once that is opened.
+    ``leaf_sums`` has a line for each value, and ``totals`` adds the estimates to those.
     """
 
     query: np.ndarray
+    families: int
     nodes: np.ndarray
     leaves: np.ndarray
-    opened: np.ndarray
     stride: int
     estimates: np.ndarray
-    sums: np.ndarray
+    leaf_sums: np.ndarray
+    totals: np.ndarray
     means: np.ndarray
     errors: np.ndarray
 
     @classmethod
     def of(cls, tree: Tree) -> "Scratch":
         lines, count, dtype = tree.lines, len(tree.children), tree.nodes.dtype
-        stride = SUMS + lines.values
+        stride, families = SUMS + lines.values, families_a_tile(dtype.itemsize)
+        # Each step of a walk may leave one tile partly empty.
+        tiles = min(count, count // families + _MOST_STEPS)
         return cls(
             query=np.empty(lines.width, dtype),
-            nodes=np.empty(count, np.int64),
-            leaves=np.empty(tree.leaf_count, np.int64),
-            opened=np.empty(count, np.int64),
+            families=families,
+            nodes=np.empty((tiles + 1) * families, np.int64),
+            leaves=np.empty(tree.leaf_count + families, np.int64),
             stride=stride,
-            estimates=aligned_zeros((count * stride, CHILDREN), dtype),
-            sums=aligned_zeros((2 * lines.values, CHILDREN), dtype),
+            estimates=aligned_zeros((tiles * stride, families * CHILDREN), dtype),
+            leaf_sums=aligned_zeros((lines.values, families * CHILDREN), dtype),
+            totals=np.zeros(lines.values),
             means=np.zeros(lines.values, dtype),
             errors=no_errors(1, lines.steering)[0],
         )
@@ -143,105 +159,120 @@ def _descend(
 
 
 @inlined
-def _weight_and_means(tree: Tree, scratch: Scratch, totals: np.ndarray, prior: float) -> float:
-    """The query's weight with the prior, as now estimated. The means go into the scratch."""
-    sums, values, weight = scratch.sums, tree.lines.values, 0.0
-    for k in range(1 + tree.lines.steering):
-        total = totals[k] + lanes_sum(load_children(sums, k) + load_children(sums, values + k))
-        if k:
-            scratch.means[k] = total / weight
-        else:
-            weight = max(total + prior, 1e-300)
-    return weight
+def _filled_up(listed: np.ndarray, count: int, families: int, empty: int) -> int:
+    """The number of tiles that the list takes, after its last one was filled with ``empty``."""
+    for spare in range(families - 1):
+        listed[np.uintp(count + spare)] = empty
+    return np.intp(np.uintp(count + families - 1) // np.uintp(families))
 
 
 @inlined
-def _judge(tree: Tree, scratch: Scratch, slot: int, per_weight: float, per_unit: float) -> None:
-    """Note how many units each child of a listed node can move the prediction."""
-    estimates, line = scratch.estimates, slot * scratch.stride
-    at = scratch.nodes[slot] * tree.lines.node + TOTALS
-    counts, error = load_children(tree.nodes, at), load_children(estimates, line + OWN_ERROR)
-    for k in range(1, 1 + tree.lines.steering):
-        pull = load_children(tree.nodes, at + k) - counts * scratch.means[k]
-        error = multiply_add(absolute(pull), load_children(estimates, line + WEIGHT_ERROR), error)
-    error = error * per_unit * per_weight
-    store(estimates, line + WHOLE_ERROR, where_less(error, _NEGLIGIBLE, 0.0, error))
+def _list_top(tree: Tree, scratch: Scratch) -> int:
+    """List the nodes at which a walk begins, and count them."""
+    root = len(tree.children) - 1
+    first, stop = tree.children[root] - tree.leaf_count, root
+    if first < 0 or stop - first > _FEW_CHILDREN:
+        first, stop = root, root + 1
+    for node in range(first, stop):
+        scratch.nodes[np.uintp(node - first)] = node
+    return stop - first
 
 
 @inlined
-def _accept_or_open(tree: Tree, scratch: Scratch, slot: int, allowed: float) -> None:
-    """Sum the children of a listed node whose error is allowed, and mark the others as opened."""
-    estimates, sums, line = scratch.estimates, scratch.sums, slot * scratch.stride
-    error = load_children(estimates, line + WHOLE_ERROR)
-    scratch.opened[slot] = less_bits(allowed, error)
-    for part in range(line, line + WHOLE_ERROR):
-        store(estimates, part, where_less(allowed, error, 0.0, load_children(estimates, part)))
-    for k in range(tree.lines.values):
-        accepted = where_less(allowed, error, 0.0, load_children(estimates, line + SUMS + k))
-        store(sums, k, load_children(sums, k) + accepted)
+def _sum_leaves(
+    metric: Metric, profile: Profile, tree: Tree, scratch: Scratch, count: int, shift: float
+) -> Lanes:
+    """Add the rows of the listed leaves to the ``leaf_sums``. Returns their least distances."""
+    lines, sums = tree.lines, scratch.leaf_sums
+    nearest = filled(load(sums, 0), np.inf)
+    for tile in range(_filled_up(scratch.leaves, count, scratch.families, tree.leaf_count)):
+        at = places(tree.leaves, scratch.leaves, tile, lines.leaf)
+        u = row_distances(metric, scratch.query, tree.leaves, at)
+        counts, weights = load_children(tree.leaves, at + lines.width), weight_at(profile, u, shift)
+        nearest = where_less(0.0, counts, minimum(u, nearest), nearest)
+        for k in range(lines.values):
+            values = load_children(tree.leaves, at + lines.width + k)
+            store(sums, k, multiply_add(weights, values, load(sums, k)))
+    return nearest
 
 
 @inlined
-def _attempt(
+def _estimate_nodes(
     metric: Metric,
     profile: Profile,
     accuracy: Accuracy,
     tree: Tree,
     scratch: Scratch,
-    totals: np.ndarray,
+    start: int,
+    stop: int,
     shift: float,
-    prior: float,
-    least_weight: float,
-    share: float,
-) -> tuple[int, int, float]:
-    """One walk from the root, into the scratch: how many nodes and leaves it met, and the shift.
+) -> Lanes:
+    """Write the ``estimates`` of the nodes in these tiles. Returns their least distances."""
+    query, estimates = scratch.query, scratch.estimates
+    nearest = filled(load(estimates, 0), np.inf)
+    for tile in range(start, stop):
+        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
+        u = estimate(metric, profile, accuracy, tree, at, query, shift, estimates, line)
+        nearest = minimum(u, nearest)
+    return nearest
 
-    It stops early if it finds rows so near that it needs a lower shift.
+
+@inlined
+def _add_up(scratch: Scratch, tiles: int, values: int) -> None:
+    """Put this cell's sums of the first so many values, as now estimated, into the scratch."""
+    for k in range(values):
+        total = load(scratch.leaf_sums, k)
+        for tile in range(tiles):
+            total = total + load(scratch.estimates, tile * scratch.stride + SUMS + k)
+        scratch.totals[np.uintp(k)] = lanes_sum(total)
+
+
+@inlined
+def _weight_and_means(tree: Tree, scratch: Scratch, earlier: np.ndarray, prior: float) -> float:
+    """The query's weight with earlier cells and the prior. The means go into the scratch."""
+    weight = max(earlier[0] + scratch.totals[0] + prior, 1e-300)
+    for k in range(np.uintp(1), np.uintp(1 + tree.lines.steering)):
+        scratch.means[k] = (earlier[k] + scratch.totals[k]) / weight
+    return weight
+
+
+@inlined
+def _open_children(
+    tree: Tree,
+    scratch: Scratch,
+    start: int,
+    stop: int,
+    weight: float,
+    unit: float,
+    allowed: float,
+) -> tuple[int, int]:
+    """Open the children in these tiles that can move the prediction by more units than allowed.
+
+    Returns how many nodes and how many leaves that lists. The nodes follow the tiles.
     """
-    lines, sums, nodes, query = tree.lines, scratch.sums, scratch.nodes, scratch.query
-    zeros = filled(load_children(sums, 0), 0.0)
-    for k in range(2 * lines.values):
-        store(sums, k, zeros)
-    nodes[0], start, stop, leaves, nearest = len(tree.children) - 1, 0, 1, 0, zeros + np.inf
-    # Each step has its own loop over a level. No turn of it waits for the last, so they overlap.
-    while start < stop:
-        for slot in range(start, stop):
-            at, line = nodes[slot] * lines.node, slot * scratch.stride
-            u = estimate(metric, profile, accuracy, tree, at, query, shift, scratch.estimates, line)
-            nearest = minimum(u, nearest)
-            for k in range(1 + lines.steering):
-                part = load_children(scratch.estimates, line + SUMS + k)
-                store(sums, lines.values + k, load_children(sums, lines.values + k) + part)
-        lower = lowered(profile, nearest, shift)
-        if lower < shift:
-            return stop, 0, lower
-        weight = max(_weight_and_means(tree, scratch, totals, prior), least_weight + prior)
-        for k in range(1 + lines.steering):
-            store(sums, lines.values + k, zeros)
-        for slot in range(start, stop):
-            _judge(tree, scratch, slot, 1 / weight, 1 / accuracy.unit)
-        are_leaves = tree.children[nodes[start]] < tree.leaf_count
-        allowed = share / np.sqrt(stop + _NODES_TO_COME)
-        for slot in range(start, stop):
-            _accept_or_open(tree, scratch, slot, allowed)
-        listed, count = (scratch.leaves, 0) if are_leaves else (nodes, stop)
-        for slot in range(start, stop):
-            bits = scratch.opened[slot]
-            first = tree.children[nodes[slot]] - (0 if are_leaves else tree.leaf_count)
-            while bits:
-                listed[count] = first + trailing_zeros(bits)
-                count, bits = count + 1, bits & (bits - 1)
-        start, stop, leaves = (stop, stop, count) if are_leaves else (stop, count, 0)
-    for slot in range(leaves):
-        at = scratch.leaves[slot] * lines.leaf
-        u = row_distances(metric, query, tree.leaves, at)
-        counts = load_children(tree.leaves, at + lines.width)
-        weights = weight_at(profile, u, shift)
-        nearest = where_less(0.0, counts, minimum(u, nearest), nearest)
-        for k in range(lines.values):
-            values = load_children(tree.leaves, at + lines.width + k)
-            store(sums, k, multiply_add(weights, values, load_children(sums, k)))
-    return stop, leaves, lowered(profile, nearest, shift)
+    estimates, families, leaf_count = scratch.estimates, scratch.families, tree.leaf_count
+    per_weight, per_unit, allowed = 1 / weight, 1 / unit, max(allowed, _NEGLIGIBLE)
+    nodes, leaves = stop * families, 0
+    for tile in range(start, stop):
+        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
+        counts, error = load_children(tree.nodes, at + TOTALS), load(estimates, line + OWN_ERROR)
+        for k in range(1, 1 + tree.lines.steering):
+            pull = load_children(tree.nodes, at + TOTALS + k) - counts * scratch.means[np.uintp(k)]
+            error = multiply_add(absolute(pull), load(estimates, line + WEIGHT_ERROR), error)
+        error = error * per_unit * per_weight
+        for part in range(line, line + scratch.stride):
+            store(estimates, part, where_less(allowed, error, 0.0, load(estimates, part)))
+        bits = np.uint64(less_bits(allowed, error))
+        while bits:
+            family, lane = divmod(trailing_zeros(bits), np.uint64(CHILDREN))
+            parent = scratch.nodes[np.uintp(tile * families) + family]
+            child = tree.children[np.uintp(parent)] + np.intp(lane)
+            # Both lists are written and one grows, so that there is no branch for the CPU to guess.
+            scratch.leaves[np.uintp(leaves)] = child
+            scratch.nodes[np.uintp(nodes)] = child - leaf_count
+            nodes, leaves = nodes + (child >= leaf_count), leaves + (child < leaf_count)
+            bits &= bits - np.uint64(1)
+    return nodes - stop * families, leaves
 
 
 @inlined
@@ -272,39 +303,102 @@ def _carry_errors(
 
 
 @inlined
-def _add_errors(tree: Tree, scratch: Scratch, count: int, weight: float, unit: float) -> None:
-    """Add the errors of the summaries that were accepted at the first ``count`` listed nodes."""
+def _add_errors(
+    tree: Tree, scratch: Scratch, tiles: int, weight: float, unit: float, aligned: float
+) -> None:
+    """Add the errors of the summaries in these tiles that were not opened."""
     estimates, errors = scratch.estimates, scratch.errors
     per_weight, per_unit = 1 / weight, 1 / unit
-    squares = weights = weight_squares = filled(load_children(estimates, 0), 0.0)
-    for slot in range(count):
-        at, line = scratch.nodes[slot] * tree.lines.node + TOTALS, slot * scratch.stride
-        own = load_children(estimates, line + OWN_ERROR) * per_unit * per_weight
-        share = load_children(estimates, line + WEIGHT_ERROR) * per_weight
-        own = where_less(_NEGLIGIBLE, own, own, 0.0)
-        share = where_less(_NEGLIGIBLE, share, share, 0.0)
-        store(estimates, line + WEIGHT_ERROR, share)
-        h = share * load_children(tree.nodes, at)
-        likely = load_children(estimates, line + LIKELY_ERROR) * per_weight
-        store(estimates, line + LIKELY_ERROR, likely)
-        squares = multiply_add(own, own, squares)
-        weights = multiply_add(likely, load_children(tree.nodes, at), weights)
-        weight_squares = multiply_add(h, h, weight_squares)
+    squares = weights = weight_squares = filled(load(estimates, 0), 0.0)
+    for tile in range(tiles):
+        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
+        counts = load_children(tree.nodes, at + TOTALS)
+        own = (
+            _unless_negligible(load(estimates, line + OWN_ERROR) * per_unit * per_weight) * aligned
+        )
+        h = _unless_negligible(load(estimates, line + WEIGHT_ERROR) * per_weight) * counts
+        squares, weight_squares = (
+            multiply_add(own, own, squares),
+            multiply_add(h, h, weight_squares),
+        )
+        weights = multiply_add(load(estimates, line + LIKELY_ERROR) * per_weight, counts, weights)
+    errors[WEIGHT_BOUND] += lanes_sum(weights)
+    errors[_WEIGHT_SQUARES] += lanes_sum(weight_squares)
     for k in range(1, 1 + tree.lines.steering):
         moves = products = filled(squares, 0.0)
-        for slot in range(count):
-            at = scratch.nodes[slot] * tree.lines.node + TOTALS
-            share = load_children(estimates, slot * scratch.stride + WEIGHT_ERROR)
-            counts = load_children(tree.nodes, at)
+        for tile in range(tiles):
+            at = places(tree.nodes, scratch.nodes, tile, tree.lines.node) + TOTALS
+            line, counts = tile * scratch.stride, load_children(tree.nodes, at)
+            share = _unless_negligible(load(estimates, line + WEIGHT_ERROR) * per_weight)
             pull = (load_children(tree.nodes, at + k) - counts * scratch.means[k]) * per_unit
-            g, likely = pull * share, load_children(estimates, slot * scratch.stride + LIKELY_ERROR)
+            g, likely = pull * share, load(estimates, line + LIKELY_ERROR) * per_weight
             squares, moves = multiply_add(g, g, squares), multiply_add(pull, likely, moves)
             products = multiply_add(g, share * counts, products)
         errors[_BY_VALUE + 2 * k - 2] += lanes_sum(moves)
         errors[_BY_VALUE + 2 * k - 1] += lanes_sum(products)
     errors[_SQUARES] += lanes_sum(squares)
-    errors[WEIGHT_BOUND] += lanes_sum(weights)
-    errors[_WEIGHT_SQUARES] += lanes_sum(weight_squares)
+
+
+@inlined
+def _unless_negligible(shares: Lanes) -> Lanes:
+    return where_less(_NEGLIGIBLE, shares, shares, 0.0)
+
+
+@inlined
+def _walk_one(
+    metric: Metric,
+    profile: Profile,
+    accuracy: Accuracy,
+    tree: Tree,
+    scratch: Scratch,
+    totals: np.ndarray,
+    earlier_errors: np.ndarray,
+    shift: float,
+    least_weight: float,
+) -> tuple[int, float]:
+    """One query's sums and errors over this cell, into the scratch. Returns the cost and the shift.
+
+    It stops early if it finds rows so near that it needs a lower shift.
+    """
+    lines, errors, unit = tree.lines, scratch.errors, accuracy.unit
+    aligned = 1.0 if profile.is_compact else _ALIGNED
+    prior = np.exp2(min(accuracy.log_prior + shift, MOST_LOG_PRIOR))
+    for k in range(lines.values):
+        store(scratch.leaf_sums, k, filled(load(scratch.leaf_sums, 0), 0.0))
+    nodes, leaves, share = _list_top(tree, scratch), 0, accuracy.share
+    nodes_met, cost, tiles, attempts, weight = 0, 0, 0, 0, 0.0
+    while True:
+        if nodes + leaves > 0:
+            nodes_met, cost = nodes_met + nodes, cost + nodes * NODE_COST + leaves * LEAF_COST
+            start, listed = tiles, tiles * scratch.families + nodes
+            tiles = _filled_up(scratch.nodes, listed, scratch.families, len(tree.children))
+            nearest = minimum(
+                _sum_leaves(metric, profile, tree, scratch, leaves, shift),
+                _estimate_nodes(metric, profile, accuracy, tree, scratch, start, tiles, shift),
+            )
+            lower = lowered(profile, nearest, shift)
+            if lower < shift:
+                return cost, lower
+            _add_up(scratch, tiles, 1 + lines.steering)
+            weight = _weight_and_means(tree, scratch, totals, prior)
+        else:  # nothing more was opened
+            _carry_errors(earlier_errors, totals, prior, weight, unit, scratch)
+            earlier = _bound(errors, accuracy.outside)
+            _add_errors(tree, scratch, tiles, weight, unit, aligned)
+            errors[BOUND] = _bound(errors, accuracy.outside)
+            # Later cells need some of the allowance too. If earlier ones have used it up, no more
+            # attempts here can help, and the caller starts this query again.
+            limit = max(_FIRST_CELL * accuracy.share, (earlier + accuracy.share) / 2)
+            if errors[BOUND] <= limit or earlier >= accuracy.share or share == 0.0:
+                break
+            least_weight, attempts, start = 0.0, attempts + 1, 0
+            share = share * _TIGHTER if attempts < _ATTEMPTS else 0.0
+        allowed = share / np.sqrt(nodes_met * aligned**2 + _NODES_TO_COME)
+        likely_weight = max(weight, least_weight + prior)
+        nodes, leaves = _open_children(tree, scratch, start, tiles, likely_weight, unit, allowed)
+    if lines.values > 1 + lines.steering:
+        _add_up(scratch, tiles, lines.values)
+    return cost, shift
 
 
 @compiled
@@ -320,41 +414,28 @@ def _walk(
     all_errors: np.ndarray,
     scratch: Scratch,
 ) -> int:
-    cost, errors, unit = 0, scratch.errors, accuracy.unit
+    cost = 0
     for i in chosen:
         place_query(tree, queries, i, scratch.query)
-        totals, shift, guess, share, attempts = all_totals[i], shifts[i], 0.0, accuracy.share, 0
+        totals, errors, shift, guess = all_totals[i], all_errors[i], shifts[i], 0.0
         if totals[0] == 0.0:
             guess, shift = _descend(metric, profile, tree, scratch.query, shift)
             cost += 2 * NODE_COST
         while True:
-            prior = np.exp2(min(accuracy.log_prior + shift, MOST_LOG_PRIOR))
-            nodes, leaves, lower = _attempt(
-                metric, profile, accuracy, tree, scratch, totals, shift, prior, guess, share
+            work, lower = _walk_one(
+                metric, profile, accuracy, tree, scratch, totals, errors, shift, guess
             )
-            cost += nodes * NODE_COST + leaves * LEAF_COST
-            if lower < shift:
-                factor, shift = np.exp2(lower - shift), lower
-                guess *= factor
-                for k in range(len(totals)):
-                    totals[k] *= factor
-                continue
-            weight = _weight_and_means(tree, scratch, totals, prior)
-            _carry_errors(all_errors[i], totals, prior, weight, unit, scratch)
-            earlier = _bound(errors, accuracy.outside)
-            _add_errors(tree, scratch, nodes, weight, unit)
-            errors[BOUND] = _bound(errors, accuracy.outside)
-            # Later cells need some of the allowance too. If earlier ones have used it up, no more
-            # attempts here can help, and the caller starts this query again.
-            limit = max(_FIRST_CELL * accuracy.share, (earlier + accuracy.share) / 2)
-            if errors[BOUND] <= limit or earlier >= accuracy.share or share == 0.0:
+            cost += work
+            if not lower < shift:
                 break
-            guess, attempts = weight - prior, attempts + 1
-            share = share * _TIGHTER if attempts < _ATTEMPTS else 0.0
+            factor, shift = np.exp2(lower - shift), lower
+            guess *= factor
+            for k in range(len(totals)):
+                totals[k] *= factor
         for k in range(len(totals)):
-            totals[k] += lanes_sum(load_children(scratch.sums, k))
+            totals[k] += scratch.totals[k]
         for column in range(len(errors)):
-            all_errors[i, column] = errors[column]
+            errors[column] = scratch.errors[column]
         shifts[i] = shift
     return cost
 

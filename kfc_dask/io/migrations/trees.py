@@ -84,7 +84,8 @@ def _tree_engine(state: State) -> TreeEngine:
     # Dropped rows stayed in the table, which did not always know the right ones: all of it goes.
     if top is None or state["dropped"]:
         return TreeEngine(walks, **measured)
-    outline = Outline(np.nan_to_num(top.boxes, posinf=0, neginf=0)[:, None], top.weights[:, None])
+    boxes = np.nan_to_num(top.boxes, posinf=0, neginf=0)[:, None]
+    outline = Outline(boxes, top.weights[:, None], sizes=np.full(len(boxes), np.inf))
     return TreeEngine(walks, top, outline, state["rows"], **measured)
 
 

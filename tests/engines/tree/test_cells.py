@@ -46,7 +46,7 @@ def test_every_node_summarises_its_rows(count, width, decimals):
     rows, weights, v = rows[order], rng.uniform(0.5, 2, count), rng.normal(size=count)
     values = np.column_stack([weights, weights * v])
     tree = nodes.summarised(rows, values, kept, np.zeros(width), width, 1, np.float64)
-    root, size = tree.nodes[-tree.lines.node :], 16
+    root, size = tree.nodes[-2 * tree.lines.node : -tree.lines.node], 16
     while 16 * size < count:
         size *= 16
     for child, start in enumerate(range(0, count, size)):
