@@ -79,6 +79,8 @@ def shuffled(rows: Rows, targets: Rows, sizes: Sequence[int]) -> Rows:
 
 # This many blocks trade rows with one another. A killed job loses no more than one such round.
 BLOCKS_A_ROUND = 64
+# Each round reads all of the table that answers it, so a round grows to a query for this many rows.
+_ROWS_A_QUERY = 4
 
 
 def _numbered(block: Records, positions: np.ndarray) -> Records:
@@ -123,9 +125,16 @@ def _round(
 
 
 def routed(
-    queries: Rows, key: Callable[[Records], np.ndarray], work: Callable[[Rows], Rows]
+    queries: Rows,
+    key: Callable[[Records], np.ndarray],
+    work: Callable[[Rows], Rows],
+    table_rows: int,
 ) -> Rows:
-    """``work(queries)``, a matrix with a row for each, done on blocks whose ``key`` is alike."""
+    """``work(queries)``, a matrix with a row for each, done on blocks whose ``key`` is alike.
+
+    The work looks its answers up in a stored table of ``table_rows``.
+    """
     edges, blocks = np.array(edges_of(queries.sizes)), len(queries.sizes)
-    ends = edges[np.append(0, _equal_parts(blocks, -(-blocks // BLOCKS_A_ROUND)).cumsum())].tolist()
+    a_round = max(BLOCKS_A_ROUND, -(-table_rows * blocks // (_ROWS_A_QUERY * len(queries))))
+    ends = edges[np.append(0, _equal_parts(blocks, -(-blocks // a_round)).cumsum())].tolist()
     return chain([_round(queries.window(*span), key, work) for span in pairwise(ends)])

@@ -67,6 +67,7 @@ def fit_auto(settings: Settings, tables: Tables) -> dict[str, Any]:
             coded,
             objective,
             classes,
+            scratch,
             may_use_log_link=settings.objective is None
             and non_negative
             and training.mean_target > 0,

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from kfc_dask.arrays.blocks import Records
-from kfc_dask.arrays.execute import is_remote
 from kfc_dask.arrays.plan import Workers
 from kfc_dask.arrays.ranking import GroupRanks, Ranking
 from kfc_dask.arrays.rows import Rows
@@ -20,7 +19,7 @@ from kfc_dask.arrays.sampling import Subset, shuffled_ranks
 from kfc_dask.auto.settings import Settings
 from kfc_dask.fitting.data import Part
 from kfc_dask.io.store.scratch import Scratch, row_bytes
-from kfc_dask.pool.bagging import NO_FOLD
+from kfc_dask.pool.bagging import NO_FOLD, TrainingRows
 
 # From here on two folds, or two held-out periods, are enough, and more would only cost time.
 MANY_ROWS = 600_000
@@ -32,6 +31,9 @@ _DEALT_A_CLASS, _SAMPLED_A_CLASS = 64, 8
 _NO_FOLD_SHARE, _FEWEST_NO_FOLD, _MOST_NO_FOLD, _FEWEST_NO_FOLD_GROUPS = 0.03, 100, 4000, 30
 # A table that is sent to a worker whole may fill this share of its memory.
 _WHOLE_SHARE = 0.25
+# The race, the stopping rows and most budgets need no higher ranks than the first number. A table
+# of the second number of rows stores those apart.
+_SAMPLED_RANKS, _SAMPLED_FROM = 2_000_000, 8_000_000
 
 
 def _first_of_each_class(y: np.ndarray, ranks: np.ndarray) -> pd.DataFrame:
@@ -124,7 +126,7 @@ def _kept(rows: Rows, scratch: Scratch) -> Rows:
     """A member's task reads a stored table block by block, and gets any other table whole."""
     size, workers = len(rows) * row_bytes(rows.like), Workers.current()
     if size > _WHOLE_SHARE * workers.bytes_each:
-        if scratch.store is None and is_remote():
+        if not scratch.is_shared:
             raise MemoryError(
                 f"The coded table has {size / 1e6:,.0f} MB, which is too much to send to a worker "
                 f"of {workers.bytes_each / 1e6:,.0f} MB. Pass store=, a folder or URL that all "
@@ -141,6 +143,10 @@ def _totals(rows: Records, folds: int) -> tuple[np.ndarray, float, float]:
 
 def _greatest(rows: Records, feature: int) -> float:
     return np.fmax.reduce(rows.points[:, feature])
+
+
+def _is_below(rows: Records, rank: int) -> np.ndarray:
+    return rows.key < rank
 
 
 def _is_for_tuning(rows: Records, plan: FoldPlan, share: float, total: int) -> np.ndarray:
@@ -178,6 +184,15 @@ class TrainingTable:
 
     def column(self, name: str) -> Rows:
         return column_of(self.rows, name)
+
+    def for_tasks(self, scratch: Scratch) -> Any:
+        """The ``TrainingRows`` of the whole table, as an argument for the members' tasks."""
+        rows, whole = self.rows, TrainingRows.for_tasks(self.rows)
+        if len(rows) < _SAMPLED_FROM or not (callable(rows.source) and scratch.is_shared):
+            return whole
+        sampled = Subset.where(rows.map(_is_below, _SAMPLED_RANKS, like=np.empty(0, bool)))
+        sample = scratch.write(sampled.of(rows).recut(max(rows.sizes)), "sampling")
+        return whole.with_sample(sample, _SAMPLED_RANKS)
 
     def greatest(self, feature: int) -> float:
         return float(np.fmax.reduce(self.rows.per_block(_greatest, feature, stage="checking X")))

@@ -15,6 +15,7 @@ from kfc_dask.auto.folds import TrainingTable
 from kfc_dask.auto.settings import Settings
 from kfc_dask.auto.stack import Stack, mean_loss
 from kfc_dask.components.objectives import LogLinkSquaredError, Objective, Tweedie
+from kfc_dask.io.store.scratch import Scratch
 from kfc_dask.pool.bagging import Bagged, CodedTable, FoldModel, FoldTask, Member, TrainingRows
 from kfc_dask.pool.booster import BoostedTrees, Booster
 from kfc_dask.pool.estimator_members import EstimatorMember, LinearMember
@@ -74,13 +75,12 @@ def _linear_member(
 
 
 def _fit(member: Member, task: FoldTask, rows: TrainingRows) -> FoldModel:
-    train = replace(task.train, readers=rows.readers)
-    stop = task.stop and replace(task.stop, readers=rows.readers)
+    train, stop = task.train.of_table(rows), task.stop and task.stop.of_table(rows)
     return member.fit(replace(task, train=train, stop=stop))
 
 
 def _gathered(wanted: TrainingRows, rows: TrainingRows) -> Records:
-    return replace(wanted, readers=rows.readers).gathered()
+    return wanted.of_table(rows).gathered()
 
 
 @dataclass
@@ -286,11 +286,12 @@ def fit_auto_pool(
     coded: CodedTable,
     objective: Objective,
     classes: np.ndarray | None,
+    scratch: Scratch,
     *,
     may_use_log_link: bool,
 ) -> tuple[Pool, Objective]:
     """The pool, and the objective with the link that it was fitted for."""
-    total, plan, rows = len(table.rows), table.plan, TrainingRows.for_tasks(table.rows)
+    total, plan, rows = len(table.rows), table.plan, table.for_tasks(scratch)
     fitter = CrossFitter(table, coded, objective, settings, classes, total, rows)
     if settings.estimators is not None:
         members = _own_members(settings, classes)

@@ -204,7 +204,7 @@ def calibrated_smoother(
     aggregator = aggregator.anchored(*anchor, embedding.split)
     aggregator = aggregator if classes is None else aggregator.for_classes(len(classes))
     statistics, counts = summarise(rows, aggregator, len(data.folds.splits.counts))
-    splits = replace(data.folds.splits, counts=counts)
+    folds = replace(data.folds, splits=replace(data.folds.splits, counts=counts))
     smoother = Smoother(
         embedding,
         CalibrationSet.of(
@@ -215,7 +215,7 @@ def calibrated_smoother(
         ),
         replace(recipe.weighting, split=embedding.split),
         aggregator.learn(statistics.sum(axis=0)),
-        HoldOut(recipe.seed, statistics, recipe.max_validation_rows, splits),
+        HoldOut.of(recipe.seed, statistics, recipe.max_validation_rows, folds),
     )
     if recipe.classifier and not learned:
         smoother = replace(smoother, engine=patterns_if_repeating(rows))

@@ -92,7 +92,7 @@ def exact_scorer(smoother: Smoother, loss: Loss, chunk: ChunkSetting = "auto") -
 
 def _tree_scorer(smoother: Smoother, tree: TreeEngine, loss: Loss) -> TreeScorer:
     summation = tree.summation(smoother.calibration.rows, 0)
-    validation = smoother.validation(summation, "auto", whole_folds=True)
+    validation = smoother.validation(summation, "auto", whole_folds=loss.function is not None)
     return TreeScorer(validation, smoother.weighting, loss)
 
 
@@ -151,7 +151,9 @@ def _why_exact(smoother: Smoother, recipe: Recipe) -> str | None:
 def _measured(smoother: Smoother, tree: TreeEngine, sample: Records, squared_error: float) -> Any:
     rows, summands = smoother.calibration.rows, smoother.holdout.summands(smoother.aggregator)
     summands = replace(summands, splits=summands.splits.merged(_MEASURED_SPLITS))
-    checks = from_memory(check_rows_of(rows, sample, tree.walks.frame))
+    splits, one_fold = summands.splits, smoother.holdout.one_fold
+    folds = splits.scored(splits.usable[0]) if one_fold else np.ones(len(splits.counts), bool)
+    checks = from_memory(check_rows_of(rows, sample, tree.walks.frame, folds))
 
     def paired(exactly: bool) -> Validation:
         summation = (tree.exact() if exactly else tree).summation(rows, 0)

@@ -4,7 +4,7 @@ A member is fitted once for each fold, without that fold. A calibration row is p
 fold's model, and a query by the mean of all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -42,13 +42,16 @@ class TrainingRows:
 
     A row has its coded features as ``points``, its ``fold``, and as ``key`` its rank in a shuffle.
     Only those of these ``folds`` belong whose rank is below ``rank_limit``. That is about ``count``
-    rows.
+    rows. The table's rows of a rank below ``sample_limit`` are also stored apart, for the
+    ``sample_readers``, so that a small choice need not read all of a large table.
     """
 
     readers: list[Callable[[], Records]]
     folds: tuple[int, ...] = ()
     rank_limit: int = 0
     count: int = 0
+    sample_readers: Sequence[Callable[[], Records]] = ()
+    sample_limit: int = 0
 
     @classmethod
     def for_tasks(cls, rows: Rows) -> Any:
@@ -64,13 +67,30 @@ class TrainingRows:
     def _of_blocks(cls, *blocks: Records) -> "TrainingRows":
         return cls([partial(_held, block) for block in blocks])
 
+    def with_sample(self, sample: Rows, limit: int) -> "TrainingRows":
+        """``sample`` is stored, and has the rows of a rank below the limit."""
+        return replace(self, sample_readers=self.for_tasks(sample).readers, sample_limit=limit)
+
+    def of_table(self, table: "TrainingRows") -> "TrainingRows":
+        """The same choice of rows, from that table."""
+        return replace(table, folds=self.folds, rank_limit=self.rank_limit, count=self.count)
+
+    def reading(self, readers: Sequence[Callable[[], Records]]) -> "TrainingRows":
+        """The same choice of rows, from these blocks alone."""
+        return self.of_table(TrainingRows(list(readers)))
+
+    @property
+    def needed_readers(self) -> Sequence[Callable[[], Records]]:
+        in_sample = self.sample_readers and self.rank_limit <= self.sample_limit
+        return self.sample_readers if in_sample else self.readers
+
     def block(self, number: int) -> Records:
-        block = self.readers[number]()
+        block = self.needed_readers[number]()
         wanted = np.isin(block.fold, self.folds) & (block.key < self.rank_limit)
         return block.taken(np.flatnonzero(wanted))
 
     def blocks(self) -> Iterator[Records]:
-        return map(self.block, range(len(self.readers)))
+        return map(self.block, range(len(self.needed_readers)))
 
     def gathered(self) -> Records:
         """All of the rows, and never more than ``count``."""
@@ -79,7 +99,7 @@ class TrainingRows:
 
     def holding(self, block: Records) -> "TrainingRows":
         """The same choice of rows, from this one block."""
-        return replace(self, readers=[partial(_held, block)])
+        return self.reading([partial(_held, block)])
 
     def thinned(self, count: int) -> "TrainingRows":
         """A uniform sample of at most this many of the rows."""

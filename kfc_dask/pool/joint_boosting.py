@@ -130,7 +130,7 @@ def _attempt(client: Client, member: BoostedTrees, tasks: list[FoldTask]) -> Boo
 def _first(client: Client, rows: TrainingRows, count: int) -> Records:
     """``rows.first(count)``, with each block read by a task of its own."""
     wanted = rows.thinned(count)
-    blocks = [replace(wanted, readers=[reader]) for reader in wanted.readers]
+    blocks = [wanted.reading([reader]) for reader in wanted.needed_readers]
     found = client.gather(client.map(TrainingRows.gathered, blocks, pure=False))
     return wanted.holding(concatenate(*found)).gathered()
 
@@ -140,16 +140,16 @@ def fit_together(member: Member, task: FoldTask, rows: TrainingRows, workers: in
     """``member.fit(task)`` on this many workers. It starts again if one of them is lost."""
     client = active_client()
     assert client is not None and isinstance(member, BoostedTrees)
-    train, stop = replace(task.train, readers=rows.readers), task.stop
+    train, stop = task.train.of_table(rows), task.stop
     # With the same settings, sample and stopping rows, all workers take the same decisions.
     task = replace(task, threads=min(client.nthreads().values(), default=1))
     member = replace(member, settings=member.boosting(task).settings_for(train.count))
     task = replace(task, sample=_first(client, train, BINNING_ROWS))
     if stop is not None:
-        stop = replace(stop, readers=rows.readers)
+        stop = stop.of_table(rows)
         stop = stop.thinned(STOPPING_ROWS).holding(_first(client, stop, STOPPING_ROWS))
     tasks = [
-        replace(task, train=replace(train, readers=rows.readers[share::workers]), stop=stop)
+        replace(task, train=train.reading(rows.readers[share::workers]), stop=stop)
         for share in range(workers)
     ]
     with Steps(f"boosting on {workers} workers", 1) as progress:

@@ -42,7 +42,7 @@ from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
 # Two shuffles of a query cost about as much as reading this many of a tree's rows.
-_ROUTING_ROWS = 16
+_ROUTING_ROWS = 24
 _FEWEST_ROUTED_BLOCKS = 4
 
 
@@ -102,7 +102,7 @@ class Reduction:
             return unreached().map(_side_by_side, values, like=like)
 
         assert self.summation.homes
-        table = routed(points, self.summation.homes, work)
+        table = routed(points, self.summation.homes, work, table_rows=len(rows))
         values = table.map(_columns, slice(1, None) if self.like.ndim == 2 else 1, like=self.like)
         return values, partial(table.map, _columns, 0, like=np.empty(0))
 

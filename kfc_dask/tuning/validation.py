@@ -21,11 +21,13 @@ from kfc_dask.engines.base import Summands, Summation
 from kfc_dask.engines.exact import count_patterns
 from kfc_dask.io.store.scratch import hold
 from kfc_dask.state import stored
-from kfc_dask.tuning.folds import Splits
+from kfc_dask.tuning.folds import Folds, Splits
 
 # A validation row has bins and a result for each candidate: some 12 kB for each value.
 _ROWS_X_VALUES = 2048
 _SMALL_PAIRS = 1_000_000
+_SAMPLES_A_FOLD = 20
+_TREE_BLOCK_ROWS = _ROWS_X_VALUES, 3 * _ROWS_X_VALUES
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,16 +58,30 @@ class RefitComparison:
     power: float = 1.0
 
 
-@stored("seed", "statistics", "most", "splits", "comparison")
+@stored("seed", "statistics", "most", "splits", "comparison", "one_fold")
 @dataclass(frozen=True, eq=False)
 class HoldOut:
-    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold."""
+    """Which calibration rows are scored, and the aggregator's ``statistics`` of each fold.
+
+    With ``one_fold`` they all come from the first fold.
+    """
 
     seed: int
     statistics: np.ndarray
     most: int | None
     splits: Splits
     comparison: RefitComparison | None = None
+    one_fold: bool = False
+
+    @classmethod
+    def of(cls, seed: int, statistics: np.ndarray, most: int | None, folds: Folds) -> "HoldOut":
+        """Each fold that is scored costs a pass over all rows.
+
+        Where folds are dealt row by row and each is far larger than the sample, one says as much.
+        """
+        are_alike = folds.units is None and not folds.own
+        are_large = most is not None and folds.splits.counts.min() >= _SAMPLES_A_FOLD * most
+        return cls(seed, statistics, most, folds.splits, one_fold=bool(are_alike and are_large))
 
     def sample(self, rows: Rows) -> Rows:
         """The rows to score: the first of the shuffle that made the folds, so all folds share."""
@@ -73,7 +89,11 @@ class HoldOut:
             rows = rows.window(first, len(rows))
         if self.most is None or self.most >= len(rows):
             return rows
-        return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
+        if not self.one_fold:
+            return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
+        drawn = sample_of(rows, self.most * len(self.splits.usable), self.seed, "folds")
+        drawn, first_fold = hold(drawn, "sampling"), self.splits.scored(self.splits.usable[0])
+        return Subset.where(drawn.map(_in_folds, first_fold)).of(drawn)
 
     def summands(self, aggregator: Aggregator) -> FoldSummands:
         return FoldSummands(aggregator, self.statistics, self.splits)
@@ -131,10 +151,12 @@ class Validation:
         work = Workload(len(sample), len(rows), rows.width, summands.aggregator.width)
         chunk = summation.chunk or choose_chunks(work, most, calibration_chunk, workers).calibration
         self.calibration = summation.blocks(chunk)
-        # A user's loss may not be a mean, so its blocks must not vary with the workers. Trees make
-        # their summaries once a block.
-        if whole_folds or summation.chunk:
+        # A user's loss may not be a mean, so its blocks must not vary with the workers. Each block
+        # reads and summarises a tree anew, so there one for each core is enough.
+        if whole_folds:
             most = _ROWS_X_VALUES
+        elif summation.chunk:
+            most = int(np.clip(math.ceil(len(sample) / workers.cores), *_TREE_BLOCK_ROWS))
         elif not eager:
             tasks = math.ceil(4 * workers.cores / len(self.calibration.sizes))
             most = min(most, max(math.ceil(len(sample) / tasks), 128))

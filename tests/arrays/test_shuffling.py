@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from distributed import Client
 
+from kfc_dask.arrays import shuffling
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.shuffling import shuffled
@@ -59,3 +60,18 @@ def test_a_window_of_lazy_rows_may_be_empty():
 def test_rows_that_do_not_arrive_are_an_error():
     with pytest.raises(RuntimeError, match="A shuffle delivered"):
         moved((np.bincount(TARGETS) + np.array([1, -1, 0, 0])).tolist()).gather()
+
+
+@pytest.mark.parametrize(("table_rows", "rounds"), [(100, [40] * 3), (240, [60] * 2), (999, [120])])
+def test_a_round_of_queries_grows_with_the_table_that_it_reads(table_rows, rounds, monkeypatch):
+    monkeypatch.setattr(shuffling, "BLOCKS_A_ROUND", 2)
+    points, found = RNG.random((120, 2)), []
+
+    def work(queries):
+        found.append(len(queries))
+        return queries.map(getattr, "points", like=points[:0])
+
+    queries = from_memory(Records(points)).recut(20)
+    answers = shuffling.routed(queries, lambda block: block.points[:, 0], work, table_rows)
+    assert found == rounds
+    np.testing.assert_array_equal(answers.gather(), points)

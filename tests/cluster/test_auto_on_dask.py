@@ -21,9 +21,10 @@ from kfc_dask import AutoCOBRAClassifier, AutoCOBRARegressor
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.inputs import from_memory
 from kfc_dask.arrays.plan import Workers
+from kfc_dask.auto.folds import TrainingTable
 from kfc_dask.auto.settings import EFFORTS
 from kfc_dask.components.objectives import LogLoss, SquaredError
-from kfc_dask.io.store.scratch import written
+from kfc_dask.io.store.scratch import Scratch, written
 from kfc_dask.pool.bagging import FoldTask, TrainingRows
 from kfc_dask.pool.booster import BoostedTrees, TreeEncoding
 from kfc_dask.pool.joint_boosting import fit_together
@@ -46,6 +47,8 @@ OUT_OF_CORE = {
     "io.store.scratch.HELD_BYTES": 0,
     "io.store.records.LOADED_BYTES": 0,
     "arrays.sampling._RANK_LOCALLY": 0,
+    "auto.folds._SAMPLED_FROM": 0,
+    "auto.folds._SAMPLED_RANKS": 2500,
     "engines.keyed.table._SORTED_AT_ONCE_BYTES": 0,
     "engines.keyed.table._PART_BYTES": 60_000,
     "engines.keyed.table.PAGE_ENTRIES": 1000,
@@ -146,6 +149,20 @@ def test_a_booster_that_outgrows_a_worker_still_learns_from_all_rows(client, mon
         model.fit(lazy.drop(columns="y"), lazy["y"])
     assert model.train_rows_["lightgbm"] == 3880  # 3% of the rows are in no fold
     assert model.summary().loc["lightgbm", "rmse"] < 0.95 * table["y"].std()
+
+
+def test_a_small_choice_of_rows_reads_only_the_stored_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("kfc_dask.auto.folds._SAMPLED_FROM", 0)
+    monkeypatch.setattr("kfc_dask.auto.folds._SAMPLED_RANKS", 500)
+    ranks = np.random.default_rng(0).permutation(4000)
+    rows = Records(np.arange(4000.0)[:, None], fold=ranks % 2, key=ranks)
+    with Scratch(tmp_path) as scratch:
+        stored = scratch.write(from_memory(rows).recut(1000).scheduled(), "writing")
+        table = TrainingTable(stored, None, None, 0.0, 0.0, None).for_tasks(scratch)
+        fold = TrainingRows([], folds=(1,), rank_limit=4000, count=2000).of_table(table)
+        assert len(fold.first(400)) == 400
+        scratch.folders[0].remove()  # the whole table
+        np.testing.assert_array_equal(fold.first(100).key, ranks[(ranks < 200) & (ranks % 2 == 1)])
 
 
 def boosting_job(objective, folder, count=24_000):

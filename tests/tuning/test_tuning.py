@@ -167,3 +167,19 @@ def test_one_candidate_skips_tuning(predictions):
     model = tuned(predictions[0][:2], predictions[1][:2], bandwidth_list=[3])
     assert (model.bandwidth_, model.n_iter_) == (3, 1)
     assert model.optimization_outputs_["evaluations"] == 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "grouped", "folds"), [(1500, False, 1), (1500, True, 5), (1499, False, 5)]
+)
+def test_a_sample_far_smaller_than_a_fold_of_single_rows_comes_from_one(rows, grouped, folds):
+    P, y = noisy_predictions(rows)
+    model = GradientCOBRA(bandwidth_list=[3, 30], max_validation_rows=15, random_state=0)
+    model.fit(P, y, as_predictions=True, groups=np.arange(rows) // 3 if grouped else None)
+    smoother, Y = model.model_.smoother, np.asarray(model.Y_l_norm_)
+    sample = smoother.holdout.sample(smoother.calibration.rows).gather().number
+    scored = [(seen, np.intersect1d(held, sample), at) for seen, held, at in model.cv_folds_]
+    scored = [split for split in scored if len(split[1])]
+    assert (len(sample), len(scored)) == (15, folds)
+    expected = [oracle.cv_score(-h * cdist(Y, Y), y, scored) for h in (3, 30)]
+    np.testing.assert_allclose(model.optimization_outputs_["history"]["score"], expected, rtol=1e-4)

@@ -235,4 +235,5 @@ class KeyedTable:
         # Each round of blocks reads the whole table, so small blocks are joined into fewer rounds.
         block = min(-(-len(queries) // BLOCKS_A_ROUND), _SUMS_A_BLOCK // self.entries.width)
         joined = queries.recut(block) if block > max(queries.sizes) else queries
-        return routed(joined, self._page_of, look_up).with_sizes(queries.sizes)
+        sums = routed(joined, self._page_of, look_up, table_rows=len(self.entries))
+        return sums.with_sizes(queries.sizes)

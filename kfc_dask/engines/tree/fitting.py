@@ -192,24 +192,26 @@ class TreeScorer(Scorer):
         return float(np.sum(costs)) / self.pairs
 
 
-def _farthest(block: Records, frame: Frame, spreads: np.ndarray) -> Records:
+def _farthest(block: Records, frame: Frame, spreads: np.ndarray, folds: np.ndarray) -> Records:
+    block = block if folds.all() else block[folds[block.fold]]
     places = frame.turned(block.points) / spreads
     reach = np.einsum("ij,ij->i", places, places)
-    least = np.partition(reach, at := max(len(reach) - _OUTLYING_CHECKS, 0))[at]
+    least = np.partition(reach, at)[at] if (at := len(reach) - _OUTLYING_CHECKS) > 0 else 0.0
     far = np.flatnonzero(reach >= least)
     return block[far[np.lexsort((block.number[far], reach[far]))[-_OUTLYING_CHECKS:]]]
 
 
 @staged("choosing check rows")
-def check_rows_of(rows: Rows, sample: Records, frame: Frame) -> Records:
-    """The rows on which the tree is compared with the exact sum.
+def check_rows_of(rows: Rows, sample: Records, frame: Frame, folds: np.ndarray) -> Records:
+    """The rows of these ``folds``, a mask, on which the tree is compared with the exact sum.
 
     Ordinary ones have the number 0. Outlying ones have 1, as they are and moved further out.
     """
     spreads = np.maximum(frame.turned(sample.points).std(axis=0), 1e-300)
     spreads = np.maximum(spreads, 1e-9 * spreads.max())
-    found = rows.per_block(_farthest, frame, spreads, stage="sampling")
-    tails = _farthest(concatenate(*found), frame, spreads)
+    found = rows.per_block(_farthest, frame, spreads, folds, stage="sampling")
+    tails = _farthest(concatenate(*found), frame, spreads, folds)
+    sample = sample[folds[sample.fold]]
     ordinary = sample[:: -(-len(sample) // _ORDINARY_CHECKS)]
     inside = concatenate(tails[::2], ordinary[:: -(-len(ordinary) * 2 // _OUTLYING_CHECKS)])
     outside = replace(inside, points=inside.points + 2 * (inside.points - frame.centre))

@@ -23,6 +23,8 @@ from kfc_dask.compute.lanes import (
     where_less,
 )
 from kfc_dask.compute.tiles import aligned_zeros, plain
+from kfc_dask.engines.tree.cells import Frame
+from kfc_dask.engines.tree.partition import turn_run
 
 # The first lines of a node. Half the box's diagonal has one for each of MixCOBRA's two spaces.
 SCATTER, PEAK, RADIUS, TOTALS = 0, 1, 2, 4
@@ -80,14 +82,27 @@ class Tree(NamedTuple):
 
 
 @compiled
-def _fill_leaves(tree: Tree, rows: np.ndarray, values: np.ndarray, kept: np.ndarray) -> None:
+def _fill_leaves(
+    tree: Tree,
+    rows: np.ndarray,
+    centre: np.ndarray,
+    axes: np.ndarray,
+    values: np.ndarray,
+    kept: np.ndarray,
+) -> None:
+    """Rows are turned on their way in, which spares a copy of the cell."""
     lines, leaves, origin = tree.lines, tree.leaves, tree.origin
-    for j in range(len(rows)):
-        line, lane = np.uintp(j // CHILDREN * lines.leaf), np.uintp(j % CHILDREN)
+    gaps, run = np.zeros((len(centre), CHILDREN)), np.empty((len(axes), CHILDREN))
+    for start in range(0, len(rows), CHILDREN):
+        some, line = rows[start : start + CHILDREN], start // CHILDREN * lines.leaf
+        turn_run(some, centre, axes, gaps, run)
         for m in range(lines.width):
-            leaves[line + np.uintp(m), lane] = rows[j, m] - origin[m]
+            for lane in range(len(some)):
+                leaves[np.uintp(line + m), lane] = run[m, lane] - origin[m]
         for k in range(lines.values):
-            leaves[line + np.uintp(lines.width + k), lane] = values[j, k] if kept[j] else 0.0
+            for lane in range(len(some)):
+                j = np.uintp(start + lane)
+                leaves[np.uintp(line + lines.width + k), lane] = values[j, k] if kept[j] else 0.0
 
 
 @inlined
@@ -161,6 +176,7 @@ def _families(leaves: int) -> tuple[np.ndarray, np.ndarray]:
 
 def summarised(
     rows: np.ndarray,
+    frame: Frame,
     values: np.ndarray,
     kept: np.ndarray,
     origin: np.ndarray,
@@ -168,14 +184,17 @@ def summarised(
     steering: int,
     dtype: DTypeLike,
 ) -> Tree:
-    """Of rows in ``tree_order``, whose first space ends at ``split``. Only those ``kept`` count."""
+    """Of rows in ``tree_order``, on the frame's axes, where the first space ends at ``split``.
+
+    Only those ``kept`` count.
+    """
     lines, leaves = Lines.of(rows.shape[1], values.shape[1], steering), -(-len(rows) // CHILDREN)
     children, ends = _families(leaves)
     sizes = (leaves + 1) * lines.leaf, (len(children) + 1) * lines.node
     of_leaves, of_nodes = (aligned_zeros((size, CHILDREN), dtype) for size in sizes)
     limit = float(np.finfo(of_nodes.dtype).max) ** 0.4
     tree = Tree(lines, of_leaves, of_nodes, children, leaves, plain(origin), limit)
-    _fill_leaves(tree, plain(rows), plain(values), kept)
+    _fill_leaves(tree, *map(plain, (rows, frame.centre, frame.axes, values)), kept)
     _summarise(tree, split, ends)
     return tree
 

@@ -120,21 +120,30 @@ def cells_of(
     return cells.astype(np.min_scalar_type(len(planes)))  # small numbers sort fastest
 
 
+@inlined
+def turn_run(
+    points: np.ndarray, centre: np.ndarray, axes: np.ndarray, gaps: np.ndarray, run: np.ndarray
+) -> None:
+    """Put up to sixteen points into ``run``, a line for each axis. ``gaps`` is scratch like it."""
+    for i in range(len(points)):
+        for m in range(len(centre)):
+            gaps[m, i] = points[i, m] - centre[m]
+    for k in range(len(axes)):
+        total = load_children(gaps, 0) * axes[k, 0]
+        for m in range(1, len(centre)):
+            total = multiply_add(load_children(gaps, m), axes[k, m], total)
+        store(run, k, total)
+
+
 @compiled
 def _turn(points: np.ndarray, centre: np.ndarray, axes: np.ndarray, out: np.ndarray) -> None:
-    gaps, line = np.zeros((len(centre), CHILDREN)), np.empty((1, CHILDREN))
+    gaps, run = np.zeros((len(centre), CHILDREN)), np.empty((len(axes), CHILDREN))
     for start in range(0, len(points), CHILDREN):
-        count = min(CHILDREN, len(points) - start)
-        for i in range(count):
-            for m in range(len(centre)):
-                gaps[m, i] = points[np.uintp(start + i), m] - centre[m]
-        for k in range(len(axes)):
-            total = load_children(gaps, 0) * axes[k, 0]
-            for m in range(1, len(centre)):
-                total = multiply_add(load_children(gaps, m), axes[k, m], total)
-            store(line, 0, total)
-            for i in range(count):
-                out[np.uintp(start + i), k] = line[0, i]
+        some = points[start : start + CHILDREN]
+        turn_run(some, centre, axes, gaps, run)
+        for i in range(len(some)):
+            for k in range(len(axes)):
+                out[np.uintp(start + i), k] = run[k, i]
 
 
 def turned(points: np.ndarray, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -125,11 +125,11 @@ def _tree(
     single: bool = False,
 ) -> Tree:
     kept = np.ones(len(block), bool) if summands is None else summands.kept(block)
-    points, box = cells.frame.turned(block.points), cells.box(cell)
+    points, box = block.points, cells.box(cell)
     # Double precision needs no origin of its own, and a wild row would drag it far from the others.
     origin = box.mean(axis=0) if single and box is not None else np.zeros(points.shape[1])
     dtype = np.float32 if single else np.float64
-    return summarised(points, values, kept, origin, split, steering, dtype)
+    return summarised(points, cells.frame, values, kept, origin, split, steering, dtype)
 
 
 def _read(cells: Cells, cell: int, summands: Summands) -> Records:
@@ -254,22 +254,25 @@ class SumSearch:
         if before is not None:
             self.moved += np.abs(self._means() - before).sum(axis=1)
 
-    def _pull(self, gaps: np.ndarray) -> np.ndarray:
-        """In units, of rows whose values lie this far from the prediction."""
+    def _pull(self, size: float, chosen: Any = slice(None)) -> np.ndarray:
+        """How many units from the queries' predictions the values of this mean size can lie.
+
+        The range of all values alone would let a few huge ones send every query to many cells.
+        """
+        by_size = size + np.abs(self.first_means[chosen]).sum(axis=1)
+        gaps = np.minimum(by_size, self.allowance.span + self.moved[chosen])
         return 1 + self.accuracy.outside + gaps / self.accuracy.unit
 
     def reach(self) -> np.ndarray:
-        self.first_means, allowed = self._means(), _FAR_CELLS * self.allowance.accuracy.share
-        return self.far.reach(allowed, self._pull(self.allowance.span + self.moved))
+        assert self.cells.top is not None and self.cells.outline is not None
+        self.first_means, weights = self._means(), self.cells.top.weights
+        size = np.average(self.cells.outline.sizes[weights > 0], weights=weights[weights > 0])
+        return self.far.reach(_FAR_CELLS * self.allowance.accuracy.share, self._pull(size))
 
     def needing(self, cell: int, within_reach: np.ndarray) -> np.ndarray:
         assert self.cells.outline is not None
-        # The range of all values would let a few huge ones send every query to many more cells.
-        gaps = np.minimum(
-            self.cells.outline.sizes[cell] + np.abs(self.first_means[within_reach]).sum(axis=1),
-            self.allowance.span + self.moved[within_reach],
-        )
-        return self.far.needing(cell, within_reach, self._pull(gaps))
+        pull = self._pull(self.cells.outline.sizes[cell], within_reach)
+        return self.far.needing(cell, within_reach, pull)
 
     def _unsure(self, share: float) -> np.ndarray:
         """Which queries have a bound over this share, or may lie on either side of the fallback."""

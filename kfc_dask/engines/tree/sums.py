@@ -163,7 +163,7 @@ def _filled_up(listed: np.ndarray, count: int, families: int, empty: int) -> int
     """The number of tiles that the list takes, after its last one was filled with ``empty``."""
     for spare in range(families - 1):
         listed[np.uintp(count + spare)] = empty
-    return np.intp(np.uintp(count + families - 1) // np.uintp(families))
+    return (count + families - 1) // families
 
 
 @inlined

@@ -121,6 +121,11 @@ class Scratch:
         for folder in self.folders:
             folder.remove()
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether all workers see its files. Other machines miss this one's temporary folder."""
+        return self.store is not None or not is_remote()
+
     def last_as_long_as(self, rows: Rows) -> None:
         """Stay while these rows are on the workers: Dask computes them again if one dies."""
         if isinstance(rows.source, da.Array):
@@ -137,11 +142,13 @@ class Scratch:
         given, rows = rows, checkpointed(rows, stage)
         if rows.eager or not rows.sizes:
             return rows
-        # Other machines cannot see this one's temporary folder. They spill to their own disks.
-        if self.store is None and (is_remote() or is_small(rows)):
+        # Other machines spill to their own disks.
+        if not self.is_shared or (self.store is None and is_small(rows)):
             return rows.persisted()
-        if rows is not given:
-            return rows
+        return self.write(rows, stage) if rows is given else rows
+
+    def write(self, rows: Rows, stage: str) -> Rows:
+        """Into files that any task can read. The scratch must be shared."""
         parent = Location.of(tempfile.gettempdir() if self.store is None else self.store)
         self.folders.append(folder := parent / f"scratch-{uuid.uuid4().hex}")
         return _written(rows, folder, stage)

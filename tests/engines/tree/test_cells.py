@@ -17,6 +17,7 @@ from kfc_dask import CombinedClassifier, KernelSmoother, MixCOBRARegressor
 from kfc_dask.arrays import shuffling
 from kfc_dask.engines.base import Summands
 from kfc_dask.engines.tree import nodes
+from kfc_dask.engines.tree.cells import Frame
 from kfc_dask.engines.tree.partition import cells_of, planes_of, tree_order
 from kfc_dask.fitting import searching
 from kfc_dask.io.store import records, scratch
@@ -45,7 +46,8 @@ def test_every_node_summarises_its_rows(count, width, decimals):
     assert np.array_equal(np.sort(order), np.arange(count))
     rows, weights, v = rows[order], rng.uniform(0.5, 2, count), rng.normal(size=count)
     values = np.column_stack([weights, weights * v])
-    tree = nodes.summarised(rows, values, kept, np.zeros(width), width, 1, np.float64)
+    frame = Frame(np.zeros(width), np.eye(width), np.ones(width))
+    tree = nodes.summarised(rows, frame, values, kept, np.zeros(width), width, 1, np.float64)
     root, size = tree.nodes[-2 * tree.lines.node : -tree.lines.node], 16
     while 16 * size < count:
         size *= 16
@@ -106,6 +108,7 @@ def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_
     if on_a_cluster:
         request.getfixturevalue("client")
     monkeypatch.setattr(shuffling, "BLOCKS_A_ROUND", 3)
+    monkeypatch.setattr(shuffling, "_ROWS_A_QUERY", ROWS)
     model, queries = fitted(P, y, bandwidth_list=[9], store=tmp_path / "store"), Q.copy()
     queries[[5, 399]] = 1e6
     expected = model.predict_interval(queries)
@@ -212,6 +215,13 @@ def test_two_spaces_are_tuned_through_the_tree(monkeypatch):
     )
     assert tree["evaluations"] < exact["evaluations"] / 2
     assert tree["score"] == pytest.approx(exact["score"], rel=0.005)
+
+
+def test_a_tree_that_is_tuned_and_measured_on_one_fold(monkeypatch):
+    monkeypatch.setattr(searching, "_TUNED_EXACTLY", 0)
+    model = fitted(da.from_array(P, 3000), y, max_validation_rows=200)
+    assert model.model_.smoother.holdout.one_fold
+    assert_within_the_promise(model, model.predict(Q), oracle.predict(P, y, Q, model.bandwidth_))
 
 
 def test_probabilities_and_a_class_that_comes_later():

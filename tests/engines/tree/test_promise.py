@@ -105,6 +105,26 @@ def test_a_query_whose_own_cell_weighs_far_less_than_the_fallback_finds_the_othe
     assert errors_in_tolerances(model, P, y, Q).max() <= 10
 
 
+def test_a_heavy_tail_keeps_its_slope_far_outside_the_data():
+    rng = np.random.default_rng(0)
+    P, y = clusters(rng, 2)
+    model = fitted(P, y, rng, "sqeuclidean", ("cauchy", {}))
+    Q = rng.normal(size=(300, 2)) * np.ptp(P, axis=0) * np.geomspace(3, 100, 300)[:, None]
+    assert errors_in_tolerances(model, P, y, Q).max() <= 2
+
+
+@pytest.mark.parametrize("updated", [False, True])
+def test_far_cells_of_huge_targets_are_not_left_out(updated):
+    rng = np.random.default_rng(0)
+    P = rng.uniform(0, 1, (ROWS, 1)) + 1.02 * (np.arange(ROWS) % 3)[:, None]
+    y = 1e6 * (P[:, 0] > 2.03) + 0.1 * rng.normal(size=ROWS)
+    model = fitted(P, y, rng, neighbors=3)
+    if updated:  # the values are then taken from another mean
+        P, y = np.r_[P, P[:900] + 5], np.r_[y, np.full(900, -1e7)]
+        model.update(P[ROWS:], y[ROWS:])
+    assert errors_in_tolerances(model, P, y, np.linspace(2, 2.04, 400)[:, None]).max() <= 10
+
+
 def targets_on_disk(folder):
     return np.concatenate([zarr.open_array(path)[:] for path in folder.rglob("target")])
 
