@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,10 +18,12 @@ from kfc_dask.arrays.sampling import shuffled_ranks
 from kfc_dask.schema.cells import Cells, column_at
 from kfc_dask.schema.checking import COMPARED_CATEGORIES, Profile
 from kfc_dask.schema.columns import DATE_PARTS, KINDS, Column, Feature
-from kfc_dask.schema.names import Vocabulary, is_coded_missing, match_columns
+from kfc_dask.schema.names import Vocabulary, hashes_of, is_coded_missing, match_columns
 from kfc_dask.schema.spelling import MISSING, Reading, flags, matches
 
 _SAMPLE_CELLS, _SAMPLE_ROWS, _LEAK_ROWS = 4_000_000, 100_000, 5000
+# Counts of more spellings than the first number are kept in so many parts.
+_SUMMED_WHOLE, _PARTS = 500_000, 32
 # Fewer rows than this show too little to call a column an id, a counter or a leak.
 _FEWEST_ROWS = 20
 _ONE_A_ROW = "has a different value in nearly every row"
@@ -95,30 +97,59 @@ class _Range:
         return _Range(self.missing + other.missing, low, high, self.whole & other.whole)
 
 
-def _summed(counts: pa.Table, by: str) -> pa.Table:
-    # Buffers that came from another worker may be misaligned, and Arrow prints a warning for each.
-    counts = pa.table({name: counts[name].combine_chunks() for name in (by, "rows")})
-    table = counts.group_by(by, use_threads=False).aggregate([("rows", "sum")])
-    return table.select([by, "rows_sum"]).rename_columns([by, "rows"]).combine_chunks()
+def _summed(counts: pa.Table) -> pa.Table:
+    # Arrow's group_by takes several times as long for large strings.
+    encoded = counts["spelling"].combine_chunks().dictionary_encode()
+    rows = np.bincount(encoded.indices.to_numpy(), counts["rows"].to_numpy())
+    rows = rows.astype(np.min_scalar_type(int(rows.max(initial=0))))
+    return pa.table({"spelling": encoded.dictionary, "rows": rows})
+
+
+def _joined(tables: Iterable[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _in_parts(counts: pa.Table) -> list[pa.Table]:
+    """Spellings that differ in case alone share a part."""
+    parts = hashes_of(pc.utf8_lower(counts["spelling"].combine_chunks())) % _PARTS
+    return [counts.filter(parts == part) for part in range(_PARTS)]
+
+
+def _added(first: pa.Table, second: pa.Table) -> pa.Table:
+    table = _joined([first, second])
+    # Summing only when the table has grown by half keeps a long chain of merges linear.
+    longest = max(map(len, table["rows"].chunks), default=0)
+    return _summed(table) if len(table) > 1.5 * longest else table
 
 
 @dataclass(frozen=True)
 class _Counts:
-    """The ``rows`` of each ``spelling``. One may be listed more than once."""
+    """Tables of the ``rows`` of each ``spelling``. One may be listed more than once, in one part.
 
-    table: pa.Table
+    Summing takes many times a table's memory, so a large one is summed in ``parts``.
+    """
+
+    parts: list[pa.Table]
 
     @classmethod
     def of(cls, column: Column, values: Any, positions: np.ndarray) -> Self:
         cells = Cells.of(values, column.name, positions, "category").distinct()
-        table = pa.table({"spelling": column.spellings(cells), "rows": cells.counts()})
-        return cls(table.filter(cells.counts() > 0))
+        rows = cells.counts().astype(np.min_scalar_type(len(values)))
+        table = pa.table({"spelling": column.spellings(cells), "rows": rows})
+        return cls([table.filter(rows > 0)])
+
+    def __sizeof__(self) -> int:
+        """So that Dask can spill those that wait for a merge."""
+        return sum(part.nbytes for part in self.parts)
+
+    def _split(self) -> list[pa.Table]:
+        return _in_parts(self.parts[0]) if len(self.parts) == 1 else self.parts
 
     def __add__(self, other: "_Counts") -> "_Counts":
-        table = pa.concat_tables([self.table, other.table])
-        # Summing only when the table has doubled keeps a long chain of merges linear.
-        longest = max(map(len, table["rows"].chunks), default=0)
-        return _Counts(_summed(table, "spelling") if len(table) > 2 * longest else table)
+        both = self.parts + other.parts
+        if len(both) == 2 and sum(map(len, both)) <= _SUMMED_WHOLE:
+            return _Counts([_added(*both)])
+        return _Counts(list(map(_added, self._split(), other._split())))
 
 
 def _survey(
@@ -173,24 +204,30 @@ def _without_missing(counts: pa.Table, rows: int, reading: Reading) -> pa.Table:
     return counts.filter(~is_mark | flags(pc.is_in(spellings, pa.array(kept, spellings.type))))
 
 
+def _without_case(counts: pa.Table) -> pa.Table:
+    """One row for each ``key``, which shows the commonest of its spellings."""
+    counts = counts.append_column("key", pc.utf8_lower(counts["spelling"]))
+    if pc.count_distinct(counts["key"]).as_py() == len(counts):
+        return counts
+    by_rows = counts.sort_by([("rows", "descending"), ("spelling", "ascending")])
+    groups = by_rows.group_by("key", use_threads=False)
+    counts = groups.aggregate([("spelling", "first"), ("rows", "sum")])
+    return counts.rename_columns({"spelling_first": "spelling", "rows_sum": "rows"})
+
+
 def _categories(
     column: Column, found: _Counts, rows: int, reading: Reading
 ) -> tuple[Column, np.ndarray]:
     """The column with its vocabulary, and each category's rows."""
-    counts = _without_missing(_summed(found.table, "spelling"), rows, reading)
-    counts = counts.append_column("key", pc.utf8_lower(counts["spelling"]))
-    order = [("rows", "descending"), ("key", "ascending")]
+    counts = _without_missing(_joined(map(_summed, found.parts)), rows, reading)
     spellings = len(counts)
-    if pc.count_distinct(counts["key"]).as_py() < spellings:  # the commonest spelling is shown
-        groups = counts.sort_by([order[0], ("spelling", "ascending")]).group_by(
-            "key", use_threads=False
-        )
-        counts = groups.aggregate([("spelling", "first"), ("rows", "sum")])
-        counts = counts.rename_columns({"spelling_first": "spelling", "rows_sum": "rows"})
-    counts = counts.sort_by(order)
-    vocabulary = Vocabulary.of(counts["spelling"].combine_chunks())
+    parts = _in_parts(counts) if spellings > _SUMMED_WHOLE else [counts]
+    counts = _joined(map(_without_case, parts)).combine_chunks()
+    del parts
+    order = pc.sort_indices(counts, [("rows", "descending"), ("key", "ascending")])
+    vocabulary = Vocabulary.of(counts["spelling"].take(order).combine_chunks())
     column = replace(column, vocabulary=vocabulary, merged=spellings - len(counts))
-    return column, counts["rows"].to_numpy()
+    return column, counts["rows"].take(order).to_numpy().astype(np.int64)
 
 
 def _decided_category(column: Column, counts: np.ndarray, rows: int, values: np.ndarray) -> Decided:

@@ -9,7 +9,7 @@ import datetime
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from functools import cached_property
@@ -30,7 +30,7 @@ _MULTIPLIER, _MIXER, _MASK = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 2**64 - 1
 _POINT_ZERO = r"^(-?[0-9]+)\.0$"
 _PLAIN_NUMBER = re.compile(r"(?:\+|(-))?0*([0-9]+)(?:\.([0-9]*)|,([0-9]{1,2}))?")
 _MAY_LOOSEN = r"^(true|false|[+-]?0[0-9.,]+|\+[0-9.,]+|-?[0-9]+[.,][0-9]*)$|[^\x00-\x7f]"
-_CATEGORIES_IN_A_DICT = 10_000
+_CATEGORIES_IN_A_DICT, _KEYS_A_BATCH = 10_000, 250_000
 
 
 def folded(name: object) -> str:
@@ -129,7 +129,7 @@ def _hash(key: str) -> int:
     return total
 
 
-def _hashes(keys: pa.Array) -> np.ndarray:
+def hashes_of(keys: pa.Array) -> np.ndarray:
     """``_hash`` of each key, in batches so that the arrays of one number a byte stay small."""
     found = [np.empty(0, np.uint64)]
     for start in range(0, len(keys), 16_384):
@@ -150,12 +150,12 @@ def _hashes(keys: pa.Array) -> np.ndarray:
 class _HashIndex:
     """Codes by the hash of their key. It takes 16 bytes a key, where a dict takes over 100."""
 
-    def __init__(self, keys: pa.Array, only_unambiguous: bool) -> None:
-        self.hashes, self.codes, counts = np.unique(
-            _hashes(keys), return_index=True, return_counts=True
-        )
+    def __init__(self, hashes: np.ndarray, only_unambiguous: bool) -> None:
+        # Of equal hashes a search finds the first, which has the lowest code.
+        self.codes = np.argsort(hashes, kind="stable")
+        self.hashes = hashes[self.codes]
         if only_unambiguous:
-            self.codes[counts > 1] = -1
+            self.codes[:-1][self.hashes[:-1] == self.hashes[1:]] = -1
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """Each one's code, or -1."""
@@ -202,18 +202,22 @@ class Vocabulary(WithCaches):
             len(self), pa.py_buffer(edges), pa.py_buffer(np.ascontiguousarray(self.text))
         )
 
-    @property
-    def _keys(self) -> pa.Array:
-        return pc.utf8_lower(spellings_of(self.spellings))
+    def _keys(self) -> Iterator[pa.Array]:
+        """In batches, since each step from a spelling to its hash makes a copy."""
+        for start in range(0, max(len(self), 1), _KEYS_A_BATCH):
+            yield pc.utf8_lower(spellings_of(self.spellings[start : start + _KEYS_A_BATCH]))
 
     @cached_property
     def _by_key(self) -> _HashIndex:
-        return _HashIndex(self._keys, only_unambiguous=False)
+        hashes = np.concatenate([hashes_of(keys) for keys in self._keys()])
+        return _HashIndex(hashes, only_unambiguous=False)
 
     @cached_property
     def _by_loose_key(self) -> _HashIndex:
-        loose = loose_keys(keys := self._keys)
-        return self._by_key if loose is keys else _HashIndex(loose, only_unambiguous=True)
+        if all(loose_keys(keys) is keys for keys in self._keys()):
+            return self._by_key
+        hashes = np.concatenate([hashes_of(loose_keys(keys)) for keys in self._keys()])
+        return _HashIndex(hashes, only_unambiguous=True)
 
     @cached_property
     def _commonest(self) -> dict[str, int]:
@@ -223,9 +227,9 @@ class Vocabulary(WithCaches):
     def codes(self, spellings: pa.Array) -> np.ndarray:
         """Of spellings that are not null, as floats."""
         keys = pc.utf8_lower(spellings)
-        codes = self._by_key.find(_hashes(keys))
+        codes = self._by_key.find(hashes_of(keys))
         if (new := codes < 0).any():
-            hashes = _hashes(loose_keys(keys.filter(new)))
+            hashes = hashes_of(loose_keys(keys.filter(new)))
             known = self._by_loose_key.find(hashes)
             unknown = UNKNOWN + (hashes >> np.uint64(64 - _HASH_BITS)).astype(np.int64)
             codes[new] = np.where(known < 0, unknown, known)

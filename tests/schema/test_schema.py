@@ -116,6 +116,26 @@ def test_one_value_is_coded_as_in_a_column(texts):
     assert vocabulary.codes(spellings).tolist() == [vocabulary.code(key_of(t)) for t in texts]
 
 
+def test_very_many_categories_are_counted_in_parts_to_the_same_codes(monkeypatch):
+    rng = np.random.default_rng(0)
+    keys = pd.Series(rng.zipf(1.2, 120_000) % 20_000).map("k{}".format)
+    keys = keys.mask(rng.random(len(keys)) < 0.3, keys.str.upper())
+    X = pd.DataFrame({"key": keys.mask(keys == "k5", "N/A").mask(keys == "k6", "007")})
+    whole = fitted(X)
+    monkeypatch.setattr("kfc_dask.schema.inference._SUMMED_WHOLE", 3000)
+    monkeypatch.setattr("kfc_dask.schema.names._KEYS_A_BATCH", 1000)
+    in_parts = fitted(dd.from_pandas(X, 9))
+    counts = X["key"].str.lower().value_counts().drop("n/a")
+    counts = counts.sort_index().sort_values(ascending=False, kind="stable")
+    spellings = in_parts.columns[0].vocabulary.spellings.to_pylist()
+    assert list(map(str.lower, spellings)) == counts.index.tolist()
+    assert spellings == whole.columns[0].vocabulary.spellings.to_pylist()
+    assert in_parts.columns[0].merged == X["key"].nunique() - 1 - len(counts)
+    new = pd.DataFrame({"key": [*counts.index, "7"]})
+    expected = [*range(len(counts)), counts.index.get_loc("007")]
+    assert in_parts.apply(as_table(new)).gather()[:, 0].tolist() == expected
+
+
 def test_categories_come_from_all_rows_whatever_the_chunks():
     keys = np.random.default_rng(0).integers(60_000, size=150_000)
     X = pd.DataFrame({"key": pd.Series(keys).map("k{}".format)})
