@@ -17,7 +17,7 @@ from kfc_dask.components.objectives import (
     SquaredError,
     Tweedie,
 )
-from kfc_dask.pool.booster import Booster, Boosting, TreeEncoding
+from kfc_dask.pool.booster import Binned, Booster, Boosting, TreeEncoding
 from kfc_dask.pool.training import fit_all
 from kfc_dask.state import stored
 
@@ -155,13 +155,11 @@ def _step_weights(
     return weights * task.accepted_share(rows[latest], scores[latest], trial)
 
 
-def _boosted(
-    boosting: Boosting, train: np.ndarray, stop: np.ndarray | int, rows: Records
-) -> Booster:
-    if isinstance(stop, int):
-        return boosting.fit(rows.taken(train), stop)
-    sample = stop[np.argsort(rows.key[stop])[:_STOPPING_ROWS]]
-    return boosting.fit(rows.taken(train), rows.taken(sample))
+def _stopped(boosting: Boosting, folds: np.ndarray, fold: int, binned: Binned) -> Booster:
+    """A booster of the other folds, which a sample of this one stops."""
+    held = np.flatnonzero(folds == fold)
+    sample = np.sort(held[np.argsort(binned.rows.key[held])[:_STOPPING_ROWS]])
+    return boosting.fit_part(binned, np.flatnonzero(folds != fold), sample)
 
 
 def _boosting(task: CorrectionTask, mixer: Mixer, rows: Records, side_by_side: int) -> Boosting:
@@ -194,8 +192,9 @@ def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mix
     stops = [np.flatnonzero(folds == fold) for fold in ([0] if ordered else np.unique(folds))]
     boosting = _boosting(task, mixer, rows, side_by_side=len(stops))
     rows = replace(rows, base=task.objective.means(scores)) if mixer.adds_to_means else rows
-    fits = [partial(_boosted, boosting, np.flatnonzero(folds != folds[at[0]]), at) for at in stops]
-    boosters = fit_all([(fit, rows) for fit in fits], usable_threads(), in_this_process=True)
+    binned = boosting.binned(rows)
+    fits = [(partial(_stopped, boosting, folds, folds[at[0]]), binned) for at in stops]
+    boosters = fit_all(fits, usable_threads(), in_this_process=True)
     boosts = np.zeros(scores.shape)
     for booster, stop in zip(boosters, stops, strict=True):
         boosts[stop] = booster.scores(rows.points[stop])
@@ -207,7 +206,7 @@ def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mix
     if not share:
         return mixer, scores
     if ordered:
-        refit = partial(_boosted, boosting, np.arange(len(rows)), boosters[0].rounds)
-        boosters = fit_all([(refit, rows)], 1, in_this_process=True)
+        refit = partial(boosting.fit_part, train=np.arange(len(rows)), stop=boosters[0].rounds)
+        boosters = fit_all([(refit, binned)], 1, in_this_process=True)
     shortened = [replace(each, spread=share * each.spread) for each in boosters]
     return replace(mixer, boosters=shortened), mixer.with_boosts(scores, share * boosts)

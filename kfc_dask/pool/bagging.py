@@ -4,8 +4,9 @@ A member is fitted once for each fold, without that fold. A calibration row is p
 fold's model, and a query by the mean of all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
@@ -36,6 +37,23 @@ def _held(block: Records) -> Records:
     return block
 
 
+class SharedWork:
+    """Results that the tasks of one process share. A copy that is sent elsewhere starts empty."""
+
+    def __init__(self) -> None:
+        self.results: dict[Hashable, Any] = {}
+        self.lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SharedWork, ()
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self.lock:
+            if key not in self.results:
+                self.results[key] = make()
+            return self.results[key]
+
+
 @dataclass(frozen=True, eq=False)
 class TrainingRows:
     """Some rows of the training table, which a task reads a block at a time.
@@ -52,6 +70,7 @@ class TrainingRows:
     count: int = 0
     sample_readers: Sequence[Callable[[], Records]] = ()
     sample_limit: int = 0
+    shared: SharedWork = field(default_factory=SharedWork)
 
     @classmethod
     def for_tasks(cls, rows: Rows) -> Any:
@@ -84,10 +103,17 @@ class TrainingRows:
         in_sample = self.sample_readers and self.rank_limit <= self.sample_limit
         return self.sample_readers if in_sample else self.readers
 
+    def _belonging(self, rows: Records) -> np.ndarray:
+        return np.flatnonzero(np.isin(rows.fold, self.folds) & (rows.key < self.rank_limit))
+
+    def places_in(self, rows: Records) -> np.ndarray:
+        """Where its rows stand among these: never more than ``count``, and those of lowest rank."""
+        places = self._belonging(rows)
+        return np.sort(places[np.argsort(rows.key[places])[: self.count]])
+
     def block(self, number: int) -> Records:
         block = self.needed_readers[number]()
-        wanted = np.isin(block.fold, self.folds) & (block.key < self.rank_limit)
-        return block.taken(np.flatnonzero(wanted))
+        return block.taken(self._belonging(block))
 
     def blocks(self) -> Iterator[Records]:
         return map(self.block, range(len(self.needed_readers)))
@@ -95,7 +121,12 @@ class TrainingRows:
     def gathered(self) -> Records:
         """All of the rows, and never more than ``count``."""
         rows = concatenate(*self.blocks())
-        return rows.taken(np.sort(np.argsort(rows.key)[: self.count]))
+        return rows.taken(self.places_in(rows))
+
+    def of_all_folds(self, rank_limit: int) -> Records:
+        """The table's rows of a rank below this one."""
+        blocks = (read() for read in replace(self, rank_limit=rank_limit).needed_readers)
+        return concatenate(*(block[block.key < rank_limit] for block in blocks))
 
     def holding(self, block: Records) -> "TrainingRows":
         """The same choice of rows, from this one block."""

@@ -20,6 +20,9 @@ from kfc_dask.pool.in_place import import_lightgbm
 from kfc_dask.state import stored
 
 STOPPING_ROWS, BINNING_ROWS = 50_000, 200_000
+# Up to this many rows are gathered, and binned once for all boosters and folds. More come in
+# batches, and each booster bins its own, since a worker may have room for no others.
+_BINNED_ONCE_ROWS = 300_000
 # Boosting goes on while a stretch of rounds saves this share of the loss, and for classes also this
 # much log loss, summed over the rows that stop it.
 _LEAST_SHARE, _LEAST_GAIN = 0.001, 0.05
@@ -32,6 +35,7 @@ _MOST_TREE_ROWS, _AFFORDED_ROUNDS = 4e9, 400
 _FEW_CATEGORIES, _MOST_CATEGORIES, _ROWS_A_CATEGORY = 100, 1000, 1000
 # What LightGBM holds of a row beside a byte for each feature, and more for each output.
 _ROW_BYTES, _OUTPUT_BYTES = 30, 24
+_BINNING_SETTINGS = {"max_bin", "feature_pre_filter", "num_threads", "verbose"}
 # In LightGBM's `decision_type`.
 _CATEGORICAL, _DEFAULT_LEFT, _KNOWS_MISSING = 1, 2, 8
 _READ = {"threshold", "decision_type", "split_feature", "left_child", "right_child", "leaf_value"}
@@ -159,6 +163,19 @@ class _Stopping:
             raise import_lightgbm().EarlyStopException(best, state.evaluation_result_list)
 
 
+@dataclass(frozen=True, eq=False)
+class Binned:
+    """A ``lightgbm.Dataset`` of ``rows``, which keep all but their points."""
+
+    rows: Records
+    dataset: Any
+
+    def subset(self, places: np.ndarray, labels: dict[str, Any]) -> Any:
+        """A dataset of the rows at these rising places, with labels of its own."""
+        subset = self.dataset.subset(places.tolist()).construct().set_label(labels["label"])
+        return subset.set_weight(labels["weight"]).set_init_score(labels.get("init_score"))
+
+
 @dataclass(frozen=True)
 class Boosting:
     """How to grow trees. ``settings`` are LightGBM's, and overrule the usual ones."""
@@ -210,31 +227,59 @@ class Boosting:
         offset = centre if rows.base is None else rows.base[:, 0]
         return {"label": (rows.target - offset) / spread, "weight": rows.weight}
 
+    def binned(self, rows: Records) -> Binned:
+        """Other boosters may take their rows from these, if they have the same ``max_bin``."""
+        settings = self.settings_for(len(rows))
+        params = {name: settings[name] for name in _BINNING_SETTINGS & settings.keys()}
+        dataset = import_lightgbm().Dataset(
+            rows.points, categorical_feature=self.categorical, params=params
+        )
+        return Binned(replace(rows, points=np.empty((len(rows), 0))), dataset.construct())
+
+    def fit_part(self, binned: Binned, train: np.ndarray, stop: np.ndarray | int) -> Booster:
+        """``fit`` on the rows at these rising places."""
+        scaling = self.scaling(binned.rows.taken(train))
+
+        def dataset(places: np.ndarray) -> Any:
+            return binned.subset(places, self.labels(binned.rows.taken(places), *scaling))
+
+        held = stop if isinstance(stop, int) else dataset(stop)
+        return Booster(self._grown(dataset(train), held), self.objective, *scaling)
+
     def fit(self, train: Records, stop: Records | int, batches: Any = None) -> Booster:
         """Boost until the loss of the ``stop`` rows no longer falls, or for that many rounds.
 
         ``batches`` stands in for the points of ``train``, where those are too many to hold.
         """
-        lightgbm = import_lightgbm()
-        settings = self.settings_for(len(train))
-        centre, spread = self.scaling(train if batches is None else batches.sample)
-        rounds, labels = settings.pop("num_iterations"), self.labels(train, centre, spread)
+        lightgbm, settings = import_lightgbm(), self.settings_for(len(train))
+        scaling = self.scaling(train if batches is None else batches.sample)
         options = {"categorical_feature": self.categorical, "params": settings}
+        labels = self.labels(train, *scaling)
         if batches is None:
             rows = lightgbm.Dataset(train.points, **labels, **options)
         else:
             bins = lightgbm.Dataset(batches.sample.points, **options)
             rows = lightgbm.Dataset(batches, reference=bins, **labels, **options)
+        if not isinstance(stop, int):
+            stop = rows.create_valid(stop.points, **self.labels(stop, *scaling))
+        return Booster(self._grown(rows, stop), self.objective, *scaling)
+
+    def _grown(self, rows: Any, stop: Any) -> list[np.ndarray]:
+        """From LightGBM's datasets. ``stop`` may be a number of rounds instead."""
+        settings = self.settings_for(len(rows.label))
+        rounds, watching = settings.pop("num_iterations"), {}
         if isinstance(stop, int):
-            trees = lightgbm.train(settings, rows, stop)
+            rounds = stop
         else:
-            held = rows.create_valid(stop.points, **self.labels(stop, centre, spread))
             # Classes that are told apart without error would go on gaining crumbs to the end.
-            least = _LEAST_GAIN / len(stop) if self.objective.name == "log_loss" else 0.0
+            least = _LEAST_GAIN / len(stop.label) if self.objective.name == "log_loss" else 0.0
             patience = max(int(2.5 / settings["learning_rate"]), 10)
-            stopping = _Stopping(patience, least)
-            trees = lightgbm.train(settings, rows, rounds, [held], callbacks=[stopping])
-        return Booster(trees_of(trees.model_to_string()), self.objective, centre, spread)
+            watching = {"valid_sets": [stop], "callbacks": [_Stopping(patience, least)]}
+        # Unless it is kept, the booster is written as text and read again, for nothing.
+        trees = import_lightgbm().train(
+            settings, rows, rounds, keep_training_booster=True, **watching
+        )
+        return trees_of(trees.model_to_string())
 
 
 class _Batches:
@@ -287,14 +332,20 @@ class BoostedTrees:
         def encoded(rows: Records) -> Records:
             return replace(rows, points=task.encoding(rows.points))
 
-        stop: Records | int
-        if task.stop is None:
-            # A period that is unlike the earlier ones stops early, and tells little of the next.
-            stop = max(model.rounds for model in task.earlier if isinstance(model, Booster))
+        boosting, train, rounds = self.boosting(task), task.train, 0
+        if stop := task.stop and task.stop.thinned(STOPPING_ROWS):
+            ranks = max(train.rank_limit, stop.rank_limit)
         else:
-            stop = encoded(task.stop.first(STOPPING_ROWS))
-        if task.train.count <= BINNING_ROWS and task.sample is None:
-            return self.boosting(task).fit(encoded(task.train.gathered()), stop)
+            # A period that is unlike the earlier ones stops early, and tells little of the next.
+            rounds = max(model.rounds for model in task.earlier if isinstance(model, Booster))
+            ranks = train.rank_limit
+        if ranks <= _BINNED_ONCE_ROWS and task.sample is None:
+            binned = train.shared.get(
+                (self.with_times, ranks),
+                lambda: boosting.binned(encoded(train.of_all_folds(ranks))),
+            )
+            places = stop.places_in(binned.rows) if stop else rounds
+            return boosting.fit_part(binned, train.places_in(binned.rows), places)
         targets = [
             Records(np.empty((len(block), 0)), block.target, weight=block.weight)
             for block in task.train.blocks()
@@ -302,4 +353,5 @@ class BoostedTrees:
         import_lightgbm().Sequence.register(_Batches)
         sample = encoded(task.sample or task.train.first(BINNING_ROWS))
         batches = _Batches(task.train, task.encoding, list(map(len, targets)), sample)
-        return self.boosting(task).fit(concatenate(*targets), stop, batches)
+        held = encoded(stop.gathered()) if stop else rounds
+        return boosting.fit(concatenate(*targets), held, batches)

@@ -4,6 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 
+from kfc_dask import AutoCOBRARegressor
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.components.objectives import LogLoss, SquaredError
 from kfc_dask.pool.bagging import CodedTable
@@ -43,6 +44,33 @@ def test_our_walk_through_the_trees_gives_lightgbms_answers(classes, constant, m
     theirs = grown[0].predict(Q).reshape(len(Q), -1)
     expected = theirs if classes else ours.centre + ours.spread * theirs
     np.testing.assert_allclose(ours(Q)[:, classes == 2 :], expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("classes", [0, 2, 3])
+def test_a_part_of_rows_that_were_binned_once_grows_the_same_trees(classes):
+    rng = np.random.default_rng(0)
+    X = rng.integers(8, size=(3000, 3)).astype(float)  # so that all rows give the same bins
+    y = np.sin(X).sum(axis=1) + rng.normal(size=3000)
+    y = 1.0 * np.digitize(y, [0, 1][: classes - 1]) if classes else y
+    objective, train, stop = objective_for(classes), np.arange(500, 2900), np.arange(500)
+    base = rng.normal(size=(3000, objective.outputs)) / 3
+    rows = Records(X, y, weight=rng.uniform(0.5, 2, 3000), base=base)
+    boosting = Boosting(objective, categorical=[], seed=0, threads=1, pace=4.0)
+    found = boosting.fit_part(boosting.binned(rows), train, stop)
+    np.testing.assert_allclose(found(X), boosting.fit(rows[train], rows[stop])(X), rtol=1e-9)
+
+
+def test_a_fit_bins_its_table_once_for_all_boosters_and_folds(monkeypatch):
+    def counting(self, rows):
+        sizes.append(len(rows))
+        return binned(self, rows)
+
+    binned, sizes = Boosting.binned, []
+    monkeypatch.setattr(Boosting, "binned", counting)
+    X = np.random.default_rng(0).normal(size=(300, 3))
+    model = AutoCOBRARegressor(random_state=0).fit(X, X.sum(axis=1))
+    assert {"lightgbm", "extra_trees", "shallow_trees"} <= set(model.train_rows_)
+    assert sizes == [300]
 
 
 def test_trees_read_unknown_categories_as_one_and_very_many_by_their_frequency():
