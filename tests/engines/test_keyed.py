@@ -17,6 +17,7 @@ from kfc_dask.auto.neighborhoods import HeldOutRows, Neighborhood
 from kfc_dask.components.objectives import SquaredError
 from kfc_dask.engines.keyed import table as tables
 from kfc_dask.engines.keyed.table import KeyedTable
+from kfc_dask.io.store.scratch import Scratch
 
 # Values and running sums are kept in single precision.
 ROUNDING = 3e-7
@@ -120,6 +121,18 @@ def test_small_blocks_of_queries_are_joined_and_come_back_as_they_were(
     blocks = table.sums(from_memory(queries).recut(7)).blocks("summing")
     assert list(map(len, blocks)) == [7] * 28 + [4]
     assert_sums(np.vstack(blocks), entry_weights(queries, entries), entries.points)
+
+
+def test_the_parts_of_a_sort_are_even_though_a_block_gives_few_samples(monkeypatch, tmp_path):
+    rng = np.random.default_rng(0)
+    keys = rng.integers(2**63, size=60_000, dtype=np.uint64)
+    entries = Records(np.ones((len(keys), 2)), key=keys, place=np.zeros(len(keys)))
+    monkeypatch.setattr(tables, "_PART_BYTES", 32 * 2000)
+    monkeypatch.setattr(tables, "_SAMPLED_A_PART", 20)
+    with Scratch(tmp_path) as scratch:
+        sizes = tables._sorted_by_shuffle(from_memory(entries).recut(150), scratch).sizes
+    assert sum(sizes) == len(keys)
+    assert max(sizes) < 2 * 2000
 
 
 def test_one_key_at_one_place_in_every_block(out_of_core, tmp_path):

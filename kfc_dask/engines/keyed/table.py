@@ -85,9 +85,10 @@ def _count_at_or_before(marks: Records, keys: np.ndarray, places: np.ndarray) ->
     return counts
 
 
-def _size_and_sample(entries: Records, step: int) -> tuple[int, Records]:
-    entries = _partly_merged(entries)
-    return len(entries), entries.taken(np.arange(min(step, len(entries)) // 2, len(entries), step))
+def _size_and_sample(entries: Records, positions: np.ndarray, step: int) -> tuple[int, Records]:
+    """Each block starts at another entry, or all samples would crowd at the same few quantiles."""
+    entries, first = _partly_merged(entries), np.random.default_rng(positions[0]).integers(step)
+    return len(entries), entries.taken(np.arange(first, len(entries), step))
 
 
 def _part_of(entries: Records, borders: Records) -> np.ndarray:
@@ -106,8 +107,10 @@ def _sorted_by_shuffle(entries: Rows, scratch: Scratch) -> Rows:
     """Parts of like size are cut at borders from a sample, and each is then sorted by itself."""
     part_entries = max(_PART_BYTES // row_bytes(entries.like), 1)
     step = max(part_entries // _SAMPLED_A_PART, 1)
-    entries = entries.scheduled()
-    sizes, samples = zip(*entries.per_block(_size_and_sample, step, stage=_STAGE), strict=True)
+    # A shuffle sends a piece from every block to every part, so small blocks are joined.
+    entries = entries.scheduled().recut(max(part_entries // 2, *entries.sizes))
+    found = entries.per_block(_size_and_sample, entries.positions(), step, stage=_STAGE)
+    sizes, samples = zip(*found, strict=True)
     entries = scratch.keep(entries.map(_partly_merged, sizes=sizes), _STAGE)
     borders = merged(concatenate(*samples))[_SAMPLED_A_PART::_SAMPLED_A_PART]
     if not len(borders):
