@@ -116,13 +116,14 @@ def test_a_heavy_tail_keeps_its_slope_far_outside_the_data():
 @pytest.mark.parametrize("updated", [False, True])
 def test_far_cells_of_huge_targets_are_not_left_out(updated):
     rng = np.random.default_rng(0)
-    P = rng.uniform(0, 1, (ROWS, 1)) + 1.02 * (np.arange(ROWS) % 3)[:, None]
-    y = 1e6 * (P[:, 0] > 2.03) + 0.1 * rng.normal(size=ROWS)
+    is_huge = np.arange(ROWS) % 2  # each kind fills one cell
+    P = rng.uniform(0, 1, (ROWS, 1)) + 1.015 * is_huge[:, None]
+    y = 1e6 * is_huge + 0.1 * rng.normal(size=ROWS)
     model = fitted(P, y, rng, neighbors=3)
     if updated:  # the values are then taken from another mean
         P, y = np.r_[P, P[:900] + 5], np.r_[y, np.full(900, -1e7)]
         model.update(P[ROWS:], y[ROWS:])
-    assert errors_in_tolerances(model, P, y, np.linspace(2, 2.04, 400)[:, None]).max() <= 10
+    assert errors_in_tolerances(model, P, y, np.linspace(1, 1.015, 400)[:, None]).max() <= 10
 
 
 def targets_on_disk(folder):
