@@ -23,7 +23,7 @@ from kfc_dask.engines.keyed.sweeps import RunningSums, decays_between, running_s
 from kfc_dask.io.store.scratch import Scratch, checkpointed, kept_for_reading, row_bytes
 from kfc_dask.state import stored
 
-PAGE_ENTRIES = 65_536
+PAGE_ENTRIES, _PAGES_A_BLOCK = 65_536, 8
 # Entries of up to this size in all are sorted in one piece, and more in parts of the second size.
 _SORTED_AT_ONCE_BYTES, _PART_BYTES = 128_000_000, 32_000_000
 _SAMPLED_A_PART = 200
@@ -149,8 +149,31 @@ def _sums_in_memory(queries: Records, sums: RunningSums) -> np.ndarray:
     return sums.at(queries.key, queries.points[:, 0])
 
 
-def _sums_over_block(queries: Records, entries: Records) -> np.ndarray:
-    return _sums_in_memory(queries, RunningSums.of(entries.key, entries.place, entries.points))
+def _with_other_pages(
+    entries: Records, pages: range, firsts: Records, lasts: Records
+) -> RunningSums:
+    """The entries of these pages, between the two that stand for all other pages."""
+    before, after = lasts[max(pages.start - 1, 0) : pages.start], firsts[pages.stop :][:1]
+    entries = concatenate(before, entries, after)
+    return RunningSums.of(entries.key, entries.place, entries.points)
+
+
+def _pages_and_sums(
+    entries: Records, positions: np.ndarray, page_entries: int, firsts: Records, lasts: Records
+) -> tuple[range, RunningSums]:
+    pages = range(positions[0] // page_entries, positions[-1] // page_entries + 1)
+    return pages, _with_other_pages(entries, pages, firsts, lasts)
+
+
+def _page_of(firsts: Records, queries: Records) -> np.ndarray:
+    return _count_at_or_before(firsts[1:], queries.key, queries.points[:, 0])
+
+
+def _sums_within(queries: Records, block: tuple[range, RunningSums], firsts: Records) -> np.ndarray:
+    """Zeros for queries on other pages. Adding up parts of a key would round its sum otherwise."""
+    (pages, sums), page = block, _page_of(firsts, queries)
+    is_here = (pages.start <= page) & (page < pages.stop)
+    return np.where(is_here[:, None], _sums_in_memory(queries, sums), 0.0)
 
 
 @stored("entries", "page_entries", "firsts", "lasts")
@@ -176,7 +199,7 @@ class KeyedTable:
             with Scratch(store) as scratch:
                 entries = kept_for_reading(_merged_by_shuffle(entries, scratch), store, _STAGE)
                 scratch.last_as_long_as(entries)
-        pages = entries.recut(8 * PAGE_ENTRIES)
+        pages = entries.recut(_PAGES_A_BLOCK * PAGE_ENTRIES)
         ends = pages.per_block(_ends_of_pages, PAGE_ENTRIES, stage=_STAGE)
         firsts, lasts = (concatenate(*side) for side in zip(*ends, strict=True))
         return cls(
@@ -202,22 +225,17 @@ class KeyedTable:
         entries = self.entries.gather()
         return Shared(RunningSums.of(entries.key, entries.place, entries.points), "keyed-sums")
 
-    def _page_of(self, queries: Records) -> np.ndarray:
-        return _count_at_or_before(self.firsts[1:], queries.key, queries.points[:, 0])
-
     def _page(self, number: int) -> RunningSums:
         start = number * self.page_entries
         assert callable(self.entries.source)
         entries = self.entries.source(start, min(start + self.page_entries, len(self.entries)))()
-        before, after = self.lasts[max(number - 1, 0) : number], self.firsts[number + 1 :][:1]
-        page = concatenate(before, entries, after)
-        return RunningSums.of(page.key, page.place, page.points)
+        return _with_other_pages(entries, range(number, number + 1), self.firsts, self.lasts)
 
     def block_sums(self, queries: Records) -> np.ndarray:
         """The sums for one block of queries. The entries must not lie on a cluster's workers."""
         if self.entries.eager:
             return _sums_in_memory(queries, self._in_memory.value)
-        sums, pages = np.empty((len(queries), self.entries.width)), self._page_of(queries)
+        sums, pages = np.empty((len(queries), self.entries.width)), _page_of(self.firsts, queries)
         order = np.argsort(pages, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(pages[order])) + 1):
             sums[rows] = _sums_in_memory(queries.taken(rows), self._page(int(pages[rows[0]])))
@@ -229,14 +247,20 @@ class KeyedTable:
         if self.entries.eager:
             return queries.map(_sums_in_memory, self._in_memory, like=like, label="keyed-sums")
         if not callable(self.entries.source):
-            return replace(pairwise_reduce(_sums_over_block, queries, self.entries), like=like).map(
-                np.asarray
+            entries, ends = (
+                self.entries.recut(_PAGES_A_BLOCK * self.page_entries),
+                (self.firsts, self.lasts),
             )
+            blocks = entries.map(
+                _pages_and_sums, entries.positions(), self.page_entries, *ends, like=OPAQUE
+            )
+            sums = pairwise_reduce(_sums_within, queries, blocks, self.firsts)
+            return replace(sums, like=like).map(np.asarray)
         look_up = partial(Rows.map, function=self.block_sums, like=like, label="keyed-sums")
         if len(queries.sizes) < _FEWEST_ROUTED_BLOCKS:
             return look_up(queries)
         # Each round of blocks reads the whole table, so small blocks are joined into fewer rounds.
         block = min(-(-len(queries) // BLOCKS_A_ROUND), _SUMS_A_BLOCK // self.entries.width)
         joined = queries.recut(block) if block > max(queries.sizes) else queries
-        sums = routed(joined, self._page_of, look_up, table_rows=len(self.entries))
+        sums = routed(joined, partial(_page_of, self.firsts), look_up, table_rows=len(self.entries))
         return sums.with_sizes(queries.sizes)
