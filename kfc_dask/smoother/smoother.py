@@ -42,7 +42,7 @@ from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
 # Two shuffles of a query cost about as much as reading this many of a tree's rows.
-_ROUTING_ROWS = 24
+_ROUTING_ROWS = 16
 _FEWEST_ROUTED_BLOCKS = 4
 
 

@@ -169,6 +169,9 @@ def test_on_a_cluster(has_store, client, out_of_core, monkeypatch, tmp_path):
     table = KeyedTable.of(rows, tmp_path if has_store else None)
     assert (table.entries.eager, callable(table.entries.source)) == (False, has_store)
     assert_answers(table, entries, queries, block=50)
+    # To the last bit, since a learned metric can grow that into a visible difference.
+    in_memory = KeyedTable.of(from_memory(entries)).block_sums(queries)
+    np.testing.assert_array_equal(table.sums(from_memory(queries)).gather(), in_memory)
 
 
 # From here on, keys and axes are columns of a table.
