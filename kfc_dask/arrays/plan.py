@@ -18,6 +18,7 @@ _MOST_PAIRS, _FEWEST_PAIRS, _TASKS_A_CORE = 4e9, 2e7, 4
 # Reading and preparing a calibration row costs as much as some hundreds of pairs.
 _ENOUGH_QUERIES = 8192
 _MOST_TASKS = 50_000
+# Twice this overfills workers of 2 GB, where the blocks are shuffled to the tree's cells.
 _TREE_QUERY_BYTES = 256_000_000
 _WAITING_SUMS = 12
 _SIDE_BYTES = 48_000_000
