@@ -27,12 +27,13 @@ def run(size):
         model = GradientCOBRA(algorithm="tree", store=f"{folder}/store", random_state=0)
         with limited_cluster("2GB") as (_, peak):
             fit, _ = timed(lambda: model.fit(rows["X"], rows["y"], as_predictions=True))
+            report(f"n = {size:,}", f"fit {fit:.0f} s", f"workers so far {peak():.0f} MB")
             predict, output = timed(lambda: model.predict_to_zarr(queries["X"], f"{folder}/out"))
             workers, client = peak(), peak_megabytes()
             rms, worst = deviation(model, queries["X"][:1000], output[:1000])
     report(
         f"n = {size:,}",
-        f"fit {fit:.0f} s, {output.shape[0]:,} queries {predict:.0f} s",
+        f"{output.shape[0]:,} queries {predict:.0f} s",
         f"workers {workers:.0f} MB, client {client:.0f} MB",
         f"RMS {rms:.2%}, worst {worst:.1%}",
         f"RMSE {model.optimization_outputs_['score'] ** 0.5:.2f}",

@@ -169,9 +169,10 @@ def with_data_sent(array: da.Array) -> da.Array:
     return da.Array(graph, array.name, array.chunks, meta=array)
 
 
-def _shuffles(graph: dict[Any, Any]) -> bool:
-    """Whether some blocks wait for all others, so that each batch would do that work again."""
-    return any("barrier-" in str(key) for key in graph)
+def has_shuffle(array: da.Array) -> bool:
+    """Whether some of its blocks wait for all others."""
+    layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
+    return any("barrier-" in str(key) for layer in layers for key in layer)
 
 
 def stream(array: da.Array, stage: str, keys: list[Any] | None = None) -> list[Any]:
@@ -180,7 +181,7 @@ def stream(array: da.Array, stage: str, keys: list[Any] | None = None) -> list[A
     graph = _optimised([array], keys)
     size = max(TASKS_A_BATCH * 3 * len(keys) // max(len(graph), 1), 8)
     batches = [keys[i : i + size] for i in range(0, len(keys), size)]
-    if len(batches) > 1 and _shuffles(graph):
+    if len(batches) > 1 and has_shuffle(array):  # each batch would shuffle again
         batches = [keys]
     if len(batches) > 1 and (client := active_client()):
         # Data that both ends need, such as the base estimators, is sent once and not each batch.

@@ -6,8 +6,10 @@ from weakref import WeakKeyDictionary
 
 import zarr
 
+from kfc_dask.arrays.blocks import spans_of
+from kfc_dask.arrays.execute import has_shuffle
 from kfc_dask.arrays.inputs import as_table
-from kfc_dask.arrays.layers import OPAQUE
+from kfc_dask.arrays.layers import OPAQUE, regrouped
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.io.store.arrays import open_array
 from kfc_dask.io.store.fingerprints import input_hash, model_identity, settings_fingerprint
@@ -35,6 +37,15 @@ def _read_once(rows: Rows, chunk: int) -> Rows:
     """Blocks with keys of their own, so that the hash and the prediction share one read."""
     rows = rows.recut(chunk).scheduled()
     return replace(rows, source=rows.array())
+
+
+def _in_own_tasks(hashes: Rows) -> Rows:
+    """Dask would hash a block in the task that writes its results, and hold it until then.
+
+    Behind a shuffle that is the whole input. Dask fuses no task across a layer of aliases.
+    """
+    spans = list(spans_of(hashes.sizes))
+    return replace(hashes, source=regrouped([hashes.array()], spans, hashes.like))
 
 
 def predict_to_zarr(
@@ -74,5 +85,6 @@ def predict_to_zarr(
             result, fallbacks = result.values.recut(chunk).to_dask(), result.fallbacks()
         else:
             result = result.rechunk({0: chunk}, method="tasks")
+        hashes = _in_own_tasks(hashes) if has_shuffle(result) else hashes
         write_output(result, where, origin, resume, overwrite, fallbacks, hashes)
         return open_array(where)

@@ -7,6 +7,8 @@ import dask.array as da
 import numpy as np
 import oracle
 import pytest
+import zarr
+from dask.callbacks import Callback
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -120,6 +122,21 @@ def test_many_queries_travel_to_their_cells_and_back(on_a_cluster, request, tmp_
     (tmp_path / "out/c/4").unlink()
     output = model.predict_to_zarr(queries, tmp_path / "out", resume=True)
     oracle.assert_close(output[:], expected.mean(axis=1), y)
+
+
+def test_no_block_of_the_input_waits_for_its_routed_results(tmp_path):
+    model = fitted(P, y, bandwidth_list=[9], store=tmp_path / "store", query_chunk=50)
+    tasks, awaited = [], []
+
+    def note_inputs(key, graph, state):
+        tasks.append(str(key))
+        if "write" in str(key):
+            awaited.extend(np.shape(state["cache"][each]) for each in state["dependencies"][key])
+
+    with Callback(pretask=note_inputs):
+        model.predict_to_zarr(zarr.array(Q), tmp_path / "out")
+    assert any("barrier" in task for task in tasks)
+    assert awaited and (50, Q.shape[1]) not in awaited
 
 
 def test_other_machines_without_a_store_order_the_rows_in_each_task(client, monkeypatch):
