@@ -41,8 +41,8 @@ from kfc_dask.smoother.spread import (
 from kfc_dask.state import stored
 from kfc_dask.tuning.validation import HoldOut, Validation
 
-# Two shuffles of a query cost about as much as reading this many of a tree's rows.
-_ROUTING_ROWS = 16
+# Two shuffles of a query cost about as much as reading and summarising this many of a tree's rows.
+_ROUTING_ROWS = 48
 _FEWEST_ROUTED_BLOCKS = 4
 
 

@@ -245,9 +245,8 @@ def weight_bounds(
     shifts: np.ndarray,
 ) -> np.ndarray:
     """The most that rows of these ``weights`` in these ``boxes`` weigh for each chosen query."""
-    outline, bounds = (
-        in_leaves(np.column_stack([boxes[:, 0], boxes[:, 1], weights])),
-        np.empty(len(chosen)),
-    )
+    # All cells list as many boxes as the largest one has, and the spare ones weigh nothing.
+    outline = in_leaves(np.column_stack([boxes[:, 0], boxes[:, 1], weights])[weights > 0])
+    bounds = np.empty(len(chosen))
     _bound_weights(metric, profile, outline, queries, chosen, shifts, bounds)
     return bounds

@@ -78,7 +78,7 @@ def tree_order(rows: np.ndarray, leaf: int = CHILDREN) -> np.ndarray:
 # so that a million equal rows make no giant cell.
 _AXIS, _VALUE, _NUMBER, _LEFT_CELLS = range(4)
 # Neighbouring queries whose common box is tested before they are.
-GROUP = 256
+GROUP = 64
 
 
 def planes_of(points: np.ndarray, numbers: np.ndarray, cells: int) -> np.ndarray:

@@ -37,8 +37,12 @@ from kfc_dask.engines.tree.sums import (
 _DISTANCES = np.append(np.geomspace(1e-6, 1e12, 4096), np.inf)
 # Single precision is for numbers of about this size or smaller, whose fourth powers it still holds.
 _MODERATE = 1e8
-# The cells that a query leaves out may use this share of its allowance.
-_FAR_CELLS = 0.1
+# The shares of a query's allowance for the cells that it walks, and for those that it leaves out.
+# Like the errors within a walk, the two add up in squares.
+_WALKED_CELLS, _FAR_CELLS = 0.9, 0.3
+# The part of the latter for cells beyond the query's reach. It is the smaller one, since a look at
+# a cell's outline costs far less than a visit.
+_BEYOND_REACH = 0.3
 # A query searches again with these shares of its allowance, until its bound is narrow enough.
 _TIGHTER = (0.5, 0.1, 0.01, 0.001, 0.0)
 # A weight is surely on its side of the fallback's if they are this many of its errors apart.
@@ -56,8 +60,8 @@ class FarCells:
     """Decides which cells a query may leave out, by a bound on all the weight that they hold.
 
     A query loses a share of its weight, with the prior, and its answer moves by that times a
-    ``pull``. Each may move by ``allowed`` in all. Half of that goes to cells beyond the query's
-    reach. The other half is ``spent`` on cells whose outline shows them to be light enough.
+    ``pull``. Each may move by ``allowed`` in all. Part of that goes to cells beyond the query's
+    reach. The rest is ``spent`` on cells whose outline shows them to be light enough.
     ``lost`` bounds the share of its weight that all of those hold.
     """
 
@@ -78,11 +82,11 @@ class FarCells:
     def weights(self, chosen: Any = slice(None)) -> np.ndarray:
         """The queries' weights so far, with the prior, on the scale of their sums."""
         prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], MOST_LOG_PRIOR))
-        return self.sums.totals[chosen, 0] + prior
+        return self.sums.totals[:, 0][chosen] + prior
 
     def reach(self, allowed: float, pull: np.ndarray | float = 1.0) -> np.ndarray:
         assert self.cells.top is not None
-        self.allowed, self.lost[:] = allowed, allowed / 2 / pull
+        self.allowed, self.lost[:] = allowed, _BEYOND_REACH * allowed / pull
         whole = (self.cells.top.weights**self.power).sum()
         with np.errstate(divide="ignore"):
             halvings = self.sums.shift - np.log2(self.weights() * self.lost / whole)
@@ -104,10 +108,11 @@ class FarCells:
             shares = bounds / np.maximum(self.weights(near), 1e-300)
             moves = shares * pull
         # A cell takes at most half of what is left, so the limit is never passed.
-        light = moves <= (self.allowed / 2 - self.spent[near]) / 2
-        self.spent[near[light]] += moves[light]
-        self.lost[near[light]] += shares[light]
-        return near[~light]
+        light = moves <= ((1 - _BEYOND_REACH) * self.allowed - self.spent[near]) / 2
+        leaving = np.flatnonzero(light)
+        np.add.at(self.spent, near[leaving], moves[leaving])
+        np.add.at(self.lost, near[leaving], shares[leaving])
+        return near.compress(~light)
 
 
 def _profile(weighting: Weighting) -> Profile:
@@ -208,14 +213,14 @@ class SumSearch:
             self.steering = self.added_columns + summands.aggregator.width - 1
             width = 1 + self.steering + summands.squares
         count, accuracy = len(queries.order), allowance.accuracy
-        self.accuracy = accuracy._replace(share=(1 - _FAR_CELLS) * accuracy.share)
+        self.accuracy = accuracy._replace(share=_WALKED_CELLS * accuracy.share)
         self.sums = no_sums(self.profile, count, width)
         self.errors = no_errors(count, self.steering)
         self.far = FarCells(cells, queries, weighting, self.sums, accuracy.log_prior, power)
         # How far loose rows have moved each prediction, maybe out of the range of the table's.
         self.moved = np.zeros(count)
         # The predictions before any far cell, by which those cells are judged.
-        self.first_means = np.zeros((count, self.steering))
+        self.first_means, self.first_sizes = np.zeros((count, self.steering)), np.zeros(count)
         self.make = partial(_tree_of_sums, summands, power, self.metric.split, accuracy.unit)
         self.trees: dict[bool, Callable[[int], Tree]] = {}
 
@@ -259,13 +264,14 @@ class SumSearch:
 
         The range of all values alone would let a few huge ones send every query to many cells.
         """
-        by_size = size + np.abs(self.first_means[chosen]).sum(axis=1)
+        by_size = size + self.first_sizes[chosen]
         gaps = np.minimum(by_size, self.allowance.span + self.moved[chosen])
         return 1 + self.accuracy.outside + gaps / self.accuracy.unit
 
     def reach(self) -> np.ndarray:
         assert self.cells.top is not None and self.cells.outline is not None
         self.first_means, weights = self._means(), self.cells.top.weights
+        self.first_sizes = np.abs(self.first_means).sum(axis=1)
         size = np.average(self.cells.outline.sizes[weights > 0], weights=weights[weights > 0])
         return self.far.reach(_FAR_CELLS * self.allowance.accuracy.share, self._pull(size))
 
