@@ -136,7 +136,8 @@ class _Counts:
         cells = Cells.of(values, column.name, positions, "category").distinct()
         rows = cells.counts().astype(np.min_scalar_type(len(values)))
         table = pa.table({"spelling": column.spellings(cells), "rows": rows})
-        return cls([table.filter(rows > 0)])
+        table = table.filter(rows > 0)
+        return cls(_in_parts(table) if len(table) > _SUMMED_WHOLE else [table])
 
     def __sizeof__(self) -> int:
         """So that Dask can spill those that wait for a merge."""
@@ -188,20 +189,29 @@ class Decided:
         return replace(self, column=replace(self.column, reason=reason))
 
 
-def _without_missing(counts: pa.Table, rows: int, reading: Reading) -> pa.Table:
-    counts = counts.filter(~is_coded_missing(counts["spelling"].combine_chunks(), reading.missing))
-    spellings = counts["spelling"].combine_chunks()
-    is_mark = flags(pc.is_in(spellings, pa.array(MISSING, spellings.type)))
-    if not is_mark.any():
-        return counts
-    marks, others = spellings.filter(is_mark).to_pylist(), spellings.filter(~is_mark)
+def _marks_of_missing(counts: pa.Table, rows: int) -> list[str]:
+    """Those of the usual marks of a missing value that are no category of this column."""
+    spellings = counts["spelling"]
+    is_mark = pc.is_in(spellings, pa.array(MISSING, spellings.type))
+    if not (marks := spellings.filter(is_mark).to_pylist()):
+        return []
+    others = spellings.filter(pc.invert(is_mark)).combine_chunks()
     # "NA" is North America or Namibia among codes like it, or if missing values are just blank.
     among_codes = len(others) and matches(others, "^[A-Z]{2,5}$").mean() > 0.8
     kept = ["NA"] * bool(among_codes or (marks == ["NA"] and pc.sum(counts["rows"]).as_py() < rows))
     # Case is ignored, so where "Nan" is a place, "nan" is that place too.
     labels = pc.utf8_lower(others)
     kept += [mark for mark in marks if pc.index(labels, mark.lower()).as_py() >= 0]
-    return counts.filter(~is_mark | flags(pc.is_in(spellings, pa.array(kept, spellings.type))))
+    return [mark for mark in marks if mark not in kept]
+
+
+def _without_codes(counts: pa.Table, reading: Reading) -> pa.Table:
+    return counts.filter(~is_coded_missing(counts["spelling"].combine_chunks(), reading.missing))
+
+
+def _without_marks(counts: pa.Table, marks: list[str]) -> pa.Table:
+    spellings = counts["spelling"].combine_chunks()
+    return counts.filter(~flags(pc.is_in(spellings, pa.array(marks, spellings.type))))
 
 
 def _without_case(counts: pa.Table) -> pa.Table:
@@ -219,12 +229,15 @@ def _categories(
     column: Column, found: _Counts, rows: int, reading: Reading
 ) -> tuple[Column, np.ndarray]:
     """The column with its vocabulary, and each category's rows."""
-    counts = _without_missing(_joined(map(_summed, found.parts)), rows, reading)
-    spellings = len(counts)
-    parts = _in_parts(counts) if spellings > _SUMMED_WHOLE else [counts]
-    counts = _joined(map(_without_case, parts)).combine_chunks()
-    del parts
-    order = pc.sort_indices(counts, [("rows", "descending"), ("key", "ascending")])
+    parts = [_without_codes(_summed(part), reading) for part in found.parts]
+    if marks := _marks_of_missing(_joined(parts), rows):
+        parts = [_without_marks(part, marks) for part in parts]
+    spellings, counts = sum(map(len, parts)), _joined(map(_without_case, parts))
+    order = pc.sort_indices(
+        counts.select(["rows", "key"]).combine_chunks(),
+        [("rows", "descending"), ("key", "ascending")],
+    )
+    counts = counts.drop_columns("key")
     vocabulary = Vocabulary.of(counts["spelling"].take(order).combine_chunks())
     column = replace(column, vocabulary=vocabulary, merged=spellings - len(counts))
     return column, counts["rows"].take(order).to_numpy().astype(np.int64)
@@ -487,6 +500,9 @@ def decide(
             one = _decided_numbers(column, found, rows, values)
         reason = None if keep_all else _why_left_out(one, rows, column.name in declared)
         decided.append(one.left_out(reason) if reason else one)
+    # Millions of categories leave Arrow with many times their size, which NumPy cannot reuse.
+    del surveys
+    pa.default_memory_pool().release_unused()
     decided = _with_a_feature(decided)
     if rows >= _FEWEST_ROWS and not keep_all:
         _warn_of_suspects(

@@ -247,10 +247,8 @@ class KeyedTable:
         if self.entries.eager:
             return queries.map(_sums_in_memory, self._in_memory, like=like, label="keyed-sums")
         if not callable(self.entries.source):
-            entries, ends = (
-                self.entries.recut(_PAGES_A_BLOCK * self.page_entries),
-                (self.firsts, self.lasts),
-            )
+            entries = self.entries.recut(_PAGES_A_BLOCK * self.page_entries)
+            ends = self.firsts, self.lasts
             blocks = entries.map(
                 _pages_and_sums, entries.positions(), self.page_entries, *ends, like=OPAQUE
             )
