@@ -123,7 +123,8 @@ class _Classification:
             every.argmax(axis=2) if self.threshold is None else every[..., 1] >= self.threshold
         )
         is_guessed = (guesses[..., None] == codes) & every.any(axis=2, keepdims=True)
-        right, squares = (is_guessed & is_true).any(axis=2), ((every - is_true) ** 2).sum(axis=2)
+        right = (is_guessed & is_true).any(axis=2)
+        squares = ((every - is_true) ** 2).sum(axis=2)
         counts = np.array([is_true[:, 0], is_guessed[:, -1], (is_true & is_guessed)[:, -1]])
         curves = self._curves(every, is_true, weights)
         sums = weights @ np.array([right, squares])
@@ -187,7 +188,8 @@ def score_tables(
     model: Any, X: Any, y: Any, sample_weight: Any = None, threshold: float | None = None
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
     """What ``compare_with_base_models`` and, for classes, ``score_classes`` give, from one pass."""
-    fitted, data = model.fitted_model(), flattened(FitData(X, y, sample_weight=sample_weight))
+    fitted = model.fitted_model()
+    data = flattened(FitData(X, y, sample_weight=sample_weight))
     if threshold is not None:
         check_threshold(model, threshold)
     queries, classes = fitted.queries(model.model_input(data.X)), fitted.classes
@@ -282,7 +284,9 @@ def _of_intervals(model: Model, X: Rows, y: np.ndarray, coverages: list[float], 
     levels = np.array([[(1 - each) / 2, 0.5, (1 + each) / 2] for each in coverages])
     found = model.ranges(model.queries(X), coverages, levels.ravel().tolist(), method=method)
     bounds, quantiles = np.hsplit(found.values.gather("scoring"), [2 * len(coverages)])
-    y, low, high = as_finite(y, np.arange(len(y)), ["y"])[:, None], bounds[:, ::2], bounds[:, 1::2]
+    y = as_finite(y, np.arange(len(y)), ["y"])[:, None]
+    low = bounds[:, ::2]
+    high = bounds[:, 1::2]
     gaps = y[..., None] - quantiles.reshape(len(y), -1, 3)
     return {
         "coverage": (low <= y) & (y <= high),
@@ -348,7 +352,8 @@ def score_uncertainty(
         the median and of the quantiles at the two ends. A classifier has the mean ``set_size``,
         and the coverage within each class as ``coverage_<class>``.
     """
-    fitted, data = model.fitted_model(), flattened(FitData(X, y, sample_weight=sample_weight))
+    fitted = model.fitted_model()
+    data = flattened(FitData(X, y, sample_weight=sample_weight))
     if not (coverages := list(map(check_coverage, coverages))):
         raise ValueError("coverages is empty: list at least one, such as 0.9.")
     X, y = as_labelled(data.X, model.model_targets(data.y))

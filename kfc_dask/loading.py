@@ -52,7 +52,8 @@ def load(path: str | os.PathLike[str], trusted: Iterable[Any] = ()) -> Any:
     estimator
     """
     where = Location.of(path)
-    manifest, trusted = read_manifest(where), list(trusted or ())
+    manifest = read_manifest(where)
+    trusted = list(trusted or ())
     while True:
         try:
             return _load(where, manifest, trusted)

@@ -35,7 +35,9 @@ class _BlasLimit:
     """BLAS has one setting a process: the first task in lowers it, the last one out restores it."""
 
     def __init__(self) -> None:
-        self.lock, self.users, self.limit = threading.Lock(), 0, ExitStack()
+        self.lock = threading.Lock()
+        self.users = 0
+        self.limit = ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:

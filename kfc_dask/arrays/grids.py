@@ -44,7 +44,8 @@ class Grid:
 
     def table(self) -> Any:
         """A 2-D ``DataArray``, whose columns keep their labels."""
-        dim, values = self.array.dims[-1], _flat(self.array.data, self.array.ndim - 1)
+        dim = self.array.dims[-1]
+        values = _flat(self.array.data, self.array.ndim - 1)
         labels = {dim: self.array.indexes[dim]} if dim in self.array.indexes else {}
         return type(self.array)(values, labels, (f"rows beside {dim}", dim))
 

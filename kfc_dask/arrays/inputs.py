@@ -44,7 +44,8 @@ def from_memory(table: Block, label: str = "rows") -> Rows:
 def _content_version(array: zarr.Array) -> str:
     """What changes when the array is written again; its path would not."""
     if isinstance(array.store, LocalStore):
-        files, root = fsspec.filesystem("file"), str(array.store.root)
+        files = fsspec.filesystem("file")
+        root = str(array.store.root)
     elif isinstance(array.store, FsspecStore):
         files, root = getattr(array.store.fs, "sync_fs", array.store.fs), array.store.path
         options = files.storage_options | {"asynchronous": False, "skip_instance_cache": True}
@@ -67,7 +68,8 @@ class ZarrReader:
 
 
 def from_zarr(array: zarr.Array) -> Rows:
-    chunk, wanted = array.chunks[0], block_rows(math.prod(array.shape[1:]))
+    chunk = array.chunks[0]
+    wanted = block_rows(math.prod(array.shape[1:]))
     sizes = uniform_sizes(array.shape[0], max(wanted // chunk, 1) * chunk)
     like = np.empty((0, *array.shape[1:]), array.dtype)
     return Rows(ZarrReader(array, _content_version(array)), sizes, like).limit(4 * wanted)
@@ -143,7 +145,8 @@ def _named(block: np.ndarray, names: list[str]) -> pd.DataFrame:
 
 def _from_xarray(data: Any, name: str) -> Rows:
     """Text labels along the second dimension name the columns, so that their order is checked."""
-    rows, labels = as_table(data.data, name), data.indexes.get(data.dims[-1], [0])
+    rows = as_table(data.data, name)
+    labels = data.indexes.get(data.dims[-1], [0])
     if not all(isinstance(label, str) for label in labels):
         return rows
     return rows.map(_named, list(labels), like=_named(rows.like, list(labels)))

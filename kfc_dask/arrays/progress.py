@@ -28,7 +28,8 @@ class Steps:
 
     def __init__(self, stage: str, total: int) -> None:
         self.stage, self.total, self.done = stage, total, 0
-        self.report, self.silence = listener.get(), reporting_to(None)
+        self.report = listener.get()
+        self.silence = reporting_to(None)
 
     def __enter__(self) -> Self:
         self.silence.__enter__()

@@ -100,7 +100,9 @@ def numbered_runs(groups: Rows) -> tuple[Rows, int]:
     firsts, seen, count, last = {}, [], 0, None
     for start, (runs, labels, end) in zip(np.cumsum([0, *groups.sizes]), found, strict=False):
         continues = int(labels[0] == last)
-        firsts[int(start)], count, last = count - continues, count + runs - continues, end
+        firsts[int(start)] = count - continues
+        count += runs - continues
+        last = end
         seen.append(labels[continues:])
     if not pd.Index(np.concatenate(seen)).is_unique:
         raise ValueError(

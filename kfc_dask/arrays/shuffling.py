@@ -50,7 +50,8 @@ def _keeping_futures(rows: Rows, inputs: da.Array) -> Rows:
     """A DataFrame's graph only names persisted inputs, which would go with their last owner."""
     if not (futures := {future.key: future for future in futures_of(inputs)}):
         return rows
-    array, held = rows.array(), HighLevelGraph.from_collections(f"held-{inputs.name}", futures)
+    array = rows.array()
+    held = HighLevelGraph.from_collections(f"held-{inputs.name}", futures)
     graph = HighLevelGraph.merge(array.dask, held)
     return replace(rows, source=da.Array(graph, array.name, array.chunks, meta=array))
 
@@ -111,7 +112,8 @@ def _block_of(block: Records, edges: list[int]) -> np.ndarray:
 def _round(
     queries: Rows, key: Callable[[Records], np.ndarray], work: Callable[[Rows], Rows]
 ) -> Rows:
-    count, places = min(len(queries.sizes), max(queries.sizes)), np.empty(0, np.int64)
+    count = min(len(queries.sizes), max(queries.sizes))
+    places = np.empty(0, np.int64)
     queries = queries.map(_numbered, queries.positions(), like=_numbered(queries.like, places))
     sizes = sum(_equal_parts(size, count) for size in queries.sizes)
     moved = shuffled(
@@ -134,7 +136,8 @@ def routed(
 
     The work looks its answers up in a stored table of ``table_rows``.
     """
-    edges, blocks = np.array(edges_of(queries.sizes)), len(queries.sizes)
+    edges = np.array(edges_of(queries.sizes))
+    blocks = len(queries.sizes)
     a_round = max(BLOCKS_A_ROUND, -(-table_rows * blocks // (_ROWS_A_QUERY * len(queries))))
     ends = edges[np.append(0, _equal_parts(blocks, -(-blocks // a_round)).cumsum())].tolist()
     return chain([_round(queries.window(*span), key, work) for span in pairwise(ends)])

@@ -25,7 +25,8 @@ def _largest_gain_as_metric(model: AutoModel, neighborhoods: pd.DataFrame) -> pd
 def shown_attributes(model: AutoModel) -> dict[str, Any]:
     """Those of a kernel smoother are as for one with no metric; a learned one overrules them."""
     assert model.pool is not None
-    neighborhoods, rows = model.neighborhoods(), model.held_out.gather()
+    neighborhoods = model.neighborhoods()
+    rows = model.held_out.gather()
     shown = {
         "neighborhoods_": neighborhoods,
         "objective_": model.combiner.objective,

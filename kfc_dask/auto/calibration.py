@@ -66,7 +66,9 @@ def scored_table(
     was_trained_on: bool,
 ) -> ScoredTable:
     """Predict the table, out of fold if the pool ``was_trained_on`` it, and fit the stack."""
-    X, like, imputer = pool.spread(table.column("points")), np.empty((0, len(pool.labels))), None
+    X = pool.spread(table.column("points"))
+    like = np.empty((0, len(pool.labels)))
+    imputer = None
     if was_trained_on:
         P = X.map(Configured(out_of_fold_columns), table.column("fold"), pool.shared, like=like)
     else:
@@ -76,7 +78,8 @@ def scored_table(
         imputer = learned_imputer(P, pool.labels, settings.smoother)
         P = P.map(imputer.__call__)
     rows = table.rows.converted(with_predictions, P)
-    plain, regression = Embedding(Space(pool.labels)), pool.classes is None
+    plain = Embedding(Space(pool.labels))
+    regression = pool.classes is None
     check_rows(rows.converted(_as_points), plain, regression, stacked=False, rescaled=True)
 
     tuning = tuning_subset(table, objective.outputs)

@@ -58,7 +58,8 @@ def fit_corrections(
 def thinned(rows: Records, order: np.ndarray, *, by_class: bool) -> Records:
     """The first rows of this order, and more of a rare class. Each class keeps its total weight."""
     count = max(min(HELD_OUT_ROWS, _HELD_OUT_CELLS // rows.points.shape[1]), HELD_OUT_ROWS // 8)
-    wanted, rows = np.zeros(len(rows), bool), replace(rows, weight=rows.weights)
+    wanted = np.zeros(len(rows), bool)
+    rows = replace(rows, weight=rows.weights)
     wanted[order[:count]] = True
     if not by_class:
         return rows[wanted]

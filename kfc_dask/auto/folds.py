@@ -124,7 +124,8 @@ def column_of(rows: Rows, name: str) -> Rows:
 
 def _kept(rows: Rows, scratch: Scratch) -> Rows:
     """A member's task reads a stored table block by block, and gets any other table whole."""
-    size, workers = len(rows) * row_bytes(rows.like), Workers.current()
+    size = len(rows) * row_bytes(rows.like)
+    workers = Workers.current()
     if size > _WHOLE_SHARE * workers.bytes_each:
         if not scratch.is_shared:
             raise MemoryError(
@@ -179,7 +180,8 @@ class TrainingTable:
         rows = _kept(X.map(plan.rows, *columns, like=like), scratch)
         totals = rows.per_block(_totals, plan.count + ordered, stage="coding the table")
         sizes, least, sums = zip(*totals, strict=True)
-        fold_sizes, mean_target = np.sum(sizes, axis=0), sum(sums) / len(rows)
+        fold_sizes = np.sum(sizes, axis=0)
+        mean_target = sum(sums) / len(rows)
         return cls(rows, plan, fold_sizes, min(least), mean_target, ranking.group_ranks)
 
     def column(self, name: str) -> Rows:

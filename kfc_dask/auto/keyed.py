@@ -156,7 +156,9 @@ def _held_out_sums(
     task: CorrectionTask, summing: NeighborhoodSums, rows: Records
 ) -> tuple[np.ndarray, list[KeyedTable]]:
     """The tuning rows' sums over all that they may see, and the tables of all other rows."""
-    held, values, tables = HeldOutRows(rows, task.plan), summing.values(rows).astype(float), []
+    held = HeldOutRows(rows, task.plan)
+    values = summing.values(rows).astype(float)
+    tables = []
     sums = np.array([held.sums(each, values).astype(np.float32) for each in summing.neighborhoods])
     periods: list[Any] = [0, *task.plan.held_out] if task.plan.ordered else [None]
     for period in periods if len(rows) < len(task.rows) else []:

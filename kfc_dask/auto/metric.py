@@ -89,7 +89,9 @@ class Residuals:
 
     def corrected(self, scores: np.ndarray, local: np.ndarray, level: np.ndarray) -> np.ndarray:
         """The new scores and the evidence, from the columns of ``_local_answers``."""
-        answers, share, evidence = local[:, :-2], local[:, -2:-1], local[:, -1:]
+        answers = local[:, :-2]
+        share = local[:, -2:-1]
+        evidence = local[:, -1:]
         if not self.classes:
             steps = self.objective.step(answers, np.ones(1))
             return np.hstack([scores + steps - share * level, evidence])
@@ -253,7 +255,8 @@ def _fit_one(
     hessians = task.objective.derivatives(progress.rows.target, progress.scores)[1]
     residuals = Residuals(task.objective, float(hessians.mean()))
     sample = _first_ranks(progress, _ORDERED_LEARNING_ROWS if plan.ordered else _LEARNING_ROWS)
-    is_forced, is_large = recipe.metric != "auto", len(sample.rows) < len(progress.rows)
+    is_forced = recipe.metric != "auto"
+    is_large = len(sample.rows) < len(progress.rows)
     # A metric can fit the chance of a few short periods, so the latest is kept back to judge it.
     periods = np.unique(sample.rows.fold)
     keeps_back = plan.ordered and len(periods) > 2 and not (is_large or is_forced)
@@ -298,7 +301,8 @@ def fit_metric(task: CorrectionTask, progress: Progress) -> tuple[list[Correctio
     """One metric after another, while the last one gained much and left all rows held out."""
     recipe, found = task.settings.smoother, []
     for count in range(max(task.settings.effort.metrics, recipe.metric != "auto")):
-        name, rows = f"+ learned metric {count + 1}".removesuffix(" 1"), len(progress.rows)
+        name = f"+ learned metric {count + 1}".removesuffix(" 1")
+        rows = len(progress.rows)
         if not (step := _fit_one(task, progress, recipe, name)):
             break
         correction, progress = step

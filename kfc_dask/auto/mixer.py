@@ -148,7 +148,8 @@ def _step_weights(
         start = np.full(steps.shape[2], 0.5 / steps.shape[2])
         return fit_weights(task.objective, rows[at], scores[at], steps[at], start)[0]
 
-    weights, latest = fitted(slice(None)), rows.fold == rows.fold.max()
+    weights = fitted(slice(None))
+    latest = rows.fold == rows.fold.max()
     if not task.plan.ordered or latest.all():
         return weights * task.accepted_share(rows, scores, scores + steps @ weights)
     trial = scores[latest] + steps[latest] @ fitted(~latest)
@@ -198,7 +199,8 @@ def fit_boosters(task: CorrectionTask, mixer: Mixer, rows: Records) -> tuple[Mix
     boosts = np.zeros(scores.shape)
     for booster, stop in zip(boosters, stops, strict=True):
         boosts[stop] = booster.scores(rows.points[stop])
-    judged, after = np.sort(np.concatenate(stops)), mixer.with_boosts(scores, boosts)
+    judged = np.sort(np.concatenate(stops))
+    after = mixer.with_boosts(scores, boosts)
     # The same rows stopped the boosters where they did best, so a small gain may be luck.
     share = task.accepted_share(
         rows.taken(judged), scores[judged], after[judged], standard_errors=2.0

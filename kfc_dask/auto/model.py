@@ -310,7 +310,8 @@ class AutoModel(Model):
         columns = [at for at in range(len(self.features)) if at not in times]
         counts = np.array([self.features[at].categories for at in columns], np.intp)
         keys = [at for at in columns if self.features[at].categories]
-        found, names = self.neighborhoods()["key"], [self.features[at].name for at in keys]
+        found = self.neighborhoods()["key"]
+        names = [self.features[at].name for at in keys]
         keyed_by = np.array([[name in key for name in names] for key in found], float)
         distribution = ResidualDistribution.fitted(
             rows,
@@ -361,7 +362,8 @@ class AutoModel(Model):
         rows, new = self.held_out.gather("reading the model"), self.combiner.new_classes
         shares, codes = rows.base, rows.target.astype(np.intp)
         if new:
-            shares, codes = new.held_out_probabilities(rows), new.places[codes]
+            shares = new.held_out_probabilities(rows)
+            codes = new.places[codes]
         factors = self.class_weights()
         doubts, weights = -shares[np.arange(len(rows)), codes], rows.weights / factors[codes]
         return [

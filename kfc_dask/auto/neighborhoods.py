@@ -90,7 +90,8 @@ def first_hidden_units(plan: FoldPlan, units: np.ndarray) -> np.ndarray:
     """In time order, the first unit that each of these rows may not see."""
     assert plan.starts is not None
     periods = np.searchsorted(plan.starts[1:], units, "right")
-    starts, lengths = plan.starts[periods], np.diff(plan.starts, append=plan.units)[periods]
+    starts = plan.starts[periods]
+    lengths = np.diff(plan.starts, append=plan.units)[periods]
     draws = mixed_bits(units.astype(np.uint64) + np.uint64(1)) / 2.0**64
     lead = (lengths * _NEAREST ** (draws / _NEAR_SHARE)).astype(np.int64)
     return np.where(draws < _NEAR_SHARE, np.maximum(units - lead, starts), starts)
@@ -150,7 +151,8 @@ class HeldOutRows:
         return codes
 
     def sorting(self, key: tuple[int, ...], axis: int | None) -> Sorting:
-        codes, values = self.codes(key), Neighborhood(key, axis, 1.0).places(self.rows.points)
+        codes = self.codes(key)
+        values = Neighborhood(key, axis, 1.0).places(self.rows.points)
         if axis is not None and (missing := np.isnan(self.rows.points[:, axis])).any():
             codes = 2 * codes + missing
         if self.plan.ordered:
@@ -166,7 +168,8 @@ class HeldOutRows:
 
     def sums(self, neighborhood: Neighborhood, values: np.ndarray) -> np.ndarray:
         """Each row's sum of the ``values``, in a form that is safe for a booster to read."""
-        sorting, sums = self.sorting(neighborhood.key, neighborhood.axis), np.empty(values.shape)
+        sorting = self.sorting(neighborhood.key, neighborhood.axis)
+        sums = np.empty(values.shape)
         width = neighborhood.width
         is_crowded = (
             neighborhood.axis is None

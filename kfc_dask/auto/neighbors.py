@@ -126,7 +126,8 @@ def _addressed(rows: Records, neighborhood: Neighborhood) -> Records:
 def _keyed_distances(X: np.ndarray, rows: Records, neighborhood: Neighborhood) -> np.ndarray:
     """In the units of the axis, and infinite to a row of another key."""
     unscaled = replace(neighborhood, width=1.0)
-    queries, rows = _addressed(Records(X), unscaled), _addressed(rows, unscaled)
+    queries = _addressed(Records(X), unscaled)
+    rows = _addressed(rows, unscaled)
     distances = np.abs(queries.place[:, None] - rows.place)
     distances[queries.key[:, None] != rows.key] = np.inf
     return distances
@@ -148,7 +149,8 @@ def _nearest_in_block(
     k: int,
     values: Callable[[Records], np.ndarray] | None,
 ) -> KeyedNearest:
-    queries, rows = _addressed(Records(X), neighborhood), _addressed(block, neighborhood)
+    queries = _addressed(Records(X), neighborhood)
+    rows = _addressed(block, neighborhood)
     rows = rows[np.isin(rows.key, queries.key) & (rows.target < classes if classes else True)]
     columns = np.column_stack([rows.weights, *([values(rows)] if values else [])])
     nearest = np.zeros((len(X), k, 2 + columns.shape[1]))

@@ -75,7 +75,8 @@ def _linear_member(
 
 
 def _fit(member: Member, task: FoldTask, rows: TrainingRows) -> FoldModel:
-    train, stop = task.train.of_table(rows), task.stop and task.stop.of_table(rows)
+    train = task.train.of_table(rows)
+    stop = task.stop and task.stop.of_table(rows)
     return member.fit(replace(task, train=train, stop=stop))
 
 
@@ -113,7 +114,8 @@ class CrossFitter:
         return min(row_budget(None, wanted, self.coded.rows, 1), self.most_rows)
 
     def selection(self, folds: tuple[int, ...], most: int) -> TrainingRows:
-        count, total = int(self.table.fold_sizes[list(folds)].sum()), len(self.table.rows)
+        count = int(self.table.fold_sizes[list(folds)].sum())
+        total = len(self.table.rows)
         if not count:
             raise ValueError("A fold has no rows: give more rows or groups.")
         # The margin makes it all but certain that enough ranks lie below the limit.
@@ -150,7 +152,8 @@ class CrossFitter:
         threads = max(cores // max(len(wanted), 1), 1) if self.most_rows > _RACED_WHOLE else 1
         fits = {}
         for name, fold in wanted:
-            member, task = members[name], self._task(name, fold, threads)
+            member = members[name]
+            task = self._task(name, fold, threads)
             needed = -(-task.train.count // member.budget(self.coded))
             if (workers := min(needed, workers_for(member, self.rows))) > 1:
                 self.models[name, fold] = fit_together(member, task, self.rows, workers)
@@ -291,7 +294,9 @@ def fit_auto_pool(
     may_use_log_link: bool,
 ) -> tuple[Pool, Objective]:
     """The pool, and the objective with the link that it was fitted for."""
-    total, plan, rows = len(table.rows), table.plan, table.for_tasks(scratch)
+    total = len(table.rows)
+    plan = table.plan
+    rows = table.for_tasks(scratch)
     fitter = CrossFitter(table, coded, objective, settings, classes, total, rows)
     if settings.estimators is not None:
         members = _own_members(settings, classes)

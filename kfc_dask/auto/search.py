@@ -51,7 +51,8 @@ def _fit_of_steps(
 
     Both tables have the gradients and then the Hessians. Rows of a negative block are left out.
     """
-    outputs, totals = sums.shape[1] // 2, np.zeros((2, count, len(priors)))
+    outputs = sums.shape[1] // 2
+    totals = np.zeros((2, count, len(priors)))
     for row in range(len(sums)):
         if blocks[row] >= 0:
             for output in range(outputs):
@@ -83,7 +84,8 @@ class _Sample:
         self, sorting: Sorting, width: float, values: np.ndarray
     ) -> tuple[float, int, float]:
         """The gain, the best prior's place, and the step's length."""
-        sums, blocks = sorting.sums(width, values), self.blocks[sorting.order]
+        sums = sorting.sums(width, values)
+        blocks = self.blocks[sorting.order]
         along, size = _fit_of_steps(sums, values, blocks, 4, self.priors)
         lengths = (along.sum(axis=0) - along) / (size.sum(axis=0) - size + 1e-300)
         lengths = np.clip(lengths, 0.0, 2.0)

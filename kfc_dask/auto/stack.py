@@ -43,10 +43,14 @@ def fit_weights(
     """
     if (most := max(_MOST_CELLS // objective.outputs, 5000)) < len(rows):
         sample = np.sort(np.argsort(rows.key)[:most])
-        rows, base, terms = rows.taken(sample), base[sample], terms[sample]
+        rows = rows.taken(sample)
+        base = base[sample]
+        terms = terms[sample]
     weights, intercept = start, np.zeros(objective.outputs)
-    flat, scores = terms.reshape(-1, len(start)), base + terms @ start
-    loss, counts = mean_loss(objective, rows, scores), rows.weights[:, None]
+    flat = terms.reshape(-1, len(start))
+    scores = base + terms @ start
+    loss = mean_loss(objective, rows, scores)
+    counts = rows.weights[:, None]
     for _ in range(_MOST_STEPS):
         gradient, hessian = objective.derivatives(rows.target, scores)
         noise = (counts * gradient**2).sum() / (counts * hessian).sum()
@@ -55,7 +59,8 @@ def fit_weights(
         products = flat.T @ (flat * hessian.reshape(-1, 1))
         wanted = flat.T @ gradient.ravel() + products @ weights + pull @ start
         # The intercept is eliminated, so that both move in one step.
-        totals, across = hessian.sum(axis=0), np.einsum("rk,rkw->kw", hessian, terms)
+        totals = hessian.sum(axis=0)
+        across = np.einsum("rk,rkw->kw", hessian, terms)
         if with_intercept:
             products = products - across.T @ (across / totals[:, None])
             wanted = wanted - across.T @ ((gradient.sum(axis=0) + across @ weights) / totals)
@@ -105,7 +110,8 @@ class Stack:
         members = P.shape[1] // objective.observed(rows.target[:1]).shape[1]
         scores = _member_scores(objective, P, members)
         centre = np.median(scores[:, :, 0], axis=0)
-        base, terms = np.broadcast_to(centre, scores.shape[:2]), scores - centre[:, None]
+        base = np.broadcast_to(centre, scores.shape[:2])
+        terms = scores - centre[:, None]
         if ordered:
             weights = _weights_for_the_next_period(objective, rows, base, terms)
             return cls(objective, weights, centre, np.zeros_like(centre))
@@ -131,13 +137,15 @@ def _weights_for_the_next_period(
     weights sum to one, and there is no intercept: a past period's bias says little of the next.
     The latest period can refuse them in favour of the first member.
     """
-    first, periods = np.eye(terms.shape[2])[0], np.unique(rows.fold)
+    first = np.eye(terms.shape[2])[0]
+    periods = np.unique(rows.fold)
     parts = [np.flatnonzero(rows.fold == period) for period in periods]
     each = [
         fit_weights(objective, rows.taken(at), base[at], terms[at], first, sum_to_one=True)[0]
         for at in parts
     ]
-    weights, latest = np.average(each, axis=0, weights=np.arange(len(each)) + 1), parts[-1]
+    weights = np.average(each, axis=0, weights=np.arange(len(each)) + 1)
+    latest = parts[-1]
 
     def latest_loss(weights: np.ndarray) -> float:
         return mean_loss(objective, rows.taken(latest), base[latest] + terms[latest] @ weights)

@@ -19,7 +19,8 @@ _STACK, _NO_CORRECTION = "stack", "no local correction helps"
 
 def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str, float]:
     objective = steps.objective
-    losses, errors = objective.losses(rows.target, means), objective.observed(rows.target) - means
+    losses = objective.losses(rows.target, means)
+    errors = objective.observed(rows.target) - means
 
     def mean(values: np.ndarray) -> float:
         return float(np.average(values, weights=weights))
@@ -34,7 +35,8 @@ def _scores(steps: CorrectedStack, rows: Records, means: np.ndarray) -> dict[str
     errors = errors[:, 0]
     if exposure := steps.exposure:  # back from rates to the user's own rows
         sizes, weights = rows.points[:, exposure.feature], exposure.undone(rows).weights
-        errors, losses = errors * sizes, losses * sizes ** (2 - getattr(objective, "power", 0))
+        errors = errors * sizes
+        losses = losses * sizes ** (2 - getattr(objective, "power", 0))
     scores = {"rmse": mean(errors**2) ** 0.5, "mae": mean(np.abs(errors))}
     return scores if objective.name.endswith("_error") else scores | {"deviance": mean(losses)}
 
@@ -86,7 +88,8 @@ def bagging_ratios(
     steps: CorrectedStack, pool: Pool, rows: Records, progress: Progress
 ) -> pd.DataFrame:
     """From the rows that are in no fold: the scores of the folds' mean over those of one fold."""
-    rows, members = rows[rows.fold == NO_FOLD], list(pool.members.values())
+    rows = rows[rows.fold == NO_FOLD]
+    members = list(pool.members.values())
     if not len(rows):
         return pd.DataFrame()
 

@@ -137,7 +137,8 @@ def _new_classes(
     assert model.pool is not None and model.pool.classes is not None
     by_block = calibration.rows.per_block(_class_counts, len(codes), True, stage="summarising")
     totals = np.sum(by_block, axis=0)
-    own, targets = _class_counts(held_out, len(codes), True), held_out.target.astype(np.intp)
+    own = _class_counts(held_out, len(codes), True)
+    targets = held_out.target.astype(np.intp)
     rows = replace(held_out, weight=held_out.weights * totals[targets] / own[targets])
     counts = np.array([feature.categories for feature in model.features])
     encoding = TreeEncoding.of_columns(list(range(len(counts))), counts, len(calibration))

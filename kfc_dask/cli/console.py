@@ -178,7 +178,8 @@ class LongStages:
 
     def _write(self) -> None:
         self.printed = time.monotonic()
-        elapsed, line = self.printed - self.started, f"{self.stage}: {self.done}/{self.total}"
+        elapsed = self.printed - self.started
+        line = f"{self.stage}: {self.done}/{self.total}"
         if self.done == self.total:
             line += f", took {duration(elapsed)}"
         elif steps := self.done - self.done_at_start:

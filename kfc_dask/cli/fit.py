@@ -134,7 +134,8 @@ def _configured(estimator: str, settings: list[str], seed: int) -> Any:
 def _for_the_target(regressor: Any, target: Target) -> Any:
     """The classifier for labels or just two whole numbers. Counts and grades are regressed."""
     name, kind = target.column.name, target.kind
-    reason, classes = f"holds {kind} values", kind in ("category", "boolean")
+    reason = f"holds {kind} values"
+    classes = kind in ("category", "boolean")
     if kind == "number" and target.has_two_whole_values():
         reason, classes = "has just two values", True
     task, other = ("classification", "regressor") if classes else ("regression", "classifier")

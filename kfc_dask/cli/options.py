@@ -99,7 +99,8 @@ class Setting:
 
     def reading(self, table: Table) -> Reading:
         """What the flags say of the table's text."""
-        missing, semicolons = tuple(self.missing or ()), ";" in table.separators
+        missing = tuple(self.missing or ())
+        semicolons = ";" in table.separators
         return Reading(self.decimal, self.dates, missing, semicolons)
 
     @contextmanager

@@ -114,7 +114,8 @@ def score(
     usual = ensemble.preprocessing_.target if hasattr(ensemble, "preprocessing_") else "y"
     with setting.opened(data, [target or usual, *wanted_names(ensemble)]) as (table, _):
         (target,) = find_columns(table, [target or usual])
-        roles, reading = find_roles(table, {"weight": weight}), setting.reading(table)
+        roles = find_roles(table, {"weight": weight})
+        reading = setting.reading(table)
         whole = model_input(table, ensemble, reading, unused=[target, *roles.values()])
         flagged = flagged_columns(ensemble, whole)
         rows = Labelled.for_model(table, whole, ensemble, target, roles, reading)

@@ -96,7 +96,8 @@ def workload_of(estimator: Any, X: Any, method: str, arguments: dict[str, Any]) 
     if not (isinstance(model, AutoModel) and isinstance(result, Answers)):
         return getattr(result, "work", None)
     # The members' work counts, and any sum under a learned metric. Keyed sums have no chunks.
-    queries, leading = model.queries(X), model.leading_neighborhood()
+    queries = model.queries(X)
+    leading = model.leading_neighborhood()
     if isinstance(leading, MetricNeighbors):
         return leading.correction.smoother.predict(leading.queries(queries), np.empty(0)).work
     assert model.pool is not None
@@ -286,6 +287,7 @@ def tune_chunks(
         )
 
     columns = ["query_chunk", "calibration_chunk", "memory_mb", "seconds", "status", "tied"]
-    best, tied = min(times, key=times.__getitem__), tied_with_the_best(probes)
+    best = min(times, key=times.__getitem__)
+    tied = tied_with_the_best(probes)
     table = pd.DataFrame(map(row, memory), columns=columns)
     return ChunkTuning(table, dict(zip(columns, best, strict=False)), times[best])

@@ -118,7 +118,8 @@ class Tweedie(Objective):
 
     def checked(self, y: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         if (impossible := y < 0 if self.power < 2 else y <= 0).any():
-            row, wanted = impossible.argmax(), "of zero or more" if self.power < 2 else "above zero"
+            row = impossible.argmax()
+            wanted = "of zero or more" if self.power < 2 else "above zero"
             raise ValueError(
                 f"The objective {self.name!r} needs targets {wanted}, and row {numbers[row]} has "
                 f"{y[row]:g}."

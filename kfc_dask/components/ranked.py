@@ -35,7 +35,8 @@ class Ranked:
 
     def bound(self, coverage: float, tails: int = 1, rows: str = "held-out rows") -> float:
         """The score that a new row stays within, where the misses are shared by some ``tails``."""
-        count, missed = len(self.scores), (1 - check_coverage(coverage)) / tails
+        count = len(self.scores)
+        missed = (1 - check_coverage(coverage)) / tails
         place = math.ceil((count + 1) * (1 - missed) - 1e-9)
         if place > count:
             raise TooFewRows(

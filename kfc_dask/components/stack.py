@@ -23,12 +23,14 @@ def ridge(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means, and the coefficients of all but the last."""
     if not np.isfinite(products).all():
         raise ValueError("The targets or predictions are too large: their squares overflow.")
-    count, means = products[0, 0], products[0, 1:] / products[0, 0]
+    count = products[0, 0]
+    means = products[0, 1:] / products[0, 0]
     centred = products[1:, 1:] - count * np.outer(means, means)
     spreads, axes = np.linalg.eigh(centred[:-1, :-1])
     if spreads[-1] <= 1e-13 * products.diagonal()[1:-1].max():  # constant predictions
         return means, np.zeros(len(spreads))
-    spreads, along = np.maximum(spreads, 0), axes.T @ centred[:-1, -1]
+    spreads = np.maximum(spreads, 0)
+    along = axes.T @ centred[:-1, -1]
     inverse = 1 / (spreads + _PENALTIES[:, None] * spreads[-1])
     errors = centred[-1, -1] - (along**2 * inverse * (2 - spreads * inverse)).sum(axis=1)
     spare = np.maximum(count - 1 - (spreads * inverse).sum(axis=1), 1e-9)
@@ -79,14 +81,16 @@ class LogisticStack:
         cls, P: np.ndarray, codes: np.ndarray, classes: int, weights: np.ndarray | None = None
     ) -> Self:
         counts = 1.0 if weights is None else weights[:, None]
-        logs, happened = _log_probabilities(P, classes), codes[:, None] == np.arange(classes)
+        logs = _log_probabilities(P, classes)
+        happened = codes[:, None] == np.arange(classes)
         models = logs.shape[2]
         # A weak pull towards the models' plain mean, for classes with few rows or none wrong.
         usual = np.append(np.full(models, 1 / models), np.zeros(classes))
 
         def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
             scores = log_softmax(logs @ theta[:models] + theta[models:], axis=1)
-            errors, gap = (np.exp(scores) - happened) * counts, theta - usual
+            errors = (np.exp(scores) - happened) * counts
+            gap = theta - usual
             slopes = np.append(np.tensordot(errors, logs, 2), errors.sum(axis=0))
             total = 2 * gap @ gap - (scores * counts)[happened].sum()
             return total / len(P), (slopes + 4 * gap) / len(P)

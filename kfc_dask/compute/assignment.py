@@ -25,12 +25,14 @@ _TILES_AT_ONCE = 64
 @inlined
 def _best(tile: np.ndarray, planes: np.ndarray) -> tuple[Lanes, Lanes]:
     width = planes.shape[1] - 1
-    place, lowest = filled(load(tile, 0), 0.0), filled(load(tile, 0), np.inf)
+    place = filled(load(tile, 0), 0.0)
+    lowest = filled(load(tile, 0), np.inf)
     for c in range(len(planes)):
         score = filled(place, planes[c, width])
         for m in range(width):
             score = multiply_add(load(tile, m), planes[c, m], score)
-        place, lowest = where_less(score, lowest, float(c), place), minimum(score, lowest)
+        place = where_less(score, lowest, float(c), place)
+        lowest = minimum(score, lowest)
     return place, lowest
 
 
@@ -50,10 +52,8 @@ def _add_up(tiles: np.ndarray, planes: np.ndarray, totals: np.ndarray) -> None:
                 tile = tiles[t]
                 place, lowest = _best(tile, own_planes)
                 for c in range(len(own_planes)):
-                    sums, member = (
-                        own_totals[c],
-                        where_equal(place, float(c), load(tile, width), 0.0),
-                    )
+                    sums = own_totals[c]
+                    member = where_equal(place, float(c), load(tile, width), 0.0)
                     for m in range(width):
                         store(sums, m, multiply_add(member, load(tile, m), load(sums, m)))
                     store(sums, width, load(sums, width) + member)

@@ -108,9 +108,12 @@ def _fill_log_bins(
     scratch = np.empty((2, tiles.shape[2]))
     edge_bits, offsets = scratch[0].view(np.int64), scratch[1]
     bins = np.empty(tiles.shape[2], np.int64)
-    step, last_edge = 1.0 / (1 << bits), 2.0 ** (moments.shape[3] >> bits)
+    step = 1.0 / (1 << bits)
+    last_edge = 2.0 ** (moments.shape[3] >> bits)
     for t in range(len(tiles)):
-        tile, origin, tile_moments = tiles[t], load(origins[t], 0), moments[t]
+        tile = tiles[t]
+        origin = load(origins[t], 0)
+        tile_moments = moments[t]
         for j in range(len(rows)):
             gap = power(scaled_distance(metric, tile, rows, j), exponent) - origin
             x = minimum(maximum(multiply_add(gap, rate, 1.0), 1.0), last_edge)
@@ -197,7 +200,8 @@ class LogBins:
         self, metric: Metric, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
     ) -> np.ndarray:
         """Moments of these rows, shape (query, value, bin, power)."""
-        tiles, origins = to_tiles(queries), to_tiles(self.origins[:, None])
+        tiles = to_tiles(queries)
+        origins = to_tiles(self.origins[:, None])
         moments, padded = _empty_moments(tiles, values, len(self.edges))
         _fill_log_bins(
             metric,
@@ -255,8 +259,10 @@ def _fill_cutoff_bins(
 ) -> None:
     scratch = np.empty((2, tiles.shape[2]))
     distances, mark_bits = scratch[0], scratch[1].view(np.int64)
-    bins, offsets = np.empty(len(distances), np.int64), np.empty(len(distances))
-    first_mark, per_limit = marks.view(np.int64)[0] >> _DROPPED_BITS, 1.0 / limit
+    bins = np.empty(len(distances), np.int64)
+    offsets = np.empty(len(distances))
+    first_mark = marks.view(np.int64)[0] >> _DROPPED_BITS
+    per_limit = 1.0 / limit
     for t in range(len(tiles)):
         tile, tile_moments = tiles[t], moments[t]
         for j in range(len(rows)):
@@ -318,7 +324,8 @@ class CutoffBins:
         by_bin = moments.transpose(2, 0, 1, 3).reshape(count, -1, _ORDER)
         totals = np.empty((count - 1, queries * width))
         old, new = np.arange(_ORDER)[:, None], np.arange(_ORDER)
-        reached, binomials = np.zeros_like(by_bin[0]), comb(new, old)
+        reached = np.zeros_like(by_bin[0])
+        binomials = comb(new, old)
         for at in range(count - 1):
             reached += by_bin[at]
             totals[at] = reached @ self.coefficients

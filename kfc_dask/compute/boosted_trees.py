@@ -37,7 +37,9 @@ def tree_totals(trees: Trees, X: np.ndarray, outputs: int) -> np.ndarray:
         rows = X[start : start + _ROWS_AT_ONCE]
         for t in range(len(trees.features)):
             features, thresholds = trees.features[t], trees.thresholds[t]
-            flags, children, count = trees.flags[t], trees.children[t], len(rows)
+            flags = trees.flags[t]
+            children = trees.children[t]
+            count = len(rows)
             for i in range(count):
                 active[i], nodes[i] = i, 0
             while count:
@@ -45,11 +47,9 @@ def tree_totals(trees: Trees, X: np.ndarray, outputs: int) -> np.ndarray:
                 for k in range(count):
                     i = active[np.uintp(k)]
                     node = np.uintp(nodes[i])
-                    x, limit, flag = (
-                        rows[i, np.uintp(features[node])],
-                        thresholds[node],
-                        flags[node],
-                    )
+                    x = rows[i, np.uintp(features[node])]
+                    limit = thresholds[node]
+                    flag = flags[node]
                     below = (x < limit) & (flag & BY_EQUALITY == 0)
                     left = below | (x == limit) | (x != x) & (flag & GAPS_GO_LEFT != 0)
                     child = children[node, np.uintp(not left)]

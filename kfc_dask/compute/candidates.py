@@ -22,7 +22,11 @@ def _add_rows(
     totals: np.ndarray,
     shifts: np.ndarray,
 ) -> None:
-    first, second, run, split, width = runs[0], runs[1], runs[2], metric.split, rows.shape[1]
+    first = runs[0]
+    second = runs[1]
+    run = runs[2]
+    split = metric.split
+    width = rows.shape[1]
     for t in range(len(tiles)):
         tile, tile_shifts = tiles[t], shifts[t]
         for start in range(0, len(rows), RUN):
@@ -33,7 +37,9 @@ def _add_rows(
                     store(second, i, column_distance(metric, tile, rows, start + i, split, width))
             for c in range(len(scales)):
                 sums, shift = totals[t, c], load(tile_shifts, c)
-                alpha, beta, nearest = scales[c, 0], scales[c, -1], filled(shift, np.inf)
+                alpha = scales[c, 0]
+                beta = scales[c, -1]
+                nearest = filled(shift, np.inf)
                 for i in range(len(some)):
                     u = load(first, i) * alpha + load(second, i) * beta
                     store(run, i, u)
@@ -70,12 +76,19 @@ def _add_rows_with_slopes(
     totals: np.ndarray,
     shifts: np.ndarray,
 ) -> None:
-    split, width, count = metric.split, rows.shape[1], values.shape[1]
-    weights, first_slopes, second_slopes = runs[0], runs[1], runs[2]
+    split = metric.split
+    width = rows.shape[1]
+    count = values.shape[1]
+    weights = runs[0]
+    first_slopes = runs[1]
+    second_slopes = runs[2]
     for t in range(len(tiles)):
-        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
+        tile = tiles[t]
+        sums = totals[t]
+        shift = load(shifts, t)
         for start in range(0, len(rows), RUN):
-            some, nearest = values[start : start + RUN], filled(shift, np.inf)
+            some = values[start : start + RUN]
+            nearest = filled(shift, np.inf)
             for i in range(len(some)):
                 u = first = column_distance(metric, tile, rows, start + i, 0, split) * metric.first
                 share = filled(u, 1.0)

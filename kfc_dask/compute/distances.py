@@ -72,7 +72,8 @@ def _kth_gap(k: int, tile: np.ndarray, rows: np.ndarray, j: int, start: int, sto
     rank, sign = (k, 1.0) if k <= from_top else (from_top, -1.0)
     found = filled(load(tile, 0), -np.inf)
     for _ in range(rank):
-        following, passed = filled(found, np.inf), filled(found, 0.0)
+        following = filled(found, np.inf)
+        passed = filled(found, 0.0)
         for m in range(start, stop):
             gap = absolute(load(tile, m) - rows[j, m]) * sign
             following = where_less(found, gap, minimum(gap, following), following)
@@ -153,7 +154,8 @@ def _fill_matrix(metric: Metric, tiles: np.ndarray, rows: np.ndarray, out: np.nd
 def _fill_extent(metric: Metric, tiles: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     for t in range(len(tiles)):
         tile = tiles[t]
-        nearest, farthest = filled(load(tile, 0), np.inf), filled(load(tile, 0), 0.0)
+        nearest = filled(load(tile, 0), np.inf)
+        farthest = filled(load(tile, 0), 0.0)
         for j in range(len(rows)):
             distance = scaled_distance(metric, tile, rows, j)
             nearest, farthest = minimum(distance, nearest), maximum(distance, farthest)

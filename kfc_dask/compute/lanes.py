@@ -120,7 +120,9 @@ def sqrt(a: Lanes) -> Lanes:
 
 def _estimate_inverse_roots(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
     """To 14 bits, a register at a time."""
-    register, mask, index = ir.VectorType(a.type.element, 8), ir.IntType(8), ir.IntType(32)
+    register = ir.VectorType(a.type.element, 8)
+    mask = ir.IntType(8)
+    index = ir.IntType(32)
     kind = ir.FunctionType(register, [register, register, mask])
     estimate = cgutils.get_or_insert_function(
         builder.module, kind, "llvm.x86.avx512.rsqrt14.pd.512"
@@ -135,7 +137,8 @@ def _emit_quick_sqrt(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
     if TILE_BYTES < 256 or a.type.element != ir.DoubleType():
         return call_llvm(builder, "sqrt", a)
     # AVX-512's own root can take longer than all else in a pair. Each step doubles the good bits.
-    half, inverse = a.type([0.5] * a.type.count), _estimate_inverse_roots(builder, a)
+    half = a.type([0.5] * a.type.count)
+    inverse = _estimate_inverse_roots(builder, a)
     root, halved = builder.fmul(a, inverse), builder.fmul(half, inverse)
     for _ in range(2):
         error = call_llvm(builder, "fmuladd", builder.fneg(root), halved, half)

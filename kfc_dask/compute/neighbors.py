@@ -62,12 +62,13 @@ def nearest_in_prefixes(
 
     The distances are squared Euclidean ones, in single precision.
     """
-    tiles, metric = to_tiles(queries, np.float32), Metric(SQEUCLIDEAN, 0.0, rows.shape[1])
-    rows, numbers, lanes = plain(rows, np.float32), plain(numbers[:, None]), tiles.shape[-1]
-    found, scratch = (
-        np.full((len(tiles) * lanes, k, 2), [np.inf, -1.0]),
-        aligned_zeros((2, lanes), np.float32),
-    )
+    tiles = to_tiles(queries, np.float32)
+    metric = Metric(SQEUCLIDEAN, 0.0, rows.shape[1])
+    rows = plain(rows, np.float32)
+    numbers = plain(numbers[:, None])
+    lanes = tiles.shape[-1]
+    found = np.full((len(tiles) * lanes, k, 2), [np.inf, -1.0])
+    scratch = aligned_zeros((2, lanes), np.float32)
     prefixes = np.empty((len(queries), len(ends), k, 2))
     for i, (start, stop) in enumerate(pairwise([0, *ends])):
         _fill_nearest(metric, tiles, rows[start:stop], numbers[start:stop], scratch, found)

@@ -97,10 +97,8 @@ def _add_rows_by_products(
                 for j in range(len(some)):
                     square = load(run, j)
                     if any_less(square, least):
-                        distance, repeated[t] = (
-                            scaled_distance(metric, tile, some, j),
-                            repeated[t] + 1,
-                        )
+                        distance = scaled_distance(metric, tile, some, j)
+                        repeated[t] = repeated[t] + 1
                     else:
                         distance = quick_sqrt(square) * metric.first
                     store(run, j, distance)
@@ -173,7 +171,9 @@ def _add_rows(
     shifts: np.ndarray,
 ) -> None:
     for t in range(len(tiles)):
-        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
+        tile = tiles[t]
+        sums = totals[t]
+        shift = load(shifts, t)
         for start in range(0, len(rows), RUN):
             some = rows[start : start + RUN]
             nearest = distance_run(metric, tile, some, run)
@@ -198,7 +198,9 @@ def kernel_sums(
     dtype: DTypeLike = np.float64,
 ) -> Sums:
     """Sum over all rows, with pairs computed in ``dtype`` and totals kept in float64."""
-    tiles, rows, values = to_tiles(queries, dtype), plain(rows, dtype), plain(values, dtype)
+    tiles = to_tiles(queries, dtype)
+    rows = plain(rows, dtype)
+    values = plain(values, dtype)
     shifts = fresh_shifts(profile, tiles)
     totals, part = (zero_tiles(tiles, values.shape[1]) for _ in range(2))
     totals = totals.astype(np.float64, copy=False)
@@ -208,7 +210,8 @@ def kernel_sums(
     smooth = tiles.dtype == np.float64 and not profile.is_compact
     by_products = smooth and products_pay(metric, queries, rows)
     for start in range(0, len(rows), step):
-        before, some = shifts.astype(np.float64), slice(start, start + step)
+        before = shifts.astype(np.float64)
+        some = slice(start, start + step)
         given = tiles, rows[some], values[some], run, part, shifts
         if by_products:
             add_by_products(metric, profile, queries, *given)
@@ -234,7 +237,9 @@ def _add_rows_to_bins(
     shifts: np.ndarray,
 ) -> None:
     for t in range(len(tiles)):
-        tile, sums, shift = tiles[t], totals[t], load(shifts, t)
+        tile = tiles[t]
+        sums = totals[t]
+        shift = load(shifts, t)
         for start in range(0, len(rows), RUN):
             some = rows[start : start + RUN]
             nearest = distance_run(metric, tile, some, run)
@@ -258,12 +263,11 @@ def binned_sums(
     ``values`` has each row's bin and weight. A pair costs the same for any number of bins.
     """
     tiles = to_tiles(queries)
-    totals, shifts = zero_tiles(tiles, 1 + count), fresh_shifts(profile, tiles)
-    lines, weights, (run,) = (
-        1 + values[:, 0].astype(np.int64),
-        plain(values[:, 1]),
-        run_buffers(tiles, 1),
-    )
+    totals = zero_tiles(tiles, 1 + count)
+    shifts = fresh_shifts(profile, tiles)
+    lines = 1 + values[:, 0].astype(np.int64)
+    weights = plain(values[:, 1])
+    (run,) = run_buffers(tiles, 1)
     _add_rows_to_bins(metric, profile, tiles, plain(rows), lines, weights, run, totals, shifts)
     totals[:, 0] = totals[:, 1:].sum(axis=1)
     return Sums(from_tiles(totals, len(queries)), from_tiles(shifts, len(queries)))

@@ -34,7 +34,8 @@ def run_buffers(like: np.ndarray, count: int) -> np.ndarray:
 def to_tiles(rows: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
     """Spare lanes of the last tile repeat the last row."""
     lanes = TILE_BYTES // np.dtype(dtype).itemsize
-    (full, rest), width = divmod(len(rows), lanes), rows.shape[1]
+    full, rest = divmod(len(rows), lanes)
+    width = rows.shape[1]
     tiles = aligned_zeros((full + (rest > 0), width, lanes), dtype)
     by_row = tiles.transpose(0, 2, 1)
     by_row[:full] = rows[: full * lanes].reshape(full, lanes, width)

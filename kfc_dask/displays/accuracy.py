@@ -62,7 +62,8 @@ class BaseModelsDisplay(Display):
 
     def _draw(self, ax: Any) -> None:
         measure, label = ("rmse", "RMSE") if "rmse" in self.scores else ("brier", "Brier score")
-        places, colors = range(len(self.scores)), [PLAIN] * (len(self.scores) - 1) + [ACCENT]
+        places = range(len(self.scores))
+        colors = [PLAIN] * (len(self.scores) - 1) + [ACCENT]
         ax.bar_label(
             ax.barh(places, self.scores[measure], color=colors), fmt=format_score, padding=3
         )

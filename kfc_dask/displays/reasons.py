@@ -86,7 +86,8 @@ class ContributionDisplay(Display):
 
     def _draw(self, ax: Any) -> None:
         parts = largest_contributions(self.parts, self.most)
-        totals, steps = parts["contribution"].cumsum().to_numpy(), parts[1:]
+        totals = parts["contribution"].cumsum().to_numpy()
+        steps = parts[1:]
         moves = steps["contribution"].to_numpy()
         colors = np.where(moves > 0, ACCENT, PLAIN)
         bars = ax.barh(range(len(steps)), moves, left=totals[:-1], color=colors)

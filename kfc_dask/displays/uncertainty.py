@@ -95,7 +95,8 @@ class CoverageDisplay(Display):
         return cls(score_uncertainty(estimator, X, y, coverages, **how)).plot(ax)
 
     def _draw(self, ax: Any) -> None:
-        scores, rows = self.scores.sort_index(), self.scores.attrs.get("rows", np.inf)
+        scores = self.scores.sort_index()
+        rows = self.scores.attrs.get("rows", np.inf)
         found = scores["coverage"]
         ax.plot([0, 1], [0, 1], color=ACCENT, linewidth=1, label="as asked")
         error = np.sqrt(found * (1 - found) / rows)
@@ -161,7 +162,8 @@ class DistributionDisplay(Display):
         """Draw that ``row`` of X, counted from 0, with ``k`` neighbours."""
         if is_classifier(estimator):
             raise ValueError("This picture is for regressors: see predict_proba and explain.")
-        model, rows = estimator.fitted_model(), estimator.model_input(X)
+        model = estimator.fitted_model()
+        rows = estimator.model_input(X)
         if not 0 <= row < len(rows):
             raise ValueError(f"X has the rows 0 to {len(rows) - 1:,}, and no row {row:,}.")
         queries = model.queries(rows.window(row, row + 1))

@@ -25,8 +25,10 @@ def plain_and_squared(
 
 
 def effective_rows(sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
-    support, reached = np.zeros(len(queries)), aggregator.reached(sums[:, 0])
-    mass, shift = aggregator.mass(sums)[reached], sums.shift[reached]
+    support = np.zeros(len(queries))
+    reached = aggregator.reached(sums[:, 0])
+    mass = aggregator.mass(sums)[reached]
+    shift = sums.shift[reached]
     support[reached] = mass[:, 0] ** 2 / mass[:, 1] * np.exp2(shift[:, 1] - 2 * shift[:, 0])
     return support
 

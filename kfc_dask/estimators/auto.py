@@ -336,6 +336,7 @@ class AutoCOBRAClassifier(ClassifierMixin, AutoCOBRA):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy. As in ``fit``, a label is the same class under any type that spells it."""
-        guesses, truth = np.asarray(self.predict(X)), self.model_targets(y).gather("scoring")
+        guesses = np.asarray(self.predict(X))
+        truth = self.model_targets(y).gather("scoring")
         codes = (encode(labels, self.classes_) for labels in (truth, guesses))
         return float(accuracy_score(*codes, sample_weight=sample_weight))

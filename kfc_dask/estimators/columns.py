@@ -18,7 +18,8 @@ def _as_frame(block: np.ndarray, columns: np.ndarray) -> pd.DataFrame:
 
 def check_form(estimator: Any, X: Rows, has_members: bool) -> None:
     """A sparse matrix or a column of text is for base estimators alone to read."""
-    is_sparse, is_text = isinstance(X.like, SparseRows), len(X.like.shape) == 1
+    is_sparse = isinstance(X.like, SparseRows)
+    is_text = len(X.like.shape) == 1
     if not (is_sparse or is_text) or (has_members and get_tags(estimator).input_tags.sparse):
         return
     found = "is a sparse matrix" if is_sparse else "is a 1D array of text (Expected 2D array)"
@@ -45,7 +46,8 @@ def with_text_names(X: Rows) -> Rows:
 
 def matched_columns(estimator: Any, X: Rows) -> Rows:
     """The rows in the form that ``fit`` saw: DataFrames with its names, or arrays."""
-    framed, names = isinstance(X.like, pd.DataFrame), getattr(estimator, "feature_names_in_", None)
+    framed = isinstance(X.like, pd.DataFrame)
+    names = getattr(estimator, "feature_names_in_", None)
     if not framed and names is None and X.width == estimator.n_features_in_:
         return X
     if len(X.like.shape) == 1:

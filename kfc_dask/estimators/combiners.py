@@ -38,7 +38,8 @@ class RuleEstimator(Estimator):
         def fit(tables: Tables) -> dict[str, Any]:
             P, y = tables.whole.X, tables.whole.y
             classes = find_classes([y]) if is_classifier(self) else None
-            features, space = features_of(P, classes), Space(column_labels(P, "P"))
+            features = features_of(P, classes)
+            space = Space(column_labels(P, "P"))
             rule = self.learn(features, tables.whole, classes)
             return {"model_": Model(None, space, rule, classes)}
 

@@ -87,7 +87,8 @@ class BaseKFC(KernelMethods, Estimator):
             check_scalar(getattr(self, name), name, Integral, min_val=1)
         look_up("task", {"regression": 0, "classification": 1}, getattr(self, "task", "regression"))
         positive("tol", self.tol, or_zero=True)
-        seed, classifier = draw_seed(self.random_state), is_classifier(self)
+        seed = draw_seed(self.random_state)
+        classifier = is_classifier(self)
         combiner = resolve_combiner(self.combiner, self.combiner_params, classifier, seed)
         recipe = KFCRecipe(
             divergences=resolve_divergences(

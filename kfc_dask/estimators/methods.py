@@ -113,7 +113,8 @@ class KernelMethods:
             estimator names their ``neighborhood``, and says in a ``note`` why one lists no row.
         """
         model, table = self.fitted_model(), as_table(X)
-        rows, column = self.model_input(table), _place_of(label, model.classes)
+        rows = self.model_input(table)
+        column = _place_of(label, model.classes)
         check_neighbor_count(k)
         if pred_X is not None:
             model.queries(rows, pred_X)  # refuses it where the model takes none

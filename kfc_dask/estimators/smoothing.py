@@ -333,7 +333,8 @@ class SmoothingEstimator(KernelMethods, Estimator):
 
     def calibration_distances(self, columns: slice = slice(None)) -> da.Array:
         """The lazy distances among the calibration rows, over some of their columns."""
-        points, plain = self.calibration_points(columns), Weighting(self.distance_, self.kernel_)
+        points = self.calibration_points(columns)
+        plain = Weighting(self.distance_, self.kernel_)
         return pairwise_matrix(plain.matrix, points, points, "auto", "distance")
 
     @property

@@ -58,7 +58,8 @@ def predict_to_zarr(
     given: dict[str, Any],
 ) -> zarr.Array:
     model, table = estimator.fitted_model(), as_table(X)
-    method, rows = model.result_named(name), estimator.model_input(table).scheduled()
+    method = model.result_named(name)
+    rows = estimator.model_input(table).scheduled()
     arguments = {key: value for key, value in given.items() if value is not None}
     described = {key: value for key, value in arguments.items() if key != "chunks"}
     if "pred_X" in arguments:

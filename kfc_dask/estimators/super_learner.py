@@ -120,7 +120,8 @@ class SuperLearner(RegressorMixin, Estimator):
         check_scalar(self.n_fold, "n_fold", Integral, min_val=2)
         specs = DEFAULT_POOL if self.base_learners is None else self.base_learners
         base = PoolRecipe(specs, self.base_params, "regressor", self.max_train_rows, self.n_jobs)
-        meta, seed = PoolRecipe(self.meta_learners, None, "regressor"), draw_seed(self.random_state)
+        meta = PoolRecipe(self.meta_learners, None, "regressor")
+        seed = draw_seed(self.random_state)
         for recipe in [base] if self.meta_learners is None else [base, meta]:
             recipe.estimators(seed)  # checks the names and parameters
         return partial(self._fit_model, base, meta, seed)

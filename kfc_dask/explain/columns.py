@@ -54,9 +54,11 @@ def _traits(rows: Records) -> np.ndarray:
 
     Those are the answers, the numbers, their quantile bins, and some pairs and triples of splits.
     """
-    table, rng = pd.DataFrame(np.hstack([rows.base, rows.points])), np.random.default_rng(0)
+    table = pd.DataFrame(np.hstack([rows.base, rows.points]))
+    rng = np.random.default_rng(0)
     numbers = ((table - table.mean()) / table.std()).fillna(0.0).to_numpy(np.float32)
-    answers, ranks = numbers[:, : rows.base.shape[1]], table.rank(pct=True).fillna(0.0).to_numpy()
+    answers = numbers[:, : rows.base.shape[1]]
+    ranks = table.rank(pct=True).fillna(0.0).to_numpy()
     bins = (np.ceil(ranks * _BINS)[..., None] == np.arange(_BINS + 1)).reshape(len(rows), -1)
     shape = 3, _JOINT_SPLITS
     splits = zip(
@@ -73,7 +75,8 @@ def _representatives(rows: Records, count: int) -> Records:
     This is herding. Its error falls with the size of the sample, and a random one's with the root.
     """
     rows = rows.taken(np.argsort(mixed_bits(rows.number.astype(np.uint64)), kind="stable"))
-    traits, shares = _traits(rows), rows.weights / rows.weights.sum()
+    traits = _traits(rows)
+    shares = rows.weights / rows.weights.sum()
     traits = (traits - shares.astype(np.float32) @ traits)[:_CANDIDATES].astype(np.float64)
     lengths = (traits**2).sum(axis=1)
     # A row is repeated only where the table has too few, and then in proportion to its weight.
@@ -264,7 +267,8 @@ def _table(
     count, width = len(values), 1 + len(names)
     values = values.reshape(count, len(places), -1)
     chosen = explained_columns(intercept + values.sum(axis=1), column)
-    contributions, cells = np.zeros((count, width)), np.full((count, width), None, object)
+    contributions = np.zeros((count, width))
+    cells = np.full((count, width), None, object)
     used = [at for at, name in enumerate(names, start=1) if name in places]
     contributions[:, 0], contributions[:, used] = intercept[chosen], values[range(count), :, chosen]
     for at, place in zip(used, places.values(), strict=True):
@@ -316,7 +320,8 @@ def largest_contributions(parts: pd.DataFrame, most: int) -> pd.DataFrame:
     columns = columns.sort_values("contribution", key=np.abs, ascending=False, kind="stable")
     if len(columns) <= most + 1:
         return pd.concat([intercept, columns])
-    total, name = columns["contribution"][most:].sum(), f"{len(columns) - most} other columns"
+    total = columns["contribution"][most:].sum()
+    name = f"{len(columns) - most} other columns"
     others = intercept.assign(part="others", name=name, contribution=total)
     return pd.concat([intercept, columns[:most], others])
 

@@ -168,7 +168,8 @@ def _keyed_sections(
 ) -> list[_Section]:
     summing, X, scores = correction.summing, before.queries.inputs, before.scores
     all_sums = summing.looked_up(summing.in_blocks(X), correction.tables)
-    outputs, classes = len(before.level), getattr(summing.objective, "classes", 0)
+    outputs = len(before.level)
+    classes = getattr(summing.objective, "classes", 0)
     sections, names = [], correction.feature_names
     for place, neighborhood in enumerate(summing.neighborhoods):
         alone = replace(summing, neighborhoods=[neighborhood])
@@ -217,7 +218,8 @@ def _metric_section(
     name: str,
     k: int,
 ) -> _Section:
-    k, local = min(k, len(correction.smoother.calibration)), correction.local_answers(before)
+    k = min(k, len(correction.smoother.calibration))
+    local = correction.local_answers(before)
     nearest = nearest_of(correction.smoother, correction.queries(before), k)
     nearest = nearest.map(as_columns, like=np.empty((0, k * (CONTRIBUTIONS + local.width - 2))))
     parts = partial(_metric_parts, residuals=correction.residuals, level=before.level)
@@ -246,7 +248,8 @@ def _table(
     log_offset: float | None,
 ) -> pd.DataFrame:
     numbers, shares, contributions = parts.transpose(2, 0, 1)
-    is_row, names = numbers >= 0, np.tile(layout["name"].to_numpy(object), (len(parts), 1))
+    is_row = numbers >= 0
+    names = np.tile(layout["name"].to_numpy(object), (len(parts), 1))
     names[is_row] = numbers[is_row].astype(np.int64) if ids is None else ids[is_row]
     targets = np.where(is_row, targets, np.nan).astype(float)
     if log_offset is not None:
@@ -269,7 +272,8 @@ def _table(
         "note": np.where(is_reached[query, slot], "", layout["note"].to_numpy()[slot]),
         "label": None if classes is None else classes[queries.columns[query]],
     }
-    index, types = queries.positions[query] * len(layout) + slot, neighborhood_column_types(classes)
+    index = queries.positions[query] * len(layout) + slot
+    types = neighborhood_column_types(classes)
     return pd.DataFrame({name: pd.Series(columns[name], index, types[name]) for name in types})
 
 
@@ -281,7 +285,8 @@ def _layout(sections: list[_Section]) -> pd.DataFrame:
     """What a part has in every query. ``first`` is the place of its section's first part."""
     rows: list[tuple[Any, ...]] = []
     for each in sections:
-        notes, first = [*[""] * (len(each.parts) - 1), each.note], len(rows)
+        notes = [*[""] * (len(each.parts) - 1), each.note]
+        first = len(rows)
         rows += [
             (part, name, each.neighborhood, note, first)
             for part, name, note in zip(each.parts, each.names, notes, strict=True)
@@ -301,7 +306,8 @@ def explain_by_neighborhood(model: AutoModel, X: Rows, k: int, column: int | Non
     stages = [steps.stacked(queries)]
     for correction in steps.corrections:
         stages.append(correction.corrected(stages[-1]))
-    last_steps, k = replace(steps, corrections=[]), min(k, len(rows))
+    last_steps = replace(steps, corrections=[])
+    k = min(k, len(rows))
     X = queries.inputs.with_sizes(stages[-1].scores.sizes)
     X = X.limit(max(200_000 // (k * (len(model.neighborhoods()) + 1)), 1))
     answers = steps.predict(
@@ -309,7 +315,8 @@ def explain_by_neighborhood(model: AutoModel, X: Rows, k: int, column: int | Non
     )
     explained = X.map(_explained, X.positions(), answers.values, last_steps, column, like=OPAQUE)
 
-    held_out, members = model.held_out.gather("reading the model"), model.member_names()
+    held_out = model.held_out.gather("reading the model")
+    members = model.member_names()
     usual = np.average(held_out.predictions, axis=0, weights=held_out.weight)
     like = np.empty((0, 3 * len(members) + 3))
     values = explained.map(_member_parts, queries.predictions, usual, like=like)
@@ -326,7 +333,8 @@ def explain_by_neighborhood(model: AutoModel, X: Rows, k: int, column: int | Non
             values = explained.map(_change, before.scores, after.scores, like=np.empty((0, 3)))
             sections.append(_Section.of_rows(values, type(correction).__name__, ""))
         else:
-            is_alone, has_moved = len(steps.corrections) == 1, correction.shift.any()
+            is_alone = len(steps.corrections) == 1
+            has_moved = correction.shift.any()
             note = " ".join([_NO_CORRECTION] * is_alone + [_LEVEL] * bool(has_moved))
             values = explained.map(_change, before.scores, after.scores, like=np.empty((0, 3)))
             sections += [_Section.of_rows(values, "all rows", note)] if note else []

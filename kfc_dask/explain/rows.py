@@ -42,11 +42,9 @@ def _neighbors(
     nearest: Nearest, points: Records, aggregator: Aggregator, weighting: Weighting
 ) -> np.ndarray:
     """A row contributes its share of what the answer would gain if all the weight were its own."""
-    shares, base, found = (
-        shares_of(nearest, aggregator, weighting),
-        _without_weight(points, aggregator),
-        [],
-    )
+    shares = shares_of(nearest, aggregator, weighting)
+    base = _without_weight(points, aggregator)
+    found = []
     for share, row in zip(shares.T, nearest.rows.transpose(1, 0, 2), strict=True):
         alone = Sums(row[:, 4:] * aggregator.mass(nearest)[:, None], nearest.shift)
         gain = as_columns(aggregator.unbounded(alone, points.features)) - base
@@ -67,7 +65,8 @@ def by_turns(stack: Callable[..., Any], P: np.ndarray, usual: np.ndarray, member
 
     That is the mean of the first to the last and back, since a logistic stack depends on the order.
     """
-    owners, turns = np.arange(P.shape[1]) * members // P.shape[1], range(members + 1)
+    owners = np.arange(P.shape[1]) * members // P.shape[1]
+    turns = range(members + 1)
     forth = [as_columns(stack(np.where(owners < turn, P, usual))) for turn in turns]
     back = [as_columns(stack(np.where(owners >= turn, P, usual))) for turn in turns]
     changes = (np.diff(forth, axis=0) - np.diff(back, axis=0)) / 2
@@ -133,8 +132,10 @@ def explained_columns(answers: np.ndarray, column: int | None) -> np.ndarray:
 
 def in_own_units(contributions: np.ndarray, offset: float) -> np.ndarray:
     """The logarithm's parts share the way from the intercept to the prediction in proportion."""
-    start, end = contributions[:, :1], contributions.sum(axis=1, keepdims=True)
-    way, far = unlogged(end, offset) - unlogged(start, offset), np.abs(end - start) > 1e-12
+    start = contributions[:, :1]
+    end = contributions.sum(axis=1, keepdims=True)
+    way = unlogged(end, offset) - unlogged(start, offset)
+    far = np.abs(end - start) > 1e-12
     rate = np.divide(way, end - start, np.exp(start), where=far)
     return np.hstack([unlogged(start, offset), contributions[:, 1:] * rate])
 
@@ -159,17 +160,16 @@ def _table(
     kinds = ["intercept", *["member"] * len(members), *["neighbor"] * k, "others"]
     names = np.tile(np.array(["intercept", *members, *[""] * k, "others"], object), (count, 1))
     shares = np.full(names.shape, np.nan)
-    targets, own = shares.astype(float if classes is None else object), slice(-k - 1, -1)
+    targets = shares.astype(float if classes is None else object)
+    own = slice(-k - 1, -1)
     names[:, own] = near[..., NUMBER].astype(np.int64) if ids is None else ids
     shares[:, own], targets[:, own] = near[..., SHARE], near[..., TARGET]
     shares[:, -1] = np.maximum(near[..., SHARE].any(axis=1) - near[..., SHARE].sum(axis=1), 0)
     if classes is not None:
         targets[:, own] = decode(near[..., TARGET], classes)
     if log_offset is not None:
-        contributions, targets = (
-            in_own_units(contributions, log_offset),
-            unlogged(targets, log_offset),
-        )
+        contributions = in_own_units(contributions, log_offset)
+        targets = unlogged(targets, log_offset)
     index = pd.RangeIndex(positions[0] * len(kinds), (positions[-1] + 1) * len(kinds))
     columns = (
         np.repeat(positions, len(kinds)),

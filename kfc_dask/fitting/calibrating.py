@@ -125,7 +125,8 @@ def _summary(block: Records, aggregator: Aggregator) -> tuple[np.ndarray, np.nda
 @staged("summarising")
 def summarise(rows: Rows, aggregator: Aggregator, folds: int) -> Summary:
     found = rows.per_block(_summary, aggregator, stage="summarising")
-    statistics, counts = np.zeros((folds, *found[0][1].shape[1:])), np.zeros(folds, np.int64)
+    statistics = np.zeros((folds, *found[0][1].shape[1:]))
+    counts = np.zeros(folds, np.int64)
     for present, totals in found:
         statistics[present[:, 0]] += totals
         counts[present[:, 0]] += present[:, 1]
@@ -173,10 +174,12 @@ class Calibrating:
 
 
 def _learn(recipe: Recipe, data: Calibrating, plain: Embedding, scratch: Scratch) -> Learned:
-    plain, regression = replace(plain, projection=None), data.classes is None
+    plain = replace(plain, projection=None)
+    regression = data.classes is None
     rows = data.rows(plain)
     check_rows(rows, plain, regression, isinstance(recipe.aggregator, ResidualMean), rescaled=True)
-    names, classes = data.column_names(plain), 0 if data.classes is None else len(data.classes)
+    names = data.column_names(plain)
+    classes = 0 if data.classes is None else len(data.classes)
     return learn_embedding(plain, rows, data.folds, names, classes, _METRIC_ROUNDS, recipe, scratch)
 
 
@@ -196,7 +199,8 @@ def calibrated_smoother(
     scratch.last_as_long_as(rows)
     scratch.last_as_long_as(spread_features or rows)
     if not learned:
-        stacked, rescaled = isinstance(aggregator, ResidualMean), embedding.projection is not None
+        stacked = isinstance(aggregator, ResidualMean)
+        rescaled = embedding.projection is not None
         check_rows(rows, embedding, classes is None, stacked, rescaled)
 
     first = rows.window(0, min(len(rows), _ANCHOR_ROWS)).gather("calibrating")

@@ -31,7 +31,8 @@ from kfc_dask.smoother.calibration import RowBookkeeping
 
 
 def _column(given: Any, name: str, tables: dict[str, Rows]) -> Rows:
-    rows, wanted = as_column(given, name), sum(map(len, tables.values()))
+    rows = as_column(given, name)
+    wanted = sum(map(len, tables.values()))
     if len(rows) != wanted:
         raise ValueError(
             f"{name} has {len(rows):,} values, and needs {wanted:,}: one for each row of "

@@ -37,7 +37,8 @@ class Tails:
     @classmethod
     def of(cls, block: Records, columns: np.ndarray, count: int) -> "Tails":
         by_column = np.vstack([columns.T, block.target])
-        both, kept = np.array([-by_column, by_column]), min(count + 1, len(block))
+        both = np.array([-by_column, by_column])
+        kept = min(count + 1, len(block))
         rows = np.argpartition(both, -kept)[..., -kept:]
         found = np.take_along_axis(both, rows, 2), block.number[rows], block.target[rows]
         return cls(*(array.transpose(0, 2, 1) for array in found))

@@ -84,11 +84,9 @@ def learn_embedding(
     centre = sample.points[0] + (sample.points - sample.points[0]).mean(axis=0)
     spreads = np.where(np.ptp(sample.points, axis=0) > 0, sample.points.std(axis=0), 1.0)
 
-    P, y, residual = (
-        sample.points[:, split:],
-        sample.target,
-        not isinstance(recipe.aggregator, WeightedMean),
-    )
+    P = sample.points[:, split:]
+    y = sample.target
+    residual = not isinstance(recipe.aggregator, WeightedMean)
     weights, has_own_stack = sample.weight, stack is None
     if has_own_stack and classes:
         stack = LogisticStack.fitted(P, y, classes, weights)
@@ -107,7 +105,8 @@ def learn_embedding(
     learns = residual and not recipe.metric_keeps_prior
     learnable = Learnable(getattr(recipe.aggregator, "prior", 0.0), learns, residual, slopes)
 
-    z, ranks = (sample.points - centre) / spreads, shuffled_ranks(rows, recipe.seed, "metric")
+    z = (sample.points - centre) / spreads
+    ranks = shuffled_ranks(rows, recipe.seed, "metric")
     # In the shuffle's order, so that equal values do not stand in the file's.
     order = np.argsort(sample_of(ranks, size, recipe.seed, "metric").gather("sampling"))
     fine = fine_scales(z[order].astype(np.float32), (truth - base)[order])

@@ -44,7 +44,8 @@ def _split_points(ranking: Ranking, split_ratio: float, overlap: float) -> tuple
     )
     rows, widest = ranking.size, 2 * min(split_ratio, 1 - split_ratio)
     check_scalar(overlap, "overlap", Real, min_val=0, max_val=widest + 1e-12)
-    end, start = int(rows * (split_ratio + overlap / 2)), int(rows * (split_ratio - overlap / 2))
+    end = int(rows * (split_ratio + overlap / 2))
+    start = int(rows * (split_ratio - overlap / 2))
     if not end or start >= rows:
         found = (
             f"groups to split: {rows}" if ranking.grouped else f"rows to split: n_samples={rows}"

@@ -131,10 +131,8 @@ def _check_numbers(given: dict[str, Any]) -> None:
 
 def _weighting(given: dict[str, Any]) -> Weighting:
     distance = resolve_distance(given["distance"], given["distance_params"])
-    kernel, dtype = (
-        resolve_kernel(given["kernel"], given["kernel_params"]),
-        np.dtype(given["dtype"]),
-    )
+    kernel = resolve_kernel(given["kernel"], given["kernel_params"])
+    dtype = np.dtype(given["dtype"])
     if dtype not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, got {given['dtype']!r}.")
     return Weighting(
@@ -180,10 +178,8 @@ def recipe_of(
 
     ``soft`` members give class probabilities, and a ``numeric`` X must be finite numbers.
     """
-    given, classifier = (
-        _USUAL | estimator.get_params(deep=False) | instead,
-        is_classifier(estimator),
-    )
+    given = _USUAL | estimator.get_params(deep=False) | instead
+    classifier = is_classifier(estimator)
     _check_numbers(given)
     known_losses = losses.CLASSIFICATION_LOSSES if classifier else losses.REGRESSION_LOSSES
     aggregator = aggregators.resolve_aggregator(
@@ -191,7 +187,8 @@ def recipe_of(
     )
     min_weight = positive("min_weight", given["min_weight"], or_zero=True)
     loss = losses.resolve_loss(given["loss"], given["loss_params"], known_losses)
-    weighting, metric = _weighting(given), _choice("metric", given, "fixed diagonal full auto")
+    weighting = _weighting(given)
+    metric = _choice("metric", given, "fixed diagonal full auto")
     if metric != "fixed":
         _check_learnable(given, weighting, aggregator, loss, classifier)
         scales = check_candidates("bandwidth_list", given.get("bandwidth_list"))

@@ -63,7 +63,8 @@ def refit_comparison(
     def pick(rows: Rows) -> Rows:
         return sample_of(inside.of(rows), _MOST_ROWS, seed, "probes")
 
-    (X, columns), P = _in_memory(data, pick), from_memory(pick(data.P).gather("sampling"))
+    X, columns = _in_memory(data, pick)
+    P = from_memory(pick(data.P).gather("sampling"))
     smaller = fit(training.subset(Subset.where(training.folds.map(np.greater, 1))))
     better, worse = (_embedded(embedding, X, each, columns) for each in (P, smaller.predict(X)))
     return RefitComparison(

@@ -189,7 +189,8 @@ def tune(smoother: Smoother, recipe: Recipe, score: float | None = None) -> tupl
         # Two spaces were cut as if they counted alike.
         if (walks := walks_for(smoother.weighting)).frame.stretch.min() < _ALIKE:
             tree = grown(rows, sample, walks, smoother.aggregator, recipe.store)
-        squared, loss = tied(search.scores)[search.best], "brier" if recipe.classifier else "mse"
+        squared = tied(search.scores)[search.best]
+        loss = "brier" if recipe.classifier else "mse"
         if recipe.loss.name != loss:
             (squared,) = _tree_scorer(smoother, tree, Loss(loss)).at(scales[None])
         found = _measured(smoother, tree, sample, squared)

@@ -98,10 +98,8 @@ def check_weights(part: Part, rows: Rows, bookkeeping: RowBookkeeping, were_give
     mean = 1.0
     if part.weights is not None:
         mean = sum(part.weights.per_block(np.sum, stage="checking weights")) / len(part.weights)
-    ratio, factor = (
-        mean / _latest(known).mean(),
-        _OTHER_UNIT if were_given else _OTHER_UNIT_THAN_ONE,
-    )
+    ratio = mean / _latest(known).mean()
+    factor = _OTHER_UNIT if were_given else _OTHER_UNIT_THAN_ONE
     if 1 / factor <= ratio <= factor:
         return
     # A few rows, or the rows of a rare class, may well have weights that are rare in the model.
@@ -168,10 +166,8 @@ def with_classes_of(model: Model, y: Rows) -> Model:
     if (encode(labels, model.classes) >= 0).all():
         return model
     classes = find_classes([from_memory(labels), from_memory(model.classes)])
-    recoding, smoother = (
-        Recoding(encode(model.classes, classes).astype(np.intp), len(classes)),
-        model.smoother,
-    )
+    recoding = Recoding(encode(model.classes, classes).astype(np.intp), len(classes))
+    smoother = model.smoother
     engine, embedding = smoother.engine, smoother.embedding
     smoother = replace(
         smoother,
@@ -259,7 +255,9 @@ def _embedded(
         present = Subset.where(queries.blank.map(np.logical_not))
         if not sum(present.counts):
             raise ValueError("No row has any prediction: there is nothing to add.")
-        part, y, points = part.subset(present), present.of(y), present.of(points)
+        part = part.subset(present)
+        y = present.of(y)
+        points = present.of(points)
         spread_features = spread_features and present.of(spread_features)
     folds, count = _new_folds(smoother, part, bookkeeping)
     rows = calibration_rows(
@@ -301,7 +299,8 @@ def _with_rows(
     holdout, aggregator, exact = smoother.holdout, smoother.aggregator, True
     statistics, counts = holdout.statistics, holdout.splits.counts
     if added is not None:
-        found, known = summarise(added.rows, aggregator, folds), slice(len(statistics))
+        found = summarise(added.rows, aggregator, folds)
+        known = slice(len(statistics))
         found.statistics[known] += statistics
         found.counts[known] += counts
         statistics, counts = found.statistics, found.counts

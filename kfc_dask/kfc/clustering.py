@@ -51,7 +51,8 @@ def spread_starts(
     sample: np.ndarray, divergence: Divergence, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """k-means++: each start is drawn in proportion to its divergence from the earlier ones."""
-    starts, distances = [sample[rng.integers(len(sample))]], np.full(len(sample), np.inf)
+    starts = [sample[rng.integers(len(sample))]]
+    distances = np.full(len(sample), np.inf)
     while len(starts) < count:
         distances = np.minimum(distances, np.maximum(divergence(sample, starts[-1]), 0))
         cumulative = np.cumsum(distances)
@@ -157,7 +158,8 @@ class KStep:
         return X.map(self.assign, X.positions(), name, like=np.empty(0, np.int64))
 
     def assign(self, block: Block, positions: np.ndarray, name: str) -> np.ndarray:
-        X, divergence = as_finite(block, positions, self.labels), self.divergences_[name]
+        X = as_finite(block, positions, self.labels)
+        divergence = self.divergences_[name]
         divergence.check_domain(X.min(axis=0), X.max(axis=0), self.labels)
         planes = divergence.planes(self.centroids_[name], self.centre)
         return best_centroids(divergence.clipped(X) - self.centre, planes)

@@ -58,7 +58,8 @@ class FStep:
 
     def answers(self, name: str, X: Block, clusters: np.ndarray) -> np.ndarray:
         """One divergence's column of P."""
-        models, column = self.models_[name], np.empty(len(X), self.dtype)
+        models = self.models_[name]
+        column = np.empty(len(X), self.dtype)
         if not np.isin(clusters, range(len(models))).all():
             raise ValueError(f"The clusters of {name!r} must be numbered 0 to {len(models) - 1}.")
         for cluster, model in enumerate(models):
@@ -140,7 +141,8 @@ def fit_fstep(
         # The ranks under which a cluster has its budget of rows, all but surely.
         wanted = budget + 6 * math.sqrt(budget) + 6
         below = [math.ceil(len(X) * wanted / max(count, 1)) for count in counts]
-        clusters, has_classes = kstep.clusters(X, name), classes is not None
+        clusters = kstep.clusters(X, name)
+        has_classes = classes is not None
         parts = X.map(_by_cluster, y, ranks, weights, clusters, below, has_classes, like=OPAQUE)
         fits = [
             (

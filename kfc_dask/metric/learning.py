@@ -148,20 +148,21 @@ class MetricSearch:
         visibility: Visibility,
         reserved: int = 0,
     ) -> None:
-        self.rows, self.objective, self.learnable, self.visibility = (
-            rows,
-            objective,
-            learnable,
-            visibility,
-        )
+        self.rows = rows
+        self.objective = objective
+        self.learnable = learnable
+        self.visibility = visibility
         count = max(min(_HELD_OUT_ROWS, len(rows) // 4), 1)
         if rows.like.group is None:
-            self.held, self.first_trained = fetch(rows, np.arange(count)), max(count, reserved)
+            self.held = fetch(rows, np.arange(count))
+            self.first_trained = max(count, reserved)
         else:
             found = fetch(rows, np.arange(min(_HELD_OUT_GROUPS * count, len(rows))))
             self.held, self.first_trained = _of_groups(found, held_out=True)[:count], 0
         self.outputs = objective.truth(self.held).shape[1]
-        self.columns, self.rounds, self.rng = np.arange(rows.width), 0, np.random.default_rng(seed)
+        self.columns = np.arange(rows.width)
+        self.rounds = 0
+        self.rng = np.random.default_rng(seed)
 
     def run(self, kind: str, effort: int, fine: np.ndarray | None = None) -> Candidate:
         """The best smoothing of this kind. A start gets ``effort`` rounds, the best one more."""
@@ -243,11 +244,9 @@ class MetricSearch:
             free.slopes[self.columns, None],
             np.array(0.03),
         )
-        adam, visited, size = (
-            Adam(start, rates, rounds * _STEPS_A_ROUND),
-            [],
-            min(_ROUND_ROWS, total - first),
-        )
+        adam = Adam(start, rates, rounds * _STEPS_A_ROUND)
+        visited = []
+        size = min(_ROUND_ROWS, total - first)
         for _ in range(rounds):
             ranks = first + (self.rounds * size + np.arange(size)) % (total - first)
             offset = int(self.rng.integers(total))

@@ -85,10 +85,8 @@ def _nearest(
 ) -> np.ndarray:
     """The samples are the first rows from the rank ``offset`` on, which is new for each batch."""
     order = np.roll(np.arange(len(block)), -np.searchsorted(block.number, offset))
-    places, points = (
-        (block.number[order] - offset) % sizes[-1],
-        project(block.points, matrix)[order],
-    )
+    places = (block.number[order] - offset) % sizes[-1]
+    points = project(block.points, matrix)[order]
     ends = np.searchsorted(places, sizes)
     return nearest_in_prefixes(NEAREST, project(queries.points, matrix), points, places, ends)
 
@@ -120,7 +118,9 @@ def find_batch(
     distances, places = np.moveaxis(np.concatenate(lists.blocks(_STAGE)), -1, 0)
 
     # A sampled row counts only beyond the reach of the next larger sample's list.
-    counted, reach, last = places >= 0, distances[:, 1:, -1:], places[:, 1:, -1:]
+    counted = places >= 0
+    reach = distances[:, 1:, -1:]
+    last = places[:, 1:, -1:]
     counted[:, :-1] &= (distances[:, :-1] > reach) | (distances[:, :-1] == reach) & (
         places[:, :-1] > last
     )
@@ -128,7 +128,8 @@ def find_batch(
 
     ranks = (places.astype(np.int64).reshape(counts.shape) + offset) % total
     others, needed = pd.factorize(np.column_stack([queries.number, ranks]).ravel(), sort=True)
-    found, others = fetch(rows, needed), others.reshape(len(queries), -1)
+    found = fetch(rows, needed)
+    others = others.reshape(len(queries), -1)
     own, others = others[:, 0].copy(), others[:, 1:].copy()
     counts[(visibility or Visibility()).hides(found, own, others)] = 0.0
     return Batch(

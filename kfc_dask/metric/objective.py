@@ -80,18 +80,19 @@ class Objective:
         return weights / divisor, prior / divisor
 
     def guesses(self, at: LocalFit, batch: Batch) -> np.ndarray:
-        base, (shares, _) = (
-            at.base(batch.rows),
-            self._shares(at, self.distances(at.matrix, batch), batch.counts),
-        )
+        base = at.base(batch.rows)
+        shares, _ = self._shares(at, self.distances(at.matrix, batch), batch.counts)
         local = pair_sums(shares, batch.others, self.truth(batch.rows) - base)
         return base[batch.own] + at.gain * local
 
     def with_gradient(self, at: LocalFit, batch: Batch) -> tuple[float, LocalFit]:
         """The mean loss, and its derivatives; that for the prior is by its logarithm."""
         rows, own, others = batch.rows, batch.own, batch.others
-        points, truth, base = _projected(batch, at.matrix), self.truth(rows), at.base(rows)
-        u, residuals = pair_distances(points, own, others), truth - base
+        points = _projected(batch, at.matrix)
+        truth = self.truth(rows)
+        base = at.base(rows)
+        u = pair_distances(points, own, others)
+        residuals = truth - base
         shares, prior_share = self._shares(at, u, batch.counts)
         local = pair_sums(shares, others, residuals)
         guess = base[own] + at.gain * local

@@ -62,11 +62,14 @@ class LinearImputer:
 
     def _filled(self, z: np.ndarray, gaps: np.ndarray) -> tuple[np.ndarray, Any]:
         """The standardised rows, and the estimates' covariances summed over them."""
-        z, doubt, counts = np.where(gaps, 0.0, z), np.zeros(self.precision.size), gaps.sum(axis=1)
+        z = np.where(gaps, 0.0, z)
+        doubt = np.zeros(self.precision.size)
+        counts = gaps.sum(axis=1)
         for count in np.unique(counts[counts > 0]):
             rows = np.flatnonzero(counts == count)
             for some in spans(len(rows), max(_CELLS_AT_ONCE // (count * z.shape[1]), 1)):
-                at, places = rows[some], np.nonzero(gaps[rows[some]])[1].reshape(-1, count)
+                at = rows[some]
+                places = np.nonzero(gaps[rows[some]])[1].reshape(-1, count)
                 cells = places[:, :, None] * z.shape[1] + places[:, None, :]
                 covariances = np.linalg.inv(self.precision.ravel()[cells])
                 pull = np.take_along_axis(z[at] @ self.precision, places, 1)

@@ -186,7 +186,8 @@ class Model:
     def _given_predictions(self, X: Rows, pred_X: Any) -> Rows:
         if not self.smoother.embedding.inputs:
             raise TypeError("pred_X is for MixCOBRA, which has an input space beside P.")
-        P, width = as_table(pred_X, "pred_X"), len(self.space.labels)
+        P = as_table(pred_X, "pred_X")
+        width = len(self.space.labels)
         if P.width != width:
             raise ValueError(f"pred_X has {P.width} columns, but the model was fitted on {width}.")
         if self.P_names and column_names(P) not in (None, self.P_names):
@@ -287,7 +288,8 @@ class Model:
         """The pool's, or else those that the columns of P were ``given``."""
         if self.pool:
             return list(self.pool.members)
-        width, names = len(self.space.labels), self.P_names or list(given)
+        width = len(self.space.labels)
+        names = self.P_names or list(given)
         return names if len(names) == width else [f"column {i}" for i in range(width)]
 
     def presented(self, queries: Queries) -> Rows:
@@ -332,7 +334,8 @@ class Model:
         return self.ranges(self.queries(X, pred_X), levels=levels)
 
     def predict_set(self, X: Rows, coverage: float = 0.9, per_class: bool = True) -> Answers:
-        least, shares = self.least_probabilities(coverage, per_class), self.predict_proba(X)
+        least = self.least_probabilities(coverage, per_class)
+        shares = self.predict_proba(X)
         like = shares.values.like.astype(bool)
         return replace(shares, values=shares.values.map(sets_of, least, like=like))
 
@@ -342,7 +345,8 @@ class Model:
 
     def predict_frame(self, X: Rows, pred_X: Any = None, **columns: Any) -> Answers:
         """Several results from one pass of the pool. A class is its place in ``classes``."""
-        width, wanted = len(self.frame_columns(**columns)), Wanted(**columns)
+        width = len(self.frame_columns(**columns))
+        wanted = Wanted(**columns)
         queries = self.queries(X, pred_X)
         if self.classes is None:
             coverages = [] if wanted.interval is None else [wanted.interval]

@@ -90,8 +90,10 @@ def trees_of(model_text: str) -> list[np.ndarray]:
         found = {
             name: np.array(values.split(), float) for name, _, values in lines if name in _READ
         }
-        limits, kinds = found["threshold"], found["decision_type"].astype(np.uint8)
-        categorical, nodes = kinds & _CATEGORICAL > 0, slice(len(limits))
+        limits = found["threshold"]
+        kinds = found["decision_type"].astype(np.uint8)
+        categorical = kinds & _CATEGORICAL > 0
+        nodes = slice(len(limits))
         if categorical.any():  # the threshold numbers a set of bits, whose last word has the one
             edges = found["cat_boundaries"].astype(np.intp)
             codes = 32 * (np.diff(edges) - 1) + np.log2(found["cat_threshold"][edges[1:] - 1])
@@ -251,7 +253,8 @@ class Boosting:
 
         ``batches`` stands in for the points of ``train``, where those are too many to hold.
         """
-        lightgbm, settings = import_lightgbm(), self.settings_for(len(train))
+        lightgbm = import_lightgbm()
+        settings = self.settings_for(len(train))
         scaling = self.scaling(train if batches is None else batches.sample)
         options = {"categorical_feature": self.categorical, "params": settings}
         labels = self.labels(train, *scaling)

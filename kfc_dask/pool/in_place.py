@@ -156,7 +156,8 @@ def trained_on_cluster(estimator: Any, X: Rows, y: Rows, weights: Rows | None) -
         )
     # A worker without a block would take no part.
     X = X.limit(-(-len(X) // len(client.nthreads() or [0]))).scheduled()
-    y, weights = y.with_sizes(X.sizes), weights and weights.with_sizes(X.sizes)
+    y = y.with_sizes(X.sizes)
+    weights = weights and weights.with_sizes(X.sizes)
     if _library(estimator) == "lightgbm" and is_classifier(estimator):
         X, y, weights = _with_every_class(estimator, X, y, weights)
     given = {} if weights is None else {"sample_weight": weights.to_dask()}
@@ -189,7 +190,8 @@ class _Step:
 
 def _partial_fit(X: Block, y: np.ndarray, weights: np.ndarray | None, step: _Step) -> Any:
     # A task that Dask runs again must start from the same state.
-    estimator, rng = deepcopy(step.estimator), np.random.default_rng(step.seed)
+    estimator = deepcopy(step.estimator)
+    rng = np.random.default_rng(step.seed)
     for _ in range(step.passes):
         order = rng.permutation(len(y))
         given = {} if step.classes is None else {"classes": step.classes}
@@ -214,7 +216,8 @@ def streamed(
 ) -> Any:
     """The estimator after it has seen every row. The steps depend on the seed, not the blocks."""
     piece = max(_STEP_CELLS // (X.cells * _PIECES_A_STEP), 1)
-    starts, rng = np.arange(0, len(X), piece), np.random.default_rng(seed)
+    starts = np.arange(0, len(X), piece)
+    rng = np.random.default_rng(seed)
     steps = -(-len(starts) // _PIECES_A_STEP)
     passes = min(-(-_ROWS_TO_SEE // len(X)), getattr(estimator, "max_iter", None) or 1)
     outer, inner = (1, passes) if steps == 1 else (passes, 1)

@@ -128,6 +128,7 @@ class Pool:
         numbers: Rows | None = None,
     ) -> Rows:
         """P. Errors name rows by ``numbers``."""
-        X, like = self.spread(X, chunk), np.empty((0, len(self.labels)), dtype)
+        X = self.spread(X, chunk)
+        like = np.empty((0, len(self.labels)), dtype)
         numbers = numbers or X.positions()
         return X.map(Configured(_predictions), numbers, self.shared, self.classes, like=like)

@@ -161,7 +161,9 @@ def fit_network(
     train: Records, stop: Records, objective: Objective, steps: int, seed: int
 ) -> Network:
     """Take ``steps`` steps of Adam, and keep the weights that did best on the ``stop`` rows."""
-    rng, y, counts = np.random.default_rng(seed), train.target, train.weights / train.weights.mean()
+    rng = np.random.default_rng(seed)
+    y = train.target
+    counts = train.weights / train.weights.mean()
     X, X_stop = (rows.points.astype(np.float32) for rows in (train, stop))
     start = objective.scores(np.average(objective.observed(y), 0, counts)[None])
     centre, spread = 0.0, 1.0
@@ -182,7 +184,9 @@ def fit_network(
         return float(stop.weights @ objective.losses(stop.target, objective.means(scores)))
 
     constant_loss = loss_of(start.repeat(len(stop), 0)) or 1.0
-    best, lowest, order = weights.copy(), np.inf, np.empty(0, np.intp)
+    best = weights.copy()
+    lowest = np.inf
+    order = np.empty(0, np.intp)
     for step in range(1, steps + 1):
         order = order if len(order) >= _BATCH_ROWS else rng.permutation(len(X))
         rows, order = order[:_BATCH_ROWS], order[_BATCH_ROWS:]
@@ -227,6 +231,7 @@ class NeuralNetwork:
         steps = int(np.clip(task.difficulty / 4000, _FEWEST_STEPS, self.most_steps))
         # But a noisy table needs few trees, and its network still needs some passes over the rows.
         steps = max(steps, min(_EPOCHS * task.train.count // _BATCH_ROWS, self.most_steps // 5))
-        train, stop = task.train.gathered(), (task.stop or task.train).first(_CHECKED_ROWS)
+        train = task.train.gathered()
+        stop = (task.stop or task.train).first(_CHECKED_ROWS)
         with one_thread():
             return fit_network(encoded(train), encoded(stop), task.objective, steps, task.seed)

@@ -140,7 +140,9 @@ def fit_one(name: str, estimator: Any, budget: int, sample: Sample) -> tuple[Any
         priority = ranks.copy()
         priority[firsts] = -1
         chosen = np.sort(np.argsort(priority)[: max(budget, len(firsts))])
-        X, y, weights = take(X, chosen), y[chosen], None if weights is None else weights[chosen]
+        X = take(X, chosen)
+        y = y[chosen]
+        weights = None if weights is None else weights[chosen]
     # Workers hand tasks of one sample the same arrays, and some estimators write to theirs.
     elif getattr(last_step(estimator), "copy_X", True) is False:
         X = X.copy()
@@ -205,7 +207,8 @@ def fit_pool(
     weights: Rows | None = None,
 ) -> Pool:
     """Fit each estimator within its row budget. A budget of zero leaves one as it is."""
-    fitted, seen = dict(estimators), row_budgets(estimators, max_train_rows, len(X), X.cells)
+    fitted = dict(estimators)
+    seen = row_budgets(estimators, max_train_rows, len(X), X.cells)
     budgets = {name: budget for name, budget in seen.items() if budget}
     for name, budget in budgets.items():
         if budget < len(X):

@@ -116,10 +116,8 @@ class Cells:
             places, values = values.array.codes, values.array.categories
         array = _as_arrow(values, kind, decimal)
         if pa.types.is_dictionary(array.type):
-            places, array = (
-                array.indices.cast(pa.int64()).fill_null(-1).to_numpy(),
-                array.dictionary,
-            )
+            places = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+            array = array.dictionary
         if pa.types.is_string(array.type) or pa.types.is_string_view(array.type):
             array = array.cast(_TEXT)
         cells = cls(array, places, places is not None, name, positions, faults)

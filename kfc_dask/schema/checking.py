@@ -46,7 +46,8 @@ def _drift(counts: np.ndarray, fit_counts: np.ndarray, ordered: bool) -> tuple[f
     else:
         chosen = change > 0
     share, fit_share = counts[chosen].sum() / rows, fit_counts[chosen].sum() / fit_rows
-    drift, more = abs(share - fit_share), 0 if ordered else int(np.count_nonzero(fit_counts))
+    drift = abs(share - fit_share)
+    more = 0 if ordered else int(np.count_nonzero(fit_counts))
     return drift, drift > _LARGE_DRIFT and _beyond_chance(share, rows, fit_share, fit_rows, more)
 
 
@@ -96,7 +97,8 @@ class Profile:
         known = values[~np.isnan(values)]
         unseen = np.count_nonzero(known >= UNKNOWN) if self.kind == "category" else 0
         margin = 0 if self.kind == "date" else _ROUNDING * max(abs(self.low), abs(self.high))
-        below, above = known < self.low - margin, known > self.high + margin
+        below = known < self.low - margin
+        above = known > self.high + margin
         alarming = below | above
         if self.kind == "date":  # new rows are expected to have new dates, but not in another era
             reach = max(self.high - self.low, _TEN_YEARS)

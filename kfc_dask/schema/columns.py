@@ -128,7 +128,8 @@ def last_year_for(years: np.ndarray, name: str) -> int:
     words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
     is_birth = bool(words & {"born", "dob"}) or "birth" in name.lower()
     latest = now + (0 if is_birth else 50 if words & _FUTURE_WORDS else 15)
-    span, end = 100 - gaps.max(), latest - (latest - years[gaps.argmax()]) % 100
+    span = 100 - gaps.max()
+    end = latest - (latest - years[gaps.argmax()]) % 100
     return int(max(end + gaps.max() // 2, min(now, end - span + 99)))
 
 
@@ -221,7 +222,8 @@ class Column:
         return replace(self, dates=reading.dates or _shown(DateText(text).fitting()))
 
     def _with_calendar(self, cells: Cells, reading: Reading) -> Self:
-        years, moments = np.empty(0), self._typed_moments(cells.values)
+        years = np.empty(0)
+        moments = self._typed_moments(cells.values)
         if moments is None and (moments := spelling.iso_dates(text := cells.text(reading))) is None:
             dates = DateText(text)
             years, moments = dates.short_years, dates.moments(self.dates or "dmy", self.last_year)
@@ -234,10 +236,8 @@ class Column:
         if zone is None and moments.offsets is not None:
             offsets = pd.Series(moments.offsets).value_counts().sort_index()
             hours, minutes = divmod(abs(int(usual := offsets.idxmax())), 60)
-            zone, offsets = (
-                f"{'-' if usual < 0 else '+'}{hours:02}:{minutes:02}",
-                list(offsets.index),
-            )
+            zone = f"{'-' if usual < 0 else '+'}{hours:02}:{minutes:02}"
+            offsets = list(offsets.index)
         return replace(
             self, last_year=last_year, short_years=len(years) > 0, zone=zone, offsets=offsets
         )
@@ -318,7 +318,8 @@ class Column:
         return cells.spread(numbers)
 
     def _parsed_numbers(self, cells: Cells, reading: Reading) -> tuple[np.ndarray, str | None]:
-        text, decimal = cells.text(reading), self.decimal or reading.decimal
+        text = cells.text(reading)
+        decimal = self.decimal or reading.decimal
         is_point_safe = decimal == "." or not (decimal or reading.semicolons)
         if is_point_safe and (numbers := spelling.plain_numbers(text)) is not None:
             return numbers, decimal
@@ -352,7 +353,8 @@ class Column:
     def _typed_moments(given: pa.Array) -> Moments | None:
         if not (pa.types.is_timestamp(given.type) or pa.types.is_date(given.type)):
             return None
-        utc, zone = spelling.microseconds(given), getattr(given.type, "tz", None)
+        utc = spelling.microseconds(given)
+        zone = getattr(given.type, "tz", None)
         if zone is None:
             return Moments(utc)
         local = _local_clock(utc, zone)
@@ -429,7 +431,8 @@ class Column:
         return self._date_parts if self.kind == "date" else self._one_span
 
     def _number_shortcut(self, reading: Reading) -> Callable[[Any], float | None]:
-        decimal, is_boolean = self.decimal or reading.decimal, self.kind == "boolean"
+        decimal = self.decimal or reading.decimal
+        is_boolean = self.kind == "boolean"
         special = {*reading.missing_numbers(decimal), math.inf, -math.inf}
         takes_text = decimal != "," and not reading.semicolons
 
@@ -445,10 +448,8 @@ class Column:
         return number
 
     def _category_shortcut(self, reading: Reading) -> Callable[[Any], float | None]:
-        missing, code_of = (
-            {loosened(key_of(code)) for code in reading.missing},
-            self.vocabulary.code,
-        )
+        missing = {loosened(key_of(code)) for code in reading.missing}
+        code_of = self.vocabulary.code
 
         def code(value: Any) -> float | None:
             if not isinstance(value, str):

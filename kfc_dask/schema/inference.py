@@ -244,7 +244,8 @@ def _categories(
 
 
 def _decided_category(column: Column, counts: np.ndarray, rows: int, values: np.ndarray) -> Decided:
-    present, top = int(counts.sum()), counts[:COMPARED_CATEGORIES]
+    present = int(counts.sum())
+    top = counts[:COMPARED_CATEGORIES]
     profile = Profile(
         "category",
         rows,
@@ -326,7 +327,8 @@ def _is_one_a_row(values: Any, rows: int) -> bool:
     If a row's value is shared by r others, a sample of s has about r s² / (2 rows) equal pairs.
     """
     counts = Cells.of(values, kind="category").distinct().counts().astype(np.float64)
-    pairs, present = (counts * (counts - 1) / 2).sum(), counts.sum()
+    pairs = (counts * (counts - 1) / 2).sum()
+    present = counts.sum()
     return len(values) < rows and 2 * (pairs + 5) * rows / len(values) < 0.05 * present
 
 

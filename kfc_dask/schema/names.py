@@ -39,7 +39,9 @@ def folded(name: object) -> str:
 
 def match_columns(names: Iterable[str], columns: Iterable[str], source: object) -> list[str]:
     """For each name its column, or else the only one that differs in case and spacing alone."""
-    columns, alike, found = list(columns), defaultdict(list), []
+    columns = list(columns)
+    alike = defaultdict(list)
+    found = []
     for column in columns:
         alike[folded(column)].append(column)
     for name in names:
@@ -161,7 +163,8 @@ class _HashIndex:
         """Each one's code, or -1."""
         if not len(self.hashes):
             return np.full(len(hashes), -1)
-        order, places = np.argsort(hashes), np.empty(len(hashes), np.intp)
+        order = np.argsort(hashes)
+        places = np.empty(len(hashes), np.intp)
         places[order] = np.searchsorted(self.hashes, hashes[order])  # in order, for the cache
         places[places == len(self.hashes)] = 0
         return np.where(self.hashes[places] == hashes, self.codes[places], -1)
@@ -273,7 +276,8 @@ def match_labels(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
     A new class gets the type of the known ones if it can, and a missing label stays missing.
     """
     known = classes.tolist()
-    exact, alike = {spelled(label): label for label in known}, defaultdict(list)
+    exact = {spelled(label): label for label in known}
+    alike = defaultdict(list)
     for text, label in exact.items():
         alike[loosened(key_of(text))].append(label)
 

@@ -190,7 +190,8 @@ class Schema(WithCaches):
         """
         X = X.limit(block_rows(max(X.width, len(self.features))))
         like = np.empty((0, len(self.features)))
-        places, numbers = self.places(X.like), numbers or X.positions()
+        places = self.places(X.like)
+        numbers = numbers or X.positions()
         coded = X.map(_coded, numbers, self._shared, places, like=like, label="code")
         # The blocks must stay small when a category becomes a column for each common value.
         widened = sum(min(f.categories, COMPARED_CATEGORIES) or 1 for f in self.features)
@@ -377,7 +378,8 @@ def _has_names(like: Block) -> bool:
 def _places_by_name(wanted: list[str], names: list[str]) -> list[int]:
     places = {name: place for place, name in enumerate(names)}
     if len(places) < len(names) or not all(name in places for name in wanted):
-        wanted, counts = match_columns(wanted, names, "X"), Counter(names)
+        wanted = match_columns(wanted, names, "X")
+        counts = Counter(names)
         if repeated := [name for name in wanted if counts[name] > 1]:
             raise ValueError(f"X has several columns named {repeated[0]!r}: rename or drop them.")
     return [places[name] for name in wanted]

@@ -124,7 +124,8 @@ def _ids(block: Records, as_text: bool) -> np.ndarray:
 def _first_known(block: Records, ids: np.ndarray) -> Any:
     """Integers and text are compared as text, which is how a table's ids are read."""
     if (block.label.dtype.kind in "iu") != (ids.dtype.kind in "iu"):
-        known, ids = block.label.astype(str).astype(object), ids.astype(str).astype(object)
+        known = block.label.astype(str).astype(object)
+        ids = ids.astype(str).astype(object)
     else:
         known = block.label
     is_known = pd.Series(known).isin(ids).to_numpy()
@@ -153,7 +154,8 @@ def _nth_smallest(values: Rows, n: int) -> float:
     ):
         bounds = bounds[:: max(len(bounds) // (4 * _CANDIDATES_A_BLOCK), 1)]
         enough = sum(values.per_block(_counts_up_to, bounds, stage=stage)) >= n
-        low, high = bounds[~enough].max(initial=low), bounds[enough].min(initial=high)
+        low = bounds[~enough].max(initial=low)
+        high = bounds[enough].min(initial=high)
     return high
 
 
@@ -275,7 +277,8 @@ class CalibrationSet:
         return self.rows.map(getattr, name, like=self.rows.like.arrays[name], label=name)
 
     def points(self, columns: slice = slice(None)) -> Rows:
-        points, index = self.column("points"), (slice(None), columns)
+        points = self.column("points")
+        index = slice(None), columns
         return points.map(operator.getitem, index, like=points.like[index])
 
     def ids(self) -> Rows:

@@ -56,7 +56,8 @@ class Answers:
     @classmethod
     def beside(cls, parts: list["Answers"]) -> "Answers":
         """Their columns side by side, with the first's fallbacks and the finest blocks."""
-        first, like = parts[0], _stacked(*(part.values.like for part in parts))
+        first = parts[0]
+        like = _stacked(*(part.values.like for part in parts))
         values = first.values.map(_stacked, *(part.values for part in parts[1:]), like=like)
         return replace(first, values=values, chunk=min(part.chunk for part in parts))
 

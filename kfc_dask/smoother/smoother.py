@@ -107,11 +107,9 @@ class Reduction:
         return values, partial(table.map, _columns, 0, like=np.empty(0))
 
     def answers(self, queries: Queries, points: Rows, sums_a_query: int) -> Answers:
-        summation, wanted, work = (
-            self.summation,
-            queries.chunks,
-            self._workload(queries, sums_a_query),
-        )
+        summation = self.summation
+        wanted = queries.chunks
+        work = self._workload(queries, sums_a_query)
         chunks = choose_chunks(work, wanted.query, summation.chunk or wanted.calibration)
         X, rows = queries.inputs, summation.blocks(chunks.calibration)
         X = X.limit(chunks.query) if wanted.query == "auto" else X.recut(chunks.query)

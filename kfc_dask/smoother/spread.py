@@ -45,7 +45,8 @@ class Spread:
 
     def parts(self, sums: Sums, queries: Records, aggregator: Aggregator) -> np.ndarray:
         """The prediction, the models' disagreement with it, the mass and the local variance."""
-        guess, near = answers_of(sums[:, 0], queries, aggregator)[:, None], sums[:, 1:]
+        guess = answers_of(sums[:, 0], queries, aggregator)[:, None]
+        near = sums[:, 1:]
         members = guess if self.unit is None else queries.points[:, self.split :] * self.unit
         disagreement = ((members - guess) ** 2).mean(axis=1, keepdims=True)
         if queries.blank is not None:

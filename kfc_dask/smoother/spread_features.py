@@ -56,7 +56,8 @@ class SpreadFeatures:
     ) -> Self:
         """From a sample of the rows' z, and the mean's ``matrix`` on its standardised columns."""
         sample = sample[:: -(-len(sample) // _CHOOSING_ROWS)]
-        P, lengths = sample.points[:, split:], np.linalg.norm(matrix, axis=0)
+        P = sample.points[:, split:]
+        lengths = np.linalg.norm(matrix, axis=0)
         stack = LinearStack.fitted(P, sample.target, sample.weight)
         derived = _derived(P, stack)
         kept = _most_telling(

@@ -136,7 +136,8 @@ def _as_partition(pairs: Iterable[Any], size: int) -> np.ndarray | None:
 
 def _folds_and_roles(pairs: Iterable[Any], size: int) -> tuple[np.ndarray, np.ndarray]:
     """Folds of the rows that every split treats alike, and each split's role for them."""
-    folds, roles = np.zeros(size, np.int64), np.zeros((0, 1), np.int8)
+    folds = np.zeros(size, np.int64)
+    roles = np.zeros((0, 1), np.int8)
     for train, test in pairs:
         role = np.zeros(size, np.int8)
         role[train], role[test] = SEEN, SCORED

@@ -74,7 +74,9 @@ def search_range(
 
     Then score ``refine`` more values around the best.
     """
-    scores, steps, ratio = score(values), 1, values[1] / values[0]
+    scores = score(values)
+    steps = 1
+    ratio = values[1] / values[0]
     outwards = ratio ** np.arange(1, round(_WIDENING_OCTAVES / math.log2(ratio)) + 1)
     refined = False
     while steps < max_steps and not refined:
@@ -88,7 +90,8 @@ def search_range(
         else:
             offsets = (np.arange(refine) + 0.5) * 2 / refine - 1
             more, refined = values[at] * ratio**offsets, True
-        values, scores = np.append(values, more), np.append(scores, score(more))
+        values = np.append(values, more)
+        scores = np.append(scores, score(more))
         order, steps = np.argsort(values), steps + 1
         values, scores = values[order], scores[order]
     return Search("grid", values[:, None], scores, steps)
@@ -234,7 +237,8 @@ def resolve_optimizer(
     def adam(
         learning_rate: float = rate, tol: float = 0.01, beta1: float = 0.9, beta2: float = 0.999
     ) -> Optimizer:
-        plain, decays = gd(learning_rate, tol), (_decay("beta1", beta1), _decay("beta2", beta2))
+        plain = gd(learning_rate, tol)
+        decays = _decay("beta1", beta1), _decay("beta2", beta2)
         return Optimizer(plain.learning_rate, plain.tol, *decays)
 
     known: dict[str, Callable[..., Optimizer | None]] = {
@@ -263,7 +267,9 @@ def descend(
     """
     scales, step = start, optimizer.learning_rate
     score, gradient = evaluate(scales)
-    gradients, tried, scores = [gradient], [scales], [score]
+    gradients = [gradient]
+    tried = [scales]
+    scores = [score]
     while len(tried) < max_steps:
         direction = optimizer.direction(gradients)
         length = np.linalg.norm(direction)
@@ -273,7 +279,9 @@ def descend(
         new_score, gradient = evaluate(tried[-1])
         scores.append(new_score)
         if new_score < score - _NO_GAIN * abs(score):
-            scales, score, step = tried[-1], new_score, min(2 * step, _LONGEST_STEP)
+            scales = tried[-1]
+            score = new_score
+            step = min(2 * step, _LONGEST_STEP)
             gradients.append(gradient)
         else:
             gradients, step = gradients[-1:], step / 3  # momentum may be what overshot

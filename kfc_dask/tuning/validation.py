@@ -92,7 +92,8 @@ class HoldOut:
         if not self.one_fold:
             return hold(sample_of(rows, self.most, self.seed, "folds"), "sampling")
         drawn = sample_of(rows, self.most * len(self.splits.usable), self.seed, "folds")
-        drawn, first_fold = hold(drawn, "sampling"), self.splits.scored(self.splits.usable[0])
+        drawn = hold(drawn, "sampling")
+        first_fold = self.splits.scored(self.splits.usable[0])
         return Subset.where(drawn.map(_in_folds, first_fold)).of(drawn)
 
     def summands(self, aggregator: Aggregator) -> FoldSummands:

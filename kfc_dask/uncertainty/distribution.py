@@ -128,7 +128,8 @@ class Distribution:
 
     def levels_of(self, sums: Sums, rows: Records, aggregator: Aggregator) -> np.ndarray:
         """Each row's probabilities of less than its own target, and of at most that."""
-        shares, centres = self.bins.shares(sums, self.prior), self.centres(rows, aggregator)
+        shares = self.bins.shares(sums, self.prior)
+        centres = self.centres(rows, aggregator)
         ends = self.domain.span(rows.target) if self.residuals else (rows.target, rows.target)
         return np.column_stack(
             [self.bins.share_below(shares, ends[side] - centres, bool(side)) for side in (0, 1)]
@@ -145,6 +146,8 @@ class Distribution:
         if self.sharpness != 1:
             levels = ndtr(self.sharpness * ndtri(levels))
         light = replace(self, tails=[])  # every task carries it
-        summation, like = self.summation(view, len(queries.inputs)), np.empty((0, len(levels)))
-        finish, numbers = partial(light.quantiles, levels=levels), len(self.bins) + len(levels)
+        summation = self.summation(view, len(queries.inputs))
+        like = np.empty((0, len(levels)))
+        finish = partial(light.quantiles, levels=levels)
+        numbers = len(self.bins) + len(levels)
         return view.reduce(queries, summation, finish, like, numbers // view.aggregator.width + 1)

@@ -63,7 +63,8 @@ def _for_learning(
 def _shuffled(smoother: Smoother, distribution: Distribution) -> Rows:
     """In the order of the shuffle whose first rows are the held-out ones."""
     rows, seed = smoother.calibration.on_spread_features(np.asarray), smoother.holdout.seed
-    ranks, how = shuffled_ranks(rows, seed, "folds"), (distribution, smoother.aggregator)
+    ranks = shuffled_ranks(rows, seed, "folds")
+    how = distribution, smoother.aggregator
     rows, ranks = (sample_of(each, _MOST_ROWS, seed, "folds") for each in (rows, ranks))
     rows, ranks = (hold(each, "learning the metric").recut(_BLOCK_ROWS) for each in (rows, ranks))
     return rows.map(_for_learning, ranks, *how, like=_for_learning(rows.like, ranks.like, *how))
@@ -206,13 +207,16 @@ def _sharpness(distribution: Distribution, view: Smoother, chunk: ChunkSetting) 
 
 
 def _fitted(smoother: Smoother, chunk: ChunkSetting) -> Distribution:
-    distribution, searches, most = _binned(smoother), [_COARSE, _FINE], None
+    distribution = _binned(smoother)
+    searches = [_COARSE, _FINE]
+    most = None
     if not smoother.holdout.splits.usable:  # too few rows to tune on, or to calibrate by
         return replace(distribution, tails=[Ranked(np.empty(0))] * 2)
     if smoother.embedding.spread_features:
         metric = smoother.spread_metric.get(partial(learn_spread_metric, smoother, distribution))
         distribution = replace(distribution, scales=(1.0,), prior=metric.prior, metric=metric)
-        searches, most = searches[len(metric.matrix) > 1 :], untrained_rows(smoother)
+        searches = searches[len(metric.matrix) > 1 :]
+        most = untrained_rows(smoother)
     view = distribution.view_of(smoother)
     if distribution.metric:  # each fold's few rows would put all others in order anew
         view = replace(view, engine=view.engine.exact())

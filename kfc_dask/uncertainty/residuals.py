@@ -165,7 +165,9 @@ def _fitted_size(
     """Also gives each row's score by the booster that did not learn from it."""
     errors = np.abs(rows.target - rows.base[:, 0])
     errors = errors + (_LEAST_ERROR * errors.mean() or 1e-12 * (np.abs(rows.target).max() or 1.0))
-    size, scores, boosters = _smooth_size(rows, errors, encoding, floor), np.zeros(len(rows)), []
+    size = _smooth_size(rows, errors, encoding, floor)
+    scores = np.zeros(len(rows))
+    boosters = []
     if len(rows) < _FEWEST_BOOSTED_ROWS:
         return size, scores
     table = Records(size.inputs(rows), errors / size.sizes(0.0, rows), weight=rows.weight)
@@ -260,8 +262,10 @@ class ResidualDistribution:
         shape = ShapeForest.fitted(inputs, errors, rows.weight, rows.fold)
         shape = shape.tuned(inputs, errors, rows.weight * sizes, rows.fold)
 
-        (low, high), inward = domain.span(rows.target), _inward(domain, sizes)
-        low, high = (low + inward - guesses) / sizes, (high - inward - guesses) / sizes
+        low, high = domain.span(rows.target)
+        inward = _inward(domain, sizes)
+        low = (low + inward - guesses) / sizes
+        high = (high - inward - guesses) / sizes
         below, at_most = np.empty((2, len(rows)))
         for some in spans(len(rows), _ROWS_A_CALL):
             shares = shape.shares(inputs[some], rows.fold[some], rows.fold.max() + 1)
@@ -284,7 +288,8 @@ class ResidualDistribution:
         self, coverages: Sequence[float], quantiles: Sequence[float], *, by_spread: bool
     ) -> Levels:
         """For intervals of these coverages, and these quantiles."""
-        sides, plain = np.tile([-1, 1], len(coverages)), np.zeros(len(quantiles))
+        sides = np.tile([-1, 1], len(coverages))
+        plain = np.zeros(len(quantiles))
         if by_spread:
             multiples = sides * np.repeat([self.spreads.bound(each) for each in coverages], 2)
             return Levels(multiples, np.array(quantiles, float), plain)

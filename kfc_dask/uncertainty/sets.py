@@ -35,10 +35,8 @@ def _sample_of_each_class(smoother: Smoother, classes: int) -> Rows:
     rows = rows.window(holdout.splits.first_scored_row, len(rows))
     counts = np.sum(rows.per_block(_class_counts, classes, stage="sampling"), axis=0)
     wanted = max((holdout.most or HELD_OUT_ROWS) / classes, _FEWEST_A_CLASS)
-    ranks, limits = (
-        shuffled_ranks(rows, holdout.seed, "folds"),
-        len(rows) * wanted / np.maximum(counts, 1),
-    )
+    ranks = shuffled_ranks(rows, holdout.seed, "folds")
+    limits = len(rows) * wanted / np.maximum(counts, 1)
     return hold(Subset.where(rows.map(_is_drawn, ranks, limits)).of(rows), "sampling")
 
 
@@ -68,10 +66,8 @@ def _ranked(
     summation = smoother.engine.summation(rows, len(rows))
     if per_class:
         smoother.check_held_out()
-        sample, summands = (
-            _sample_of_each_class(smoother, classes),
-            smoother.holdout.summands(smoother.aggregator),
-        )
+        sample = _sample_of_each_class(smoother, classes)
+        summands = smoother.holdout.summands(smoother.aggregator)
         validation = Validation(sample, summation, summands, chunk, whole_folds=True)
     else:
         validation = smoother.held_out(summation, chunk, whole_folds=True)

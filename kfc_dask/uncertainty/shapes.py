@@ -24,7 +24,9 @@ _TRUSTS, _TUNING_ROWS = (0.0, 0.3, 0.6, 0.8, 0.97), 8000
 def _trees_of(fitted: list[Any], ordered_inputs: np.ndarray) -> list[np.ndarray]:
     """From trees that split on ranks. A leaf's value is its number in the whole forest."""
     shape, first_leaf = (len(fitted), max(tree.node_count for tree in fitted)), 0
-    features, thresholds, leaves = np.zeros(shape, np.int32), np.zeros(shape), np.zeros(shape)
+    features = np.zeros(shape, np.int32)
+    thresholds = np.zeros(shape)
+    leaves = np.zeros(shape)
     children = np.full((*shape, 2), ~0, np.int16)
     for t, tree in enumerate(fitted):
         is_leaf = tree.children_left < 0
@@ -65,7 +67,8 @@ class ShapeForest:
         cls, inputs: np.ndarray, errors: np.ndarray, weights: np.ndarray, folds: np.ndarray
     ) -> Self:
         """Tree t leaves out the fold t modulo their number. ``folds`` count from zero."""
-        bins, rng = Bins.of(errors, weights), np.random.default_rng(0)
+        bins = Bins.of(errors, weights)
+        rng = np.random.default_rng(0)
         ordered = np.sort(inputs, axis=0)
         # Thresholds are drawn among ranks, so that a skewed column is split where it is dense.
         ranks = np.column_stack(list(map(np.searchsorted, ordered.T, inputs.T))).astype(np.float32)

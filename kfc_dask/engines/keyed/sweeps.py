@@ -39,7 +39,8 @@ def sorting_order(keys: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 def decays_between(keys: np.ndarray, places: np.ndarray) -> np.ndarray:
     """The weight of each entry for the next one, with a zero at either end."""
-    steps, decays = np.abs(np.diff(places)), np.zeros(len(keys) + 1)
+    steps = np.abs(np.diff(places))
+    decays = np.zeros(len(keys) + 1)
     np.exp(-steps, out=decays[1:-1], where=(keys[1:] == keys[:-1]) & (steps < _REACH))
     return decays
 
@@ -78,7 +79,8 @@ def out_of_fold_sums(
             entry = count - 1 - turn if backward else turn
             decay, own = decays[entry + backward], folds[entry]
             for column in range(width):
-                seen, value = running[column, own] * decay, values[entry, column]
+                seen = running[column, own] * decay
+                value = values[entry, column]
                 sums[entry, column] += seen
                 for fold in range(fold_count):
                     running[column, fold] = running[column, fold] * decay + value

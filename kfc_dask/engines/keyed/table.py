@@ -87,7 +87,8 @@ def _count_at_or_before(marks: Records, keys: np.ndarray, places: np.ndarray) ->
 
 def _size_and_sample(entries: Records, positions: np.ndarray, step: int) -> tuple[int, Records]:
     """Each block starts at another entry, or all samples would crowd at the same few quantiles."""
-    entries, first = _partly_merged(entries), np.random.default_rng(positions[0]).integers(step)
+    entries = _partly_merged(entries)
+    first = np.random.default_rng(positions[0]).integers(step)
     return len(entries), entries.taken(np.arange(first, len(entries), step))
 
 
@@ -153,7 +154,8 @@ def _with_other_pages(
     entries: Records, pages: range, firsts: Records, lasts: Records
 ) -> RunningSums:
     """The entries of these pages, between the two that stand for all other pages."""
-    before, after = lasts[max(pages.start - 1, 0) : pages.start], firsts[pages.stop :][:1]
+    before = lasts[max(pages.start - 1, 0) : pages.start]
+    after = firsts[pages.stop :][:1]
     entries = concatenate(before, entries, after)
     return RunningSums.of(entries.key, entries.place, entries.points)
 
@@ -235,7 +237,8 @@ class KeyedTable:
         """The sums for one block of queries. The entries must not lie on a cluster's workers."""
         if self.entries.eager:
             return _sums_in_memory(queries, self._in_memory.value)
-        sums, pages = np.empty((len(queries), self.entries.width)), _page_of(self.firsts, queries)
+        sums = np.empty((len(queries), self.entries.width))
+        pages = _page_of(self.firsts, queries)
         order = np.argsort(pages, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(pages[order])) + 1):
             sums[rows] = _sums_in_memory(queries.taken(rows), self._page(int(pages[rows[0]])))

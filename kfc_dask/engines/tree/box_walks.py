@@ -46,7 +46,9 @@ def _push_nearest_last(
     bottom = depth
     while bits:
         lane, at = trailing_zeros(bits), depth
-        bits, depth, key = bits & (bits - 1), depth + 1, lane_keys[0, lane]
+        bits &= bits - 1
+        depth += 1
+        key = lane_keys[0, lane]
         while at > bottom and waiting[at - 1, 0] < key:
             waiting[at, 0], waiting[at, 1] = waiting[at - 1, 0], waiting[at - 1, 1]
             at -= 1
@@ -83,14 +85,19 @@ def _nearest(
     found: np.ndarray,
     lanes: np.ndarray,
 ) -> None:
-    lines, waiting, query = tree.lines, np.empty((_STACK, 2)), np.empty(tree.lines.width)
+    lines = tree.lines
+    waiting = np.empty((_STACK, 2))
+    query = np.empty(tree.lines.width)
     for i in chosen:
         place_query(tree, turned, i, query)
-        best, point, depth = found[i], queries[i], 1
+        best = found[i]
+        point = queries[i]
+        depth = 1
         waiting[0, 0], waiting[0, 1] = 0.0, tree.leaf_count + len(tree.children) - 1
         while depth:
             depth -= 1
-            child, limit = int(waiting[depth, 1]), best[-1, 0] * SLACK + 1e-300
+            child = int(waiting[depth, 1])
+            limit = best[-1, 0] * SLACK + 1e-300
             if waiting[depth, 0] > limit:
                 continue
             if child >= tree.leaf_count:
@@ -100,14 +107,16 @@ def _nearest(
                 bits = less_bits(near, limit) & less_bits(0.0, counts)
                 depth = _push_nearest_last(near, bits, tree.children[node], lanes, waiting, depth)
                 continue
-            u, at = row_distances(metric, point, rows, child * lines.width), child * lines.leaf
+            u = row_distances(metric, point, rows, child * lines.width)
+            at = child * lines.leaf
             bits = less_bits(u, limit) & less_bits(
                 0.0, load_children(tree.leaves, at + lines.width)
             )
             store(lanes, 0, u)
             while bits:
                 lane = trailing_zeros(bits)
-                bits, weight = bits & (bits - 1), tree.leaves[at + lines.width, lane]
+                bits &= bits - 1
+                weight = tree.leaves[at + lines.width, lane]
                 _insert(best, lanes[0, lane], numbers[child * CHILDREN + lane], weight)
 
 
@@ -149,10 +158,14 @@ def _histogram(
     shifts: np.ndarray,
     lanes: np.ndarray,
 ) -> None:
-    lines, waiting, query = tree.lines, np.empty((_STACK, 2)), np.empty(tree.lines.width)
+    lines = tree.lines
+    waiting = np.empty((_STACK, 2))
+    query = np.empty(tree.lines.width)
     for i in chosen:
         place_query(tree, queries, i, query)
-        totals, shift, depth = all_totals[i], shifts[i], 1
+        totals = all_totals[i]
+        shift = shifts[i]
+        depth = 1
         waiting[0, 1] = tree.leaf_count + len(tree.children) - 1
         while depth:
             depth -= 1

@@ -120,7 +120,8 @@ class Outline:
     def joined(cls, outlines: Sequence["Outline"], counts: np.ndarray) -> "Outline":
         """Of all cells, from the outlines of those whose count of rows is not zero."""
         shape = len(counts), max(outline.weights.size for outline in outlines)
-        boxes, weights = np.zeros(shape + outlines[0].boxes.shape[2:]), np.zeros(shape)
+        boxes = np.zeros(shape + outlines[0].boxes.shape[2:])
+        weights = np.zeros(shape)
         for cell, outline in zip(np.flatnonzero(counts), outlines, strict=True):
             size = outline.weights.size
             boxes[cell, :size], weights[cell, :size] = outline.boxes[0], outline.weights[0]
@@ -241,10 +242,8 @@ class Cells:
 
     def place(self, points: np.ndarray) -> Placed:
         """Sort the queries by their cells, and within those into runs of neighbours."""
-        points, planes = (
-            self.frame.turned(points),
-            self.top.planes if self.top else np.empty((0, 4)),
-        )
+        points = self.frame.turned(points)
+        planes = self.top.planes if self.top else np.empty((0, 4))
         homes = cells_of(planes, self.frame.stretched(points))
         order = np.argsort(homes, kind="stable")
         edges = np.append(0, np.bincount(homes, minlength=len(planes) + 1).cumsum())
@@ -270,7 +269,8 @@ class Cells:
         groups = [(*boxes, np.maximum.reduceat(reach, starts)) for reach in reaches]
         # Backwards, to begin with the cells that are still in the cache.
         for cell in np.flatnonzero(self.counts)[::-1].tolist():
-            box, (home_start, home_stop) = self.top.boxes[cell], edges[cell : cell + 2]
+            box = self.top.boxes[cell]
+            home_start, home_stop = edges[cell : cell + 2]
             for search, reach, group in zip(searches, reaches, groups, strict=True):
                 near = within_reach(search.metric, box, points, reach, group, home_start, home_stop)
                 if len(near) and len(chosen := search.needing(cell, near)):

@@ -261,7 +261,9 @@ class TreeEngine:
         return self._blocks[calibration]
 
     def summation(self, calibration: Rows, queries: int) -> Summation:
-        cell, grown, cost = cell_rows(calibration.width), len(self.rows or ()), self.cost
+        cell = cell_rows(calibration.width)
+        grown = len(self.rows or ())
+        cost = self.cost
         loose = calibration.window(grown, len(calibration)) if grown < len(calibration) else None
         held = sum(len(rows) for rows in (self.rows, loose) if rows and rows.eager)
         homes, walks, chunk = None, self.walks, min(_BLOCK_CELLS * cell, len(calibration))
@@ -272,7 +274,8 @@ class TreeEngine:
             blocks = loose.recut(chunk)
         elif loose and isinstance(loose.source, da.Array) and len(loose) > _JOINED_CELLS * cell:
             table = [self._one_block(calibration, None)] if grown else []
-            blocks, walks = chain([*table, loose.recut(chunk)]), replace(walks, apart=True)
+            blocks = chain([*table, loose.recut(chunk)])
+            walks = replace(walks, apart=True)
         else:
             blocks = self._one_block(calibration, loose)
         return Summation(blocks, walks, chunk, cost, held=held, walks=walks, homes=homes)
@@ -298,7 +301,9 @@ class TreeEngine:
             return replace(self, top=None, outline=None, rows=None)
         parts, unchanged_from, edges = [], 0, edges_of(counts.tolist())
         for cell in np.flatnonzero(lost).tolist():
-            start, stop, left = edges[cell], edges[cell + 1], int(counts[cell] - lost[cell])
+            start = edges[cell]
+            stop = edges[cell + 1]
+            left = int(counts[cell] - lost[cell])
             if unchanged_from < start:
                 parts.append(window_of(self.rows, unchanged_from, start))
             if left:

@@ -73,7 +73,8 @@ def _linear_error(sample: Records, classifier: bool) -> float:
     """The RMSE of a linear fit, or of the stack. It stands for the model's until that is known."""
     if classifier:
         return 0.5
-    points, y = sample.points - sample.points.mean(axis=0), sample.target - sample.target.mean()
+    points = sample.points - sample.points.mean(axis=0)
+    y = sample.target - sample.target.mean()
     stacked = sample.base is not None
     errors = y - (sample.base[:, 0] if stacked else points @ np.linalg.lstsq(points, y)[0])
     return max(float(errors.std()), _LEAST_UNIT * float(np.ptp(y)), 1e-300)
@@ -259,9 +260,12 @@ def tighten(
 
     ``checks(exactly)`` pairs them with the plain rows, or with the tree's.
     """
-    plain, walked, tolerance = checks(True), checks(False), tree.walks.tolerance
+    plain = checks(True)
+    walked = checks(False)
+    tolerance = tree.walks.tolerance
     expected, ordinary = _exact_answers(plain, weighting)
-    size, rmse = len(walked.calibration), max(rmse, _LEAST_UNIT * tree.walks.span, 1e-300)
+    size = len(walked.calibration)
+    rmse = max(rmse, _LEAST_UNIT * tree.walks.span, 1e-300)
     walks = replace(tree.walks, unit=rmse)
     for step in range(_MOST_PASSES):
         shares = _LOOSEST * tolerance / _STEP ** (step * _SHARES_A_PASS + np.arange(_SHARES_A_PASS))

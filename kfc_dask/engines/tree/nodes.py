@@ -94,7 +94,8 @@ def _fill_leaves(
     lines, leaves, origin = tree.lines, tree.leaves, tree.origin
     gaps, run = np.zeros((len(centre), CHILDREN)), np.empty((len(axes), CHILDREN))
     for start in range(0, len(rows), CHILDREN):
-        some, line = rows[start : start + CHILDREN], start // CHILDREN * lines.leaf
+        some = rows[start : start + CHILDREN]
+        line = start // CHILDREN * lines.leaf
         turn_run(some, centre, axes, gaps, run)
         for m in range(lines.width):
             for lane in range(len(some)):
@@ -138,10 +139,8 @@ def _summarise_child(tree: Tree, split: int, child: int, line: int, lane: int) -
             centre = min(max(lanes_sum(weights * centres) / count, low), high)
             nodes[line + lines.low + m, lane], nodes[line + lines.high + m, lane] = low, high
             nodes[line + lines.centre + m, lane] = centre
-            gap, diagonal = (
-                where_less(0.0, weights, centres - centre, 0.0),
-                diagonal + (high - low) ** 2,
-            )
+            gap = where_less(0.0, weights, centres - centre, 0.0)
+            diagonal += (high - low) ** 2
             squares = gap * gap
             squares = (
                 squares if is_leaf else squares + load_children(table, at + lines.variance + m)
@@ -245,7 +244,9 @@ def row_distances(metric: Metric, query: np.ndarray, table: np.ndarray, at: int)
 @inlined
 def box_squares(query: np.ndarray, tree: Tree, at: int, start: int, stop: int) -> Lanes:
     """The squared distances to the boxes of the node at that line, over some columns."""
-    nodes, low, high = tree.nodes, at + tree.lines.low, at + tree.lines.high
+    nodes = tree.nodes
+    low = at + tree.lines.low
+    high = at + tree.lines.high
     total = filled(load_children(nodes, at), 0.0)
     for m in range(start, stop):
         x = query[np.uintp(m)]

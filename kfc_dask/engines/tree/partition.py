@@ -88,7 +88,8 @@ def planes_of(points: np.ndarray, numbers: np.ndarray, cells: int) -> np.ndarray
     # Mean deviations, since one wild row would own a variance.
     deviations = np.sort(np.abs(points - np.median(points, axis=0)), axis=0)
     axis = int(deviations[: -(-99 * len(points) // 100)].sum(axis=0).argmax())
-    order, left = np.lexsort((numbers, points[:, axis])), cells // 2
+    order = np.lexsort((numbers, points[:, axis]))
+    left = cells // 2
     below, above = np.split(order, [len(order) * left // cells])
     sides = (below, left), (above, cells - left)
     plane = [[axis, points[above[0], axis], numbers[above[0]], left]]
@@ -100,7 +101,8 @@ def _descend(planes: np.ndarray, points: np.ndarray, numbers: np.ndarray, out: n
     for i in range(len(points)):
         plane, cell, cells = 0, 0, len(planes) + 1
         while cells > 1:
-            x, left = points[i, int(planes[plane, _AXIS])], int(planes[plane, _LEFT_CELLS])
+            x = points[i, int(planes[plane, _AXIS])]
+            left = int(planes[plane, _LEFT_CELLS])
             value = planes[plane, _VALUE]
             right = (x > value) | ((x == value) & (numbers[i] >= planes[plane, _NUMBER]))
             plane, cell = plane + (left if right else 1), cell + (left if right else 0)
@@ -112,10 +114,8 @@ def cells_of(
     planes: np.ndarray, points: np.ndarray, numbers: np.ndarray | None = None
 ) -> np.ndarray:
     """The cell that each point lies in. A query has no number."""
-    cells, numbers = (
-        np.empty(len(points), np.int32),
-        np.zeros(len(points)) if numbers is None else numbers,
-    )
+    cells = np.empty(len(points), np.int32)
+    numbers = np.zeros(len(points)) if numbers is None else numbers
     _descend(plain(planes), plain(points), plain(numbers), cells)
     return cells.astype(np.min_scalar_type(len(planes)))  # small numbers sort fastest
 

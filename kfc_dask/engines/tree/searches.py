@@ -75,7 +75,8 @@ class FarCells:
         power: int = 1,
     ) -> None:
         self.cells, self.queries, self.sums = cells, queries, sums
-        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
+        self.metric = weighting.metric(queries.turned.shape[1])
+        self.profile = _profile(weighting)
         self.log_prior, self.power = log_prior, power
         self.allowed, (self.spent, self.lost) = 0.0, np.zeros((2, len(queries.order)))
 
@@ -164,11 +165,13 @@ def _tree_of_sums(
         block, steering = cells.read(cell, []), 0
         values = block.weights[:, None] ** power
     else:
-        block, leads = _read(cells, cell, summands), weight_leads(summands.aggregator)
+        block = _read(cells, cell, summands)
+        leads = weight_leads(summands.aggregator)
         _, values = replace(summands, seen=None).of(block, queries=0)
         values = values if leads else np.column_stack([block.weights, values])
         steering = summands.aggregator.width - leads
-    weights, sizes = values[:, 0], np.abs(values[:, 1 : 1 + steering])
+    weights = values[:, 0]
+    sizes = np.abs(values[:, 1 : 1 + steering])
     moderate = max(weights.max(), 1 / weights.min(), unit, 1 / unit) < _MODERATE
     single = moderate and largest > 0 and (sizes <= largest * weights[:, None]).all()
     return _tree(cells, cell, block, values, summands, split, steering, bool(single))
@@ -189,7 +192,8 @@ class Allowance:
 
     def tightened(self, factor: float) -> "Allowance":
         """With a smaller share, which also bounds the error of the weight itself."""
-        share, outside = self.accuracy.share * factor, max(self.accuracy.outside, 1.0)
+        share = self.accuracy.share * factor
+        outside = max(self.accuracy.outside, 1.0)
         return replace(self, accuracy=self.accuracy._replace(share=share, outside=outside))
 
 
@@ -206,7 +210,8 @@ class SumSearch:
     ) -> None:
         self.cells, self.queries, self.allowance, self.cost = cells, queries, allowance, 0
         self.weighting, self.summands = weighting, summands
-        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
+        self.metric = weighting.metric(queries.turned.shape[1])
+        self.profile = _profile(weighting)
         self.added_columns, self.steering, width, power = 0, 0, 1, 1 + weighting.squared
         if summands is not None:
             self.added_columns, power = int(not weight_leads(summands.aggregator)), 1
@@ -220,7 +225,8 @@ class SumSearch:
         # How far loose rows have moved each prediction, maybe out of the range of the table's.
         self.moved = np.zeros(count)
         # The predictions before any far cell, by which those cells are judged.
-        self.first_means, self.first_sizes = np.zeros((count, self.steering)), np.zeros(count)
+        self.first_means = np.zeros((count, self.steering))
+        self.first_sizes = np.zeros(count)
         self.make = partial(_tree_of_sums, summands, power, self.metric.split, accuracy.unit)
         self.trees: dict[bool, Callable[[int], Tree]] = {}
 
@@ -228,10 +234,8 @@ class SumSearch:
         """Rounding must move no distance in this cell by much, and decide no row's membership."""
         if (box := self.cells.box(cell)) is None:
             return False
-        size, scale = (
-            float(np.linalg.norm(box[1] - box[0])),
-            max(self.metric.first, self.metric.second),
-        )
+        size = float(np.linalg.norm(box[1] - box[0]))
+        scale = max(self.metric.first, self.metric.second)
         scale = scale if self.metric.code == EUCLIDEAN else 10 * scale**0.5
         moderate = 1 / _MODERATE < size < _MODERATE and 1 / _MODERATE < scale < _MODERATE
         return moderate and size * scale < self.allowance.digits and not self.profile.is_compact
@@ -304,12 +308,15 @@ class SumSearch:
 
         A bound grows too wide where a later cell moves the prediction far from an earlier one's.
         """
-        sums, search, again = self.result(), self, np.arange(len(points))
+        sums = self.result()
+        search = self
+        again = np.arange(len(points))
         for factor in _TIGHTER:
             again = again[search._unsure(self.accuracy.share)]
             if not len(again):
                 break
-            placed, allowance = self.cells.place(points[again]), self.allowance.tightened(factor)
+            placed = self.cells.place(points[again])
+            allowance = self.allowance.tightened(factor)
             search = SumSearch(self.cells, placed, self.weighting, self.summands, allowance)
             self.cells.search(placed, [search])
             better = search.result()
@@ -339,7 +346,8 @@ class HistogramSearch:
     ) -> None:
         # Half of the loss is for the cells that are opened, and half for those that are not.
         self.queries, self.lost = queries, lost / 2
-        self.metric, self.profile = weighting.metric(queries.turned.shape[1]), _profile(weighting)
+        self.metric = weighting.metric(queries.turned.shape[1])
+        self.profile = _profile(weighting)
         self.trees = cells.trees(partial(_tree_of_bins, places, summands, self.metric.split))
         self.sums = no_sums(self.profile, len(queries.order), count + 2)
         self.far = FarCells(cells, queries, weighting, self.sums)

@@ -80,12 +80,12 @@ def _in_space(metric: Metric, query: np.ndarray, tree: Tree, at: int, space: int
         outside = minimum(maximum(low, x), high) - x
         gap = load_children(nodes, line + lines.centre) - x
         variance = load_children(nodes, line + lines.variance)
-        box, total, gap = multiply_add(outside, outside, box), total + variance, gap * gap
+        box = multiply_add(outside, outside, box)
+        total = total + variance
+        gap = gap * gap
         # Even a query at the centroid sees distances vary, by a share of the rows' own variance.
-        square, along = (
-            square + gap,
-            multiply_add(multiply_add(variance, 0.3, gap), variance, along),
-        )
+        square = square + gap
+        along = multiply_add(multiply_add(variance, 0.3, gap), variance, along)
     near, square = sqrt(box), square + total
     if metric.code == EUCLIDEAN:
         rms = sqrt(square)
@@ -93,10 +93,12 @@ def _in_space(metric: Metric, query: np.ndarray, tree: Tree, at: int, space: int
         slope, depth = inverse * scale, radius
         short = along * inverse * inverse * slope * 0.5
     else:
-        slope, depth = zeros + 2 * scale, multiply_add(near, 2.0, radius) * radius
+        slope = zeros + 2 * scale
+        depth = multiply_add(near, 2.0, radius) * radius
         near, rms, short = box, square, zeros
     variance = along * slope * slope
-    mean_bend, far_bend = total * slope * 0.5, radius * radius * slope
+    mean_bend = total * slope * 0.5
+    far_bend = radius * radius * slope
     return Distances(
         near * scale, depth * scale, rms * scale, variance, short, mean_bend, far_bend, slope, zeros
     )
@@ -144,7 +146,8 @@ def _rates(profile: Profile, found: Distances) -> tuple[Lanes, Lanes]:
 def _moment(query: np.ndarray, tree: Tree, at: int, k: int, start: int, stop: int) -> Lanes:
     """Value k's first moment along the line from the query to each child."""
     nodes, lines = tree.nodes, tree.lines
-    total, moments = filled(load_children(nodes, at), 0.0), lines.moments + (k - 1) * lines.width
+    total = filled(load_children(nodes, at), 0.0)
+    moments = lines.moments + (k - 1) * lines.width
     for m in range(start, stop):
         gap = load_children(nodes, at + lines.centre + m) - query[np.uintp(m)]
         total = multiply_add(gap, load_children(nodes, at + moments + m), total)
@@ -168,14 +171,16 @@ def estimate(
     Returns their distances, which are infinite where a child has no rows.
     """
     nodes, lines, found = tree.nodes, tree.lines, distances(metric, query, tree, at)
-    counts, (decay, rate) = load_children(nodes, at + TOTALS), _rates(profile, found)
+    counts = load_children(nodes, at + TOTALS)
+    decay, rate = _rates(profile, found)
     weight, largest = weight_at(profile, found.rms, shift), weight_at(profile, found.near, shift)
     decay = where_less(0.0, weight, decay, 0.0)
 
     # The summary takes the kernel for a plane through the child. It departs from that most at the
     # near side of the box, or else at the far side, and for the mean row by the rows' variance.
     # Around the query that variance says little, as most rows may be copies of the query itself.
-    depth, around = found.depth * rate, maximum(multiply_add(found.near, -_AROUND, found.rms), 0.0)
+    depth = found.depth * rate
+    around = maximum(multiply_add(found.near, -_AROUND, found.rms), 0.0)
     variance = maximum(around * around, found.variance)
     if profile.has_gradient:
         a = (found.rms - found.near) * rate
@@ -186,7 +191,8 @@ def estimate(
         mean_row = multiply_add(weight, minimum(decay * found.mean_bend * 0.5, 1.0), mean_row)
     else:  # a step errs only where it cuts the box, and Cantelli's inequality says by how much
         cuts = where_less(multiply_add(found.depth, 4.0, found.near), profile.reach, 0.0, largest)
-        worst_row, gap = where_less(0.0, found.depth, cuts, 0.0), found.rms - profile.reach
+        worst_row = where_less(0.0, found.depth, cuts, 0.0)
+        gap = found.rms - profile.reach
         mean_row = worst_row * minimum(variance / multiply_add(gap, gap, variance), 1.0)
     # The values' deviations from their mean are either spread over the child, or lie in one place.
     pull = (_LEAST_PULL + accuracy.outside) * accuracy.unit

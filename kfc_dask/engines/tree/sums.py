@@ -106,7 +106,8 @@ class Scratch(NamedTuple):
     @classmethod
     def of(cls, tree: Tree) -> "Scratch":
         lines, count, dtype = tree.lines, len(tree.children), tree.nodes.dtype
-        stride, families = SUMS + lines.values, families_a_tile(dtype.itemsize)
+        stride = SUMS + lines.values
+        families = families_a_tile(dtype.itemsize)
         # Each step of a walk may leave one tile partly empty.
         tiles = min(count, count // families + _MOST_STEPS)
         return cls(
@@ -188,7 +189,8 @@ def _sum_leaves(
     for tile in range(_filled_up(scratch.leaves, count, scratch.families, tree.leaf_count)):
         at = places(tree.leaves, scratch.leaves, tile, lines.leaf)
         u = row_distances(metric, scratch.query, tree.leaves, at)
-        counts, weights = load_children(tree.leaves, at + lines.width), weight_at(profile, u, shift)
+        counts = load_children(tree.leaves, at + lines.width)
+        weights = weight_at(profile, u, shift)
         nearest = where_less(0.0, counts, minimum(u, nearest), nearest)
         for k in range(lines.values):
             values = load_children(tree.leaves, at + lines.width + k)
@@ -211,7 +213,8 @@ def _estimate_nodes(
     query, estimates = scratch.query, scratch.estimates
     nearest = filled(load(estimates, 0), np.inf)
     for tile in range(start, stop):
-        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
+        at = places(tree.nodes, scratch.nodes, tile, tree.lines.node)
+        line = tile * scratch.stride
         u = estimate(metric, profile, accuracy, tree, at, query, shift, estimates, line)
         nearest = minimum(u, nearest)
     return nearest
@@ -251,11 +254,15 @@ def _open_children(
     Returns how many nodes and how many leaves that lists. The nodes follow the tiles.
     """
     estimates, families, leaf_count = scratch.estimates, scratch.families, tree.leaf_count
-    per_weight, per_unit, allowed = 1 / weight, 1 / unit, max(allowed, _NEGLIGIBLE)
+    per_weight = 1 / weight
+    per_unit = 1 / unit
+    allowed = max(allowed, _NEGLIGIBLE)
     nodes, leaves = stop * families, 0
     for tile in range(start, stop):
-        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
-        counts, error = load_children(tree.nodes, at + TOTALS), load(estimates, line + OWN_ERROR)
+        at = places(tree.nodes, scratch.nodes, tile, tree.lines.node)
+        line = tile * scratch.stride
+        counts = load_children(tree.nodes, at + TOTALS)
+        error = load(estimates, line + OWN_ERROR)
         for k in range(1, 1 + tree.lines.steering):
             pull = load_children(tree.nodes, at + TOTALS + k) - counts * scratch.means[np.uintp(k)]
             error = multiply_add(absolute(pull), load(estimates, line + WEIGHT_ERROR), error)
@@ -270,7 +277,8 @@ def _open_children(
             # Both lists are written and one grows, so that there is no branch for the CPU to guess.
             scratch.leaves[np.uintp(leaves)] = child
             scratch.nodes[np.uintp(nodes)] = child - leaf_count
-            nodes, leaves = nodes + (child >= leaf_count), leaves + (child < leaf_count)
+            nodes += child >= leaf_count
+            leaves += child < leaf_count
             bits &= bits - np.uint64(1)
     return nodes - stop * families, leaves
 
@@ -291,12 +299,14 @@ def _carry_errors(
     """The errors of earlier cells, as they bear on the weight and means that the query has now."""
     errors, earlier_weight = to.errors, max(totals[0] + prior, 1e-300)
     ratio = earlier_weight / weight
-    h, squares = earlier[WEIGHT_BOUND] * ratio, earlier[_WEIGHT_SQUARES] * ratio**2
+    h = earlier[WEIGHT_BOUND] * ratio
+    squares = earlier[_WEIGHT_SQUARES] * ratio**2
     errors[_SQUARES] = earlier[_SQUARES] * ratio**2
     errors[WEIGHT_BOUND], errors[_WEIGHT_SQUARES] = h, squares
     for column in range(_BY_VALUE, len(errors), 2):
         k = (column - _BY_VALUE) // 2 + 1
-        moved, product = (to.means[k] - totals[k] / earlier_weight) / unit, earlier[column + 1]
+        moved = (to.means[k] - totals[k] / earlier_weight) / unit
+        product = earlier[column + 1]
         errors[_SQUARES] += moved * (moved * squares - 2 * product * ratio**2)
         errors[column] = earlier[column] * ratio - moved * h
         errors[column + 1] = product * ratio**2 - moved * squares
@@ -311,16 +321,15 @@ def _add_errors(
     per_weight, per_unit = 1 / weight, 1 / unit
     squares = weights = weight_squares = filled(load(estimates, 0), 0.0)
     for tile in range(tiles):
-        at, line = places(tree.nodes, scratch.nodes, tile, tree.lines.node), tile * scratch.stride
+        at = places(tree.nodes, scratch.nodes, tile, tree.lines.node)
+        line = tile * scratch.stride
         counts = load_children(tree.nodes, at + TOTALS)
         own = (
             _unless_negligible(load(estimates, line + OWN_ERROR) * per_unit * per_weight) * aligned
         )
         h = _unless_negligible(load(estimates, line + WEIGHT_ERROR) * per_weight) * counts
-        squares, weight_squares = (
-            multiply_add(own, own, squares),
-            multiply_add(h, h, weight_squares),
-        )
+        squares = multiply_add(own, own, squares)
+        weight_squares = multiply_add(h, h, weight_squares)
         weights = multiply_add(load(estimates, line + LIKELY_ERROR) * per_weight, counts, weights)
     errors[WEIGHT_BOUND] += lanes_sum(weights)
     errors[_WEIGHT_SQUARES] += lanes_sum(weight_squares)
@@ -328,10 +337,12 @@ def _add_errors(
         moves = products = filled(squares, 0.0)
         for tile in range(tiles):
             at = places(tree.nodes, scratch.nodes, tile, tree.lines.node) + TOTALS
-            line, counts = tile * scratch.stride, load_children(tree.nodes, at)
+            line = tile * scratch.stride
+            counts = load_children(tree.nodes, at)
             share = _unless_negligible(load(estimates, line + WEIGHT_ERROR) * per_weight)
             pull = (load_children(tree.nodes, at + k) - counts * scratch.means[k]) * per_unit
-            g, likely = pull * share, load(estimates, line + LIKELY_ERROR) * per_weight
+            g = pull * share
+            likely = load(estimates, line + LIKELY_ERROR) * per_weight
             squares, moves = multiply_add(g, g, squares), multiply_add(pull, likely, moves)
             products = multiply_add(g, share * counts, products)
         errors[_BY_VALUE + 2 * k - 2] += lanes_sum(moves)
@@ -369,7 +380,8 @@ def _walk_one(
     nodes_met, cost, tiles, attempts, weight = 0, 0, 0, 0, 0.0
     while True:
         if nodes + leaves > 0:
-            nodes_met, cost = nodes_met + nodes, cost + nodes * NODE_COST + leaves * LEAF_COST
+            nodes_met += nodes
+            cost += nodes * NODE_COST + leaves * LEAF_COST
             start, listed = tiles, tiles * scratch.families + nodes
             tiles = _filled_up(scratch.nodes, listed, scratch.families, len(tree.children))
             nearest = minimum(
@@ -417,7 +429,10 @@ def _walk(
     cost = 0
     for i in chosen:
         place_query(tree, queries, i, scratch.query)
-        totals, errors, shift, guess = all_totals[i], all_errors[i], shifts[i], 0.0
+        totals = all_totals[i]
+        errors = all_errors[i]
+        shift = shifts[i]
+        guess = 0.0
         if totals[0] == 0.0:
             guess, shift = _descend(metric, profile, tree, scratch.query, shift)
             cost += 2 * NODE_COST

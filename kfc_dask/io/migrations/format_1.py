@@ -74,7 +74,8 @@ def _rows(table: Any) -> Rows:
     if isinstance(table, np.ndarray):  # from a pickle
         return from_memory(_records(table, "number"), "calibration")
     layout = table if isinstance(table, dict) else vars(table)
-    (length, width), reader = layout["shape"], MatrixReader(layout["where"])
+    length, width = layout["shape"]
+    reader = MatrixReader(layout["where"])
     like = _records(np.empty((0, width)), "number")
     rows = Rows(reader, uniform_sizes(length, 8 * layout["chunk"]), like)
     return held_if_small(rows) if layout is table else rows  # a pickle only names its store
@@ -89,11 +90,9 @@ def _engine(old: State) -> Engine:
 
 
 def _smoothing_model(old: State) -> Model:
-    embedding, outputs, classes = (
-        old["_embedding"],
-        old["optimization_outputs_"],
-        old.get("classes_"),
-    )
+    embedding = old["_embedding"]
+    outputs = old["optimization_outputs_"]
+    classes = old.get("classes_")
     weighting = Weighting(
         old["distance_"], old["kernel_"], old["_scales"], embedding.split, old["dtype_"]
     )
@@ -112,7 +111,8 @@ def _smoothing_model(old: State) -> Model:
     if old["_estimator_names"]:
         members = dict(zip(old["_estimator_names"], old["estimators_"], strict=True))
         pool = Pool(members, old["train_rows_"], classes if old.get("_soft") else None)
-    tried, scores = outputs["history"].drop(columns="score"), outputs["history"]["score"]
+    tried = outputs["history"].drop(columns="score")
+    scores = outputs["history"]["score"]
     search = Search(outputs["method"], tried.to_numpy(), scores.to_numpy(), old["n_iter_"])
     return Model(
         pool,
@@ -223,7 +223,8 @@ def summary_of(manifest: State) -> State:
 
 def summary(contents: State) -> State:
     """What later formats keep as ``summary``, from the JSON alone."""
-    state, decode = contents["model"]["object"]["state"], Decoder({}, {})
+    state = contents["model"]["object"]["state"]
+    decode = Decoder({}, {})
     found: State = {}
     if "preprocessing_" in state:
         table = state["preprocessing_"]["object"]["state"]

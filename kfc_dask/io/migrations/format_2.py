@@ -150,7 +150,8 @@ def _network(old: State) -> Network:
 @migrates("Bagged")
 def _bagged(old: State) -> Bagged:
     sizes = old["coder"].sizes
-    columns, limits = np.arange(len(sizes)), np.where(sizes > 0, sizes - 1, np.inf)
+    columns = np.arange(len(sizes))
+    limits = np.where(sizes > 0, sizes - 1, np.inf)
     encodings = {
         "dense": old["coder"],
         "coded": TreeEncoding(columns, limits, np.zeros(len(sizes), bool)),

@@ -129,7 +129,8 @@ def _from_transformer(kinds: dict[str, str], transformer: Any) -> tuple[Schema, 
             rare = encoder.infrequent_categories_[at]
             rare = [] if rare is None else rare.tolist()
             common[name] = sorted(set(encoder.categories_[at]) - set(rare))
-            has_rare[name], known = bool(rare), [value for value in common[name] + rare if value]
+            has_rare[name] = bool(rare)
+            known = [value for value in common[name] + rare if value]
         columns.append(_column(name, kind, known))
     schema = _schema(columns)
     features = list(schema.features)
@@ -141,7 +142,8 @@ def _from_transformer(kinds: dict[str, str], transformer: Any) -> tuple[Schema, 
     for at, feature in enumerate(schema.features):
         if feature.kind == "category":
             values = common[feature.name]
-            with_missing, other = "" in values, len([value for value in values if value])
+            with_missing = "" in values
+            other = len([value for value in values if value])
             codes = [*[np.nan] * with_missing, *range(other + has_rare[feature.name])]
             indicators += [(at, code, 0, 1) for code in codes]
             labels = [value or "(missing)" for value in values] + ["(other)"] * has_rare[

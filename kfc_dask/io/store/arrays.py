@@ -107,10 +107,12 @@ def read_rows(where: Location, start: int = 0, stop: int | None = None) -> np.nd
         array = open_array(where)
     except FileNotFoundError:
         raise DamagedError(f"The array {where} is missing.") from None
-    stop, chunk = array.shape[0] if stop is None else stop, array.chunks[0]
+    stop = array.shape[0] if stop is None else stop
+    chunk = array.chunks[0]
     rows = np.empty((stop - start, *array.shape[1:]), array.dtype)
     for index in range(start // chunk, -(-stop // chunk)):
-        low, high = max(index * chunk, start), min((index + 1) * chunk, stop)
+        low = max(index * chunk, start)
+        high = min((index + 1) * chunk, stop)
         file = where / chunk_name((index, *[0] * (array.ndim - 1)))
         try:
             part = rows[low - start : high - start] = array[low:high]

@@ -79,7 +79,8 @@ class Encoder:
         if kind in "mM":
             return {"times": {"dtype": array.dtype.str, "ticks": self(array.astype(np.int64))}}
         if kind in "UOT" or array.size <= _INLINE_ITEMS:
-            dtype, items = "T" if kind == "T" else array.dtype.str, array.reshape(-1).tolist()
+            dtype = "T" if kind == "T" else array.dtype.str
+            items = array.reshape(-1).tolist()
             return {"array": {"dtype": dtype, "shape": array.shape, "items": self(items)}}
         return {"zarr": _appended(self.arrays, array)}
 

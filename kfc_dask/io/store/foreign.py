@@ -265,14 +265,17 @@ def load_objects(
     """
     import skops.io
 
-    schema, trusted = _schema(data), set(map(full_name, trusted))
-    nodes, found = list(_nodes(schema)), skops.io.get_untrusted_types(data=data)
+    schema = _schema(data)
+    trusted = set(map(full_name, trusted))
+    nodes = list(_nodes(schema))
+    found = skops.io.get_untrusted_types(data=data)
     _check_structure(nodes)
     _check_roles(nodes, set(found), trusted)
     if renamed and (own := [node for node in nodes if _name(node) in trusted]):
         for node in own:
             node["__module__"], node["__class__"] = renamed(node["__module__"], node["__class__"])
-        data, trusted = _with_schema(data, schema), set(map(_name, own))
+        data = _with_schema(data, schema)
+        trusted = set(map(_name, own))
         found = skops.io.get_untrusted_types(data=data)
     _check_only_classes_are_called(nodes, trusted)
     if not foreign_version:

@@ -78,7 +78,8 @@ class Location:
 
     def is_within(self, other: "Location") -> bool:
         """Whether this is ``other`` or lies below it, under whatever names."""
-        line, other = [self.canonical(), *self.ancestors()], other.canonical()
+        line = [self.canonical(), *self.ancestors()]
+        other = other.canonical()
         if line[0].is_local and os.path.exists(other.url):
             return any(os.path.exists(a.url) and os.path.samefile(a.url, other.url) for a in line)
         return other in line

@@ -259,7 +259,10 @@ def save_model(model: Any, where: Location) -> None:
 def _replace_model(
     writer: Writer, model: Any, state: Any, encoder: Encoder, objects: bytes | None
 ) -> None:
-    where, folder, present, spared = writer.folder, f"parts-{uuid.uuid4().hex}", None, set()
+    where = writer.folder
+    folder = f"parts-{uuid.uuid4().hex}"
+    present = None
+    spared = set()
     # Listed now, so that the parts of a writer who takes over later are not among them.
     old = set(filter(_LEFTOVER.fullmatch, where.names()))
     with suppress(FileNotFoundError, ValueError):  # a damaged model is replaced as a whole

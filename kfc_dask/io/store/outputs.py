@@ -198,7 +198,8 @@ def read_record(where: Location) -> dict[str, Any] | None:
 
 def _unfinished_replacement(where: Location) -> Layout | None:
     """One that has not yet taken the output's place."""
-    replacement, record = Layout.read(where / _REPLACEMENT), read_record(where) or {}
+    replacement = Layout.read(where / _REPLACEMENT)
+    record = read_record(where) or {}
     is_switched = replacement and replacement.record["generation"] == record.get("generation")
     return None if is_switched else replacement
 
@@ -215,7 +216,8 @@ def fallback_counts(record: dict[str, Any]) -> dict[str, int]:
 def describe_output(where: Location) -> dict[str, Any]:
     if (layout := Layout.read(where / _METADATA)) is None:
         raise FileNotFoundError(f"There is no output of kfc_dask at {where}.")
-    written, chunks = len(present_chunks(where, layout.separator)), len(layout.places)
+    written = len(present_chunks(where, layout.separator))
+    chunks = len(layout.places)
     found = {
         "method": layout.record["method"],
         "complete": layout.record["complete"] and written == chunks,
@@ -331,7 +333,8 @@ def _finish_switch(writer: Writer) -> None:
 def _hashes_at(hashes: Rows | None, places: list[Place]) -> list[str]:
     if hashes is None or not places:
         return [""] * len(places)
-    array, blocks = hashes.array(), sorted({place[0] for place in places})
+    array = hashes.array()
+    blocks = sorted({place[0] for place in places})
     found = stream(array, "checking X", [(array.name, block) for block in blocks])
     by_block = dict(zip(blocks, found, strict=True))
     return [by_block[place[0]] for place in places]

@@ -61,7 +61,8 @@ def are_held(tables: Sequence[Rows]) -> bool:
 
 def _chunk_for(rows: Rows) -> int:
     """Rows a chunk. Where it divides the blocks, tasks write them without being cut again."""
-    most, block = min(max(_CHUNK_BYTES // (8 * (rows.width + 3)), 1), len(rows)), rows.sizes[0]
+    most = min(max(_CHUNK_BYTES // (8 * (rows.width + 3)), 1), len(rows))
+    block = rows.sizes[0]
     fewest = -(-block // most)
     chunk = next((block // n for n in range(fewest, 2 * fewest + 1) if block % n == 0), 0)
     return chunk if 4 * chunk >= most and rows.sizes == uniform_sizes(len(rows), block) else most
@@ -228,7 +229,8 @@ def window_of(rows: Rows, start: int, stop: int) -> Rows:
         return rows
     window, pieces = rows.window(start, stop), {}
     for offset, piece in _SAVED.get(rows, {}).items():
-        low, high = max(start - offset, 0), min(stop - offset, len(piece))
+        low = max(start - offset, 0)
+        high = min(stop - offset, len(piece))
         if low < high:
             part = replace(piece, start=piece.start + low, stop=piece.start + high)
             pieces[offset + low - start] = part
@@ -238,7 +240,8 @@ def window_of(rows: Rows, start: int, stop: int) -> Rows:
 
 def joined(tables: Sequence[Rows]) -> Rows:
     """``chain``, for parts of a model's table. A save then leaves their whole chunks in place."""
-    rows, starts = chain(tables), edges_of(list(map(len, tables)))
+    rows = chain(tables)
+    starts = edges_of(list(map(len, tables)))
     _SAVED[rows] = {
         start + offset: piece
         for start, table in zip(starts, tables, strict=False)

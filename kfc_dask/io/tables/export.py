@@ -37,7 +37,8 @@ def _with_line_feeds(text: str) -> str:
 
 
 def _in_order(rows: Rows) -> Iterator[bytes | pd.DataFrame]:
-    rows, report = rows.recut(_BLOCK_ROWS), listener.get() or (lambda *_: None)
+    rows = rows.recut(_BLOCK_ROWS)
+    report = listener.get() or (lambda *_: None)
     for done in range(0, len(rows.sizes), _BLOCKS_AT_ONCE):
         report("writing", done, len(rows.sizes))
         start = done * _BLOCK_ROWS

@@ -26,7 +26,8 @@ def _discover(
 ) -> tuple[list[ds.ParquetFileFragment], dict[str, pa.Array]]:
     """The files, and each partition column's value in each."""
     filesystem, base = arrow_path(root)
-    paths, parquet = [arrow_path(file)[1] for file in files], ds.ParquetFileFormat()
+    paths = [arrow_path(file)[1] for file in files]
+    parquet = ds.ParquetFileFormat()
     base = "" if glob_root(root) else base
     options = ds.FileSystemFactoryOptions(base, ds.HivePartitioning.discover())
     keys = []

@@ -138,7 +138,8 @@ class Target:
     @classmethod
     def of_model(cls, table: Table, name: str, reading: Reading, model: Any) -> Self:
         """As a fitted model needs it: numbers, or labels of the type of its classes."""
-        rows, classes = table.read([name]), getattr(model, "classes_", None)
+        rows = table.read([name])
+        classes = getattr(model, "classes_", None)
         if classes is None:
             column = _inferred(rows, reading)
             column = column if column.kind in QUANTITIES else _inferred(rows, reading, "number")
@@ -169,7 +170,8 @@ class Target:
         if not as_labels:
             return known, known.of(target._read(_numbers, float))
         like = np.empty(0, {"category": object, "boolean": bool}.get(kind, np.int64))
-        rows, positions = known.of(target.rows), known.of(X.positions())
+        rows = known.of(target.rows)
+        positions = known.of(X.positions())
         return known, rows.map(
             _labels, positions, self.column, self.reading, self.classes, like=like
         )

@@ -84,7 +84,8 @@ def _with_own_decimal(text: Rows, schema: Schema, reading: Reading) -> Reading:
     """
     if reading.decimal or not (fitted := schema.reading.decimal):
         return reading
-    other, first = "," if fitted == "." else ".", _first_rows(text)
+    other = "," if fitted == "." else "."
+    first = _first_rows(text)
     names = [column.name for column in schema.columns if column.used and column.kind == "number"]
     cells = pa.array(first[names].to_numpy(object).ravel(), pa.string())
     cells = cells.filter(matches(cells, "[.,]"))
@@ -106,7 +107,8 @@ def wanted_names(model: Any) -> list[str]:
 
 def _input_columns(table: Table, model: Any, unused: Sequence[str]) -> dict[str, str]:
     """From the table's names to the model's: by name, or by position where either has none."""
-    wanted, offered = wanted_names(model), [name for name in _offered(table) if name not in unused]
+    wanted = wanted_names(model)
+    offered = [name for name in _offered(table) if name not in unused]
     if not wanted:
         if len(offered) != model.n_features_in_:
             raise ValueError(
