@@ -1,18 +1,21 @@
 """The sum of many small decision trees.
 
-A group of rows goes down each tree a level at a time. The rows do not wait for each other and no
-branch depends on the data, so the processor overlaps them.
+A group of walks goes down a level at a time: many rows through one tree, or one row through many
+trees. The walks do not wait for each other and no branch depends on the data, so the processor
+overlaps them.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.jit import compiled, inlined
 
 # The bits of a node's `flags`.
 BY_EQUALITY, GAPS_GO_LEFT = 1, 2
-_ROWS_AT_ONCE = 256
+_WALKS_AT_ONCE = 256
+# Fewer rows than this are too few to overlap, and each walks many trees at once.
+_FEWEST_ROWS_TOGETHER = 16
 
 
 class Trees(NamedTuple):
@@ -28,35 +31,60 @@ class Trees(NamedTuple):
     leaves: np.ndarray
 
 
+class _Group(NamedTuple):
+    """Walk i of ``count`` has the row ``row + i * row_step``, and likewise its tree."""
+
+    count: int
+    row: int
+    row_step: int
+    tree: int
+    tree_step: int
+
+
+@inlined
+def _descend(
+    trees: Trees, X: np.ndarray, group: _Group, active: np.ndarray, nodes: np.ndarray
+) -> None:
+    """Leave ``~leaf`` of each walk in ``nodes``."""
+    count = group.count
+    for i in range(count):
+        active[i], nodes[i] = i, 0
+    while count:
+        left_over = np.uintp(0)
+        for k in range(count):
+            i = active[np.uintp(k)]
+            row = np.uintp(group.row + i * group.row_step)
+            tree = np.uintp(group.tree + i * group.tree_step)
+            node = np.uintp(nodes[i])
+            x = X[row, np.uintp(trees.features[tree, node])]
+            limit, flag = trees.thresholds[tree, node], trees.flags[tree, node]
+            below = (x < limit) & (flag & BY_EQUALITY == 0)
+            left = below | (x == limit) | (x != x) & (flag & GAPS_GO_LEFT != 0)
+            child = trees.children[tree, node, np.uintp(not left)]
+            nodes[i], active[left_over] = child, i
+            left_over += np.uintp(child >= 0)
+        count = int(np.intp(left_over))
+
+
 @compiled
 def tree_totals(trees: Trees, X: np.ndarray, outputs: int) -> np.ndarray:
     """Shape (outputs, rows). Tree t adds to the output t modulo ``outputs``."""
     totals = np.zeros((outputs, len(X)))
-    active, nodes = np.empty(_ROWS_AT_ONCE, np.uint32), np.empty(_ROWS_AT_ONCE, np.int16)
-    for start in range(0, len(X), _ROWS_AT_ONCE):
-        rows = X[start : start + _ROWS_AT_ONCE]
-        for t in range(len(trees.features)):
-            features, thresholds = trees.features[t], trees.thresholds[t]
-            flags = trees.flags[t]
-            children = trees.children[t]
-            count = len(rows)
+    active, nodes = np.empty(_WALKS_AT_ONCE, np.uint32), np.empty(_WALKS_AT_ONCE, np.int16)
+    tree_count = len(trees.features)
+    if len(X) < _FEWEST_ROWS_TOGETHER:
+        for row in range(len(X)):
+            for first in range(0, tree_count, _WALKS_AT_ONCE):
+                count = min(tree_count - first, _WALKS_AT_ONCE)
+                _descend(trees, X, _Group(count, row, 0, first, 1), active, nodes)
+                for t in range(first, first + count):
+                    totals[t % outputs, row] += trees.leaves[t, np.uintp(~nodes[t - first])]
+        return totals
+    for first in range(0, len(X), _WALKS_AT_ONCE):
+        count = min(len(X) - first, _WALKS_AT_ONCE)
+        for t in range(tree_count):
+            _descend(trees, X, _Group(count, first, 1, t, 0), active, nodes)
+            leaves, total = trees.leaves[t], totals[t % outputs, first:]
             for i in range(count):
-                active[i], nodes[i] = i, 0
-            while count:
-                left_over = np.uintp(0)
-                for k in range(count):
-                    i = active[np.uintp(k)]
-                    node = np.uintp(nodes[i])
-                    x = rows[i, np.uintp(features[node])]
-                    limit = thresholds[node]
-                    flag = flags[node]
-                    below = (x < limit) & (flag & BY_EQUALITY == 0)
-                    left = below | (x == limit) | (x != x) & (flag & GAPS_GO_LEFT != 0)
-                    child = children[node, np.uintp(not left)]
-                    nodes[i], active[left_over] = child, i
-                    left_over += np.uintp(child >= 0)
-                count = int(np.intp(left_over))
-            leaves, total = trees.leaves[t], totals[t % outputs, start:]
-            for i in range(len(rows)):
                 total[i] += leaves[np.uintp(~nodes[i])]
     return totals

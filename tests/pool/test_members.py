@@ -6,6 +6,7 @@ import pytest
 
 from kfc_dask import AutoCOBRARegressor
 from kfc_dask.arrays.blocks import Records
+from kfc_dask.auto import pool
 from kfc_dask.components.objectives import LogLoss, SquaredError
 from kfc_dask.pool.bagging import CodedTable
 from kfc_dask.pool.booster import Boosting, TreeEncoding
@@ -71,6 +72,46 @@ def test_a_fit_bins_its_table_once_for_all_boosters_and_folds(monkeypatch):
     model = AutoCOBRARegressor(random_state=0).fit(X, X.sum(axis=1))
     assert {"lightgbm", "extra_trees", "shallow_trees"} <= set(model.train_rows_)
     assert sizes == [300]
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+def test_a_few_rows_walk_the_trees_to_the_same_bits_as_many(classes):
+    X, y = table(400, 0, [0, 3])
+    rows = Records(X, 1.0 * np.digitize(y, [0, 1]) if classes else y)
+    boosting = Boosting(objective_for(classes), categorical=[3, 4], seed=0, threads=1)
+    booster = boosting.fit(rows, stop=300)
+    assert len(booster.trees.leaves) > 256  # so that one row takes several groups of trees
+    for count in (1, 3):
+        np.testing.assert_array_equal(booster.scores(X[:count]), booster.scores(X)[:count])
+
+
+class Oracle:
+    """A member that knows the law, but only if it gets no more than so many rows."""
+
+    def __init__(self, most_rows):
+        self.most_rows = most_rows
+
+    def encoding(self, table):
+        return np.asarray
+
+    def budget(self, table):
+        return table.rows
+
+    def fit(self, task):
+        knows = task.train.count <= self.most_rows
+        return lambda X: knows * np.sin(3 * X[:, :1] * X[:, 1:2])
+
+
+@pytest.mark.parametrize(("most_rows", "stays"), [(300, False), (3000, True)])
+def test_the_winner_of_a_trial_stays_only_if_it_gains_on_a_whole_fold(
+    most_rows, stays, monkeypatch
+):
+    monkeypatch.setattr(pool, "_RACED_WHOLE", 1000)
+    monkeypatch.setattr(pool, "_RACE_ROWS", 300)
+    monkeypatch.setattr(pool, "CANDIDATES", {"oracle": lambda settings: Oracle(most_rows)})
+    X = np.random.default_rng(0).normal(size=(3000, 2))
+    model = AutoCOBRARegressor(effort="fast", random_state=0).fit(X, np.sin(3 * X.prod(axis=1)))
+    assert ("oracle" in model.train_rows_) == stays
 
 
 def test_trees_read_unknown_categories_as_one_and_very_many_by_their_frequency():
