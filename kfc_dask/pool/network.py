@@ -12,11 +12,17 @@ from scipy.special import ndtr, ndtri
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.execute import one_thread
 from kfc_dask.components.objectives import Objective
+from kfc_dask.compute.jit import compiled
+from kfc_dask.compute.lane_math import LOG2_E, exp2
+from kfc_dask.compute.lanes import CHILDREN, load_children, minimum, store
 from kfc_dask.pool.bagging import CodedTable, FoldTask
 from kfc_dask.schema.dense import DenseEncoding
 from kfc_dask.state import stored
 
+# Each is a multiple of the lanes that the activation is computed in.
 _HIDDEN = (96, 96, 48)
+# A gate closes no further than this, since smaller products would be slow denormals.
+_MOST_HALVINGS = 30.0
 _BATCH_ROWS, _FEWEST_STEPS, _CHECKS, _CHECKED_ROWS = 256, 400, 12, 4000
 _RATE, _MEMORY, _SQUARED_MEMORY = 0.02, 0.9, 0.99
 # Weight decay acts as a prior, so it grows with the noise and falls with the rows. It is one for
@@ -65,13 +71,26 @@ class NetworkEncoding:
         return np.column_stack([dense, *scores])
 
 
+@compiled
+def _gate(values: np.ndarray, gates: np.ndarray) -> None:
+    for line in range(len(values)):
+        value = load_children(values, line)
+        gate = 1.0 / (exp2(minimum(value * -LOG2_E, _MOST_HALVINGS)) + 1.0)
+        store(gates, line, gate)
+        store(values, line, value * gate)
+
+
 def _silu(values: np.ndarray) -> np.ndarray:
     """Multiply each value by its logistic function, in place. Gives that factor."""
-    gates = np.tanh(0.5 * values)
-    gates += 1.0
-    gates *= 0.5
-    values *= gates
+    gates = np.empty_like(values)
+    _gate(values.reshape(-1, CHILDREN), gates.reshape(-1, CHILDREN))
     return gates
+
+
+@compiled
+def _times_slope_of_silu(error: np.ndarray, outputs: np.ndarray, gates: np.ndarray) -> None:
+    for at in range(len(error)):
+        error[at] *= gates[at] + outputs[at] - outputs[at] * gates[at]
 
 
 def _relu(values: np.ndarray) -> np.ndarray:
@@ -148,13 +167,27 @@ def _backward(
     gradients: list[tuple[np.ndarray, np.ndarray]],
 ) -> None:
     """Write each layer's gradient, from that of the output."""
+    ones = np.ones(len(error), error.dtype)  # BLAS sums the rows faster than NumPy does
     for depth in reversed(range(len(layers))):
         np.matmul(forward.inputs[depth].T, error, out=gradients[depth][0])
-        error.sum(axis=0, out=gradients[depth][1])
+        np.matmul(ones, error, out=gradients[depth][1])
         if depth:
             error = error @ layers[depth][0].T
-            gates = forward.gates[depth - 1]
-            error *= gates + forward.inputs[depth] * (1 - gates)  # the slope of SiLU
+            outputs, gates = forward.inputs[depth], forward.gates[depth - 1]
+            _times_slope_of_silu(error.ravel(), outputs.ravel(), gates.ravel())
+
+
+@compiled
+def _step_of_adam(
+    weights: np.ndarray, gradient: np.ndarray, moments: np.ndarray, rate: float, kept: float
+) -> None:
+    """Weight decay leaves the share ``kept``. ``moments`` has the running mean and mean square."""
+    means, squares = moments[0], moments[1]
+    for at in range(len(weights)):
+        # The tiny terms keep the moments of dead units from becoming denormal, which is slow.
+        means[at] += (1 - _MEMORY) * (gradient[at] - means[at] + 1e-20)
+        squares[at] += (1 - _SQUARED_MEMORY) * (gradient[at] * gradient[at] - squares[at] + 1e-16)
+        weights[at] = kept * weights[at] - rate * (means[at] / np.sqrt(squares[at]))
 
 
 def fit_network(
@@ -174,7 +207,8 @@ def fit_network(
 
     sizes = [X.shape[1], *_HIDDEN, objective.outputs]
     size = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
-    weights, gradient, mean, square = np.zeros((4, size), np.float32)
+    weights, gradient = np.zeros((2, size), np.float32)
+    moments = np.zeros((2, size), np.float32)
     layers, gradients = _layers(weights, sizes), _layers(gradient, sizes)
     for matrix, _ in layers[:-1]:
         matrix[:] = rng.normal(0, len(matrix) ** -0.5, matrix.shape)
@@ -195,15 +229,12 @@ def fit_network(
         downhill, _ = objective.derivatives(y[rows], scores)
         error = np.clip(downhill / unit, -1e4, 1e4) * (counts[rows, None] / -len(rows))
         _backward(error.astype(np.float32), forward, layers, gradients)
-        # The tiny terms keep the moments of dead units from becoming denormal, which is slow.
-        mean += (1 - _MEMORY) * (gradient - mean + 1e-20)
-        square += (1 - _SQUARED_MEMORY) * (gradient * gradient - square + 1e-16)
         rate = _RATE * min(20 * step / steps, 1 - (step - 1) / steps)
         unbiased = rate * (1 - _SQUARED_MEMORY**step) ** 0.5 / (1 - _MEMORY**step)
-        noise = math.sqrt(np.clip(lowest / constant_loss, 0.0, 1.0))
+        noise = math.sqrt(min(max(lowest / constant_loss, 0.0), 1.0))
         least, most = _DECAY_BOUNDS
-        weights *= 1 - rate * min(max(noise * _ROWS_OF_UNIT_DECAY / len(X), least), most)
-        weights -= unbiased * mean / np.sqrt(square)
+        decay = min(max(noise * _ROWS_OF_UNIT_DECAY / len(X), least), most)
+        _step_of_adam(weights, gradient, moments, unbiased, 1 - rate * decay)
         if (steps - step) % max(steps // _CHECKS, 1) == 0:
             loss = loss_of(centre + spread * _forward(X_stop, layers).output.astype(np.float64))
             if loss < lowest:

@@ -36,6 +36,16 @@ def fitted(**options):
     return MixCOBRARegressor(random_state=0, **options).fit(X, y, pred_features=P)
 
 
+def test_one_query_among_many_rows():
+    many_X, many_P, many_y = two_spaces(4133)
+    model = MixCOBRARegressor(alpha_list=[0.7], beta_list=[0.9], algorithm="exact")
+    model.fit(many_X, many_y, pred_features=many_P)
+    cx, cy = oracle.scale(many_X, 3, 5.0), oracle.scale(many_y, 3, 50.0)
+    u = 0.7 * cdist(cx * QX[:1], cx * many_X) + 0.9 * cdist(cy * QP[:1], cy * many_P)
+    expected = oracle.weighted_mean(-u, many_y)
+    oracle.assert_close(model.predict(QX[:1], pred_X=QP[:1]), expected, many_y)
+
+
 @pytest.mark.parametrize("distance", oracle.DISTANCES, ids=str)
 @pytest.mark.parametrize("kernel", oracle.KERNELS, ids=str)
 def test_predictions_and_scores_for_every_distance_and_kernel(distance, kernel):

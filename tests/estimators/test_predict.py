@@ -50,6 +50,19 @@ def test_every_distance_and_kernel(predictions, distance, kernel):
     np.testing.assert_allclose(model.kernel_weights(Q, chunks=(40, 170)), weights, atol=1e-9)
 
 
+@pytest.mark.parametrize("distance", oracle.DISTANCES, ids=str)
+def test_a_few_queries_among_many_rows(distance):
+    # The rows are no multiple of the lanes, and the last query is far from all of them.
+    (P, y), (Q, _) = noisy_predictions(4133, 4), noisy_predictions(8, 4, 1)
+    Q[-1] += 300
+    P, Q, h = suited(distance, P, Q)
+    for kernel in oracle.KERNELS:
+        model = fixed(P, y, h, distance, kernel, algorithm="exact", max_validation_rows=10)
+        expected = oracle.predict(P, y, Q, h, distance, kernel)
+        oracle.assert_close(model.predict(Q), expected, y)
+        oracle.assert_close(model.predict(Q[:1]), expected[:1], y)
+
+
 @pytest.mark.slow
 def test_every_distance_and_kernel_on_a_cluster(predictions, client):
     for distance in oracle.DISTANCES:
