@@ -32,9 +32,9 @@ class Trees(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Walk i of ``count`` has the row ``row + i * row_step``, and likewise its tree."""
+    """Walk i of the ``walks`` has the row ``row + i * row_step``, and likewise its tree."""
 
-    count: int
+    walks: int
     row: int
     row_step: int
     tree: int
@@ -46,7 +46,7 @@ def _descend(
     trees: Trees, X: np.ndarray, group: _Group, active: np.ndarray, nodes: np.ndarray
 ) -> None:
     """Leave ``~leaf`` of each walk in ``nodes``."""
-    count = group.count
+    count = group.walks
     for i in range(count):
         active[i], nodes[i] = i, 0
     while count:
