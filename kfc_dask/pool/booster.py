@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kfc_dask.arrays.blocks import Records, concatenate, overlaps
+from kfc_dask.arrays.blocks import Records, concatenate, edges_of, overlaps
 from kfc_dask.components.objectives import Objective
 from kfc_dask.compute.boosted_trees import BY_EQUALITY, GAPS_GO_LEFT, Trees, tree_totals
 from kfc_dask.compute.tiles import plain
@@ -248,21 +248,31 @@ class Boosting:
         held = stop if isinstance(stop, int) else dataset(stop)
         return Booster(self._grown(dataset(train), held), self.objective, *scaling)
 
-    def fit(self, train: Records, stop: Records | int, batches: Any = None) -> Booster:
-        """Boost until the loss of the ``stop`` rows no longer falls, or for that many rounds.
+    def fit(self, train: Records, stop: Records | int) -> Booster:
+        """Boost until the loss of the ``stop`` rows no longer falls, or for that many rounds."""
+        scaling = self.scaling(train)
+        rows = self._dataset(train.points, len(train), **self.labels(train, *scaling))
+        return self._stopped_by(rows, stop, scaling)
 
-        ``batches`` stands in for the points of ``train``, where those are too many to hold.
-        """
-        lightgbm = import_lightgbm()
-        settings = self.settings_for(len(train))
-        scaling = self.scaling(train if batches is None else batches.sample)
-        options = {"categorical_feature": self.categorical, "params": settings}
-        labels = self.labels(train, *scaling)
-        if batches is None:
-            rows = lightgbm.Dataset(train.points, **labels, **options)
-        else:
-            bins = lightgbm.Dataset(batches.sample.points, **options)
-            rows = lightgbm.Dataset(batches, reference=bins, **labels, **options)
+    def fit_batches(self, train: "Batches", sample: Records, stop: Records | int) -> Booster:
+        """``fit`` on more rows than can be held. The ``sample`` sets the bins and the scaling."""
+        scaling = self.scaling(sample)
+        # No name holds the labels, so that they go once LightGBM has its own, smaller copy.
+        rows = self._dataset(
+            train,
+            train.rows.count,
+            reference=self._dataset(sample.points, train.rows.count),
+            **self.labels(train.targets(), *scaling),
+        )
+        return self._stopped_by(rows.construct(), stop, scaling)
+
+    def _dataset(self, points: Any, count: int, **arguments: Any) -> Any:
+        settings = self.settings_for(count)
+        return import_lightgbm().Dataset(
+            points, categorical_feature=self.categorical, params=settings, **arguments
+        )
+
+    def _stopped_by(self, rows: Any, stop: Records | int, scaling: tuple[float, float]) -> Booster:
         if not isinstance(stop, int):
             stop = rows.create_valid(stop.points, **self.labels(stop, *scaling))
         return Booster(self._grown(rows, stop), self.objective, *scaling)
@@ -285,23 +295,32 @@ class Boosting:
         return trees_of(trees.model_to_string())
 
 
-class _Batches:
+class Batches:
     """The training rows as a ``lightgbm.Sequence``, which is binned with one block in memory."""
 
     batch_size = 16_384
 
-    def __init__(
-        self, rows: TrainingRows, encoding: Encoding, sizes: list[int], sample: Records
-    ) -> None:
-        self.rows, self.encoding, self.edges = rows, encoding, np.cumsum([0, *sizes])
-        self.sample, self.open_number, self.open_block = sample, -1, sample.points
+    def __init__(self, rows: TrainingRows, encoding: Encoding) -> None:
+        import_lightgbm().Sequence.register(Batches)
+        self.rows, self.encoding = rows, encoding
+        self.edges = [0]
+        self.open_number, self.open_block = -1, np.empty(0)
+
+    def targets(self) -> Records:
+        """All rows without their points. This first pass also finds where each block begins."""
+        blocks = [
+            Records(np.empty((len(block), 0)), block.target, weight=block.weight)
+            for block in self.rows.blocks()
+        ]
+        self.edges = edges_of(list(map(len, blocks)))
+        return concatenate(*blocks)
 
     def __len__(self) -> int:
-        return int(self.edges[-1])
+        return self.edges[-1]
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
         parts = []
-        for number, part in overlaps(self.edges.tolist(), wanted.start, wanted.stop):
+        for number, part in overlaps(self.edges, wanted.start, wanted.stop):
             if number != self.open_number:
                 self.open_number = number
                 self.open_block = self.encoding(self.rows.block(number).points)
@@ -349,12 +368,6 @@ class BoostedTrees:
             )
             places = stop.places_in(binned.rows) if stop else rounds
             return boosting.fit_part(binned, train.places_in(binned.rows), places)
-        targets = [
-            Records(np.empty((len(block), 0)), block.target, weight=block.weight)
-            for block in task.train.blocks()
-        ]
-        import_lightgbm().Sequence.register(_Batches)
-        sample = encoded(task.sample or task.train.first(BINNING_ROWS))
-        batches = _Batches(task.train, task.encoding, list(map(len, targets)), sample)
+        sample = encoded(task.sample or train.first(BINNING_ROWS))
         held = encoded(stop.gathered()) if stop else rounds
-        return boosting.fit(concatenate(*targets), held, batches)
+        return boosting.fit_batches(Batches(train, task.encoding), sample, held)
