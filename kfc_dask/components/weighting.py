@@ -11,7 +11,7 @@ from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.compute.candidates import candidate_sums, slope_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
-from kfc_dask.compute.sums import Sums, binned_sums, kernel_sums
+from kfc_dask.compute.sums import Sums, TiledRows, binned_sums, kernel_sums
 from kfc_dask.state import stored
 
 T = TypeVar("T")
@@ -83,6 +83,17 @@ class Weighting:
             centre = np.median(rows[:: len(rows) // 64 + 1], axis=0)
             queries, rows = queries - centre, rows - centre
         return stack_sums(self.run(routine, queries, rows, values))
+
+    @property
+    def takes_tiled_rows(self) -> bool:
+        """Whether compiled code does all of a sum, on the rows as they are."""
+        is_built_in = self.kernel.function is None and self.distance.function is None
+        return is_built_in and self.distance.name != "cosine" and all(self.scales)
+
+    def tiled_sums(self, queries: np.ndarray, rows: TiledRows) -> Sums:
+        """``sums`` for a few queries."""
+        profile = self.kernel.profile._replace(squared=self.squared)
+        return rows.sums(self.metric(queries.shape[1]), profile, queries)
 
     def binned_sums(
         self,

@@ -67,24 +67,34 @@ def _descend(
 
 
 @compiled
+def _add_tree_by_tree(
+    trees: Trees, X: np.ndarray, active: np.ndarray, nodes: np.ndarray, totals: np.ndarray
+) -> None:
+    for first in range(0, len(X), _WALKS_AT_ONCE):
+        count = min(len(X) - first, _WALKS_AT_ONCE)
+        for t in range(len(trees.features)):
+            _descend(trees, X, _Group(count, first, 1, t, 0), active, nodes)
+            leaves, total = trees.leaves[t], totals[t % len(totals), first:]
+            for i in range(count):
+                total[i] += leaves[np.uintp(~nodes[i])]
+
+
+@compiled
+def _add_row_by_row(
+    trees: Trees, X: np.ndarray, active: np.ndarray, nodes: np.ndarray, totals: np.ndarray
+) -> None:
+    for row in range(len(X)):
+        for first in range(0, len(trees.features), _WALKS_AT_ONCE):
+            count = min(len(trees.features) - first, _WALKS_AT_ONCE)
+            _descend(trees, X, _Group(count, row, 0, first, 1), active, nodes)
+            for t in range(first, first + count):
+                totals[t % len(totals), row] += trees.leaves[t, np.uintp(~nodes[t - first])]
+
+
 def tree_totals(trees: Trees, X: np.ndarray, outputs: int) -> np.ndarray:
     """Shape (outputs, rows). Tree t adds to the output t modulo ``outputs``."""
     totals = np.zeros((outputs, len(X)))
     active, nodes = np.empty(_WALKS_AT_ONCE, np.uint32), np.empty(_WALKS_AT_ONCE, np.int16)
-    tree_count = len(trees.features)
-    if len(X) < _FEWEST_ROWS_TOGETHER:
-        for row in range(len(X)):
-            for first in range(0, tree_count, _WALKS_AT_ONCE):
-                count = min(tree_count - first, _WALKS_AT_ONCE)
-                _descend(trees, X, _Group(count, row, 0, first, 1), active, nodes)
-                for t in range(first, first + count):
-                    totals[t % outputs, row] += trees.leaves[t, np.uintp(~nodes[t - first])]
-        return totals
-    for first in range(0, len(X), _WALKS_AT_ONCE):
-        count = min(len(X) - first, _WALKS_AT_ONCE)
-        for t in range(tree_count):
-            _descend(trees, X, _Group(count, first, 1, t, 0), active, nodes)
-            leaves, total = trees.leaves[t], totals[t % outputs, first:]
-            for i in range(count):
-                total[i] += leaves[np.uintp(~nodes[i])]
+    add = _add_row_by_row if len(X) < _FEWEST_ROWS_TOGETHER else _add_tree_by_tree
+    add(trees, X, active, nodes, totals)
     return totals

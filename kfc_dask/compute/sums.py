@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kfc_dask.compute.distances import EUCLIDEAN, LOOKUP, Metric, distance_run, scaled_distance
+from kfc_dask.compute.distances import EUCLIDEAN, Metric, distance_run, scaled_distance
 from kfc_dask.compute.jit import compiled, inlined
 from kfc_dask.compute.kernels import Profile, add_run, first_shift, weigh_run
 from kfc_dask.compute.lanes import any_less, filled, load, minimum, multiply_add, quick_sqrt, store
@@ -17,7 +17,6 @@ from kfc_dask.compute.tiles import (
     RUN,
     aligned_zeros,
     from_tiles,
-    lanes_a_tile,
     plain,
     run_buffers,
     to_tiles,
@@ -189,55 +188,53 @@ def fresh_shifts(profile: Profile, tiles: np.ndarray, *lines: int) -> np.ndarray
     return shifts
 
 
-# A few queries would leave most lanes of their tile idle, so the rows take the lanes instead. That
-# means transposing the rows, and compiling a routine which a small model does without.
-_MOST_QUERIES_ALONE, _FEWEST_ROWS_IN_LANES = 8, 4096
-
-
-@inlined
-def _transpose(table: np.ndarray, start: int, tile: np.ndarray) -> None:
-    """Put the rows from ``start`` on into the lanes. Spare lanes keep what they had."""
-    for lane in range(min(tile.shape[1], len(table) - start)):
-        for m in range(table.shape[1]):
-            tile[np.uintp(m), np.uintp(lane)] = table[np.uintp(start + lane), np.uintp(m)]
-
-
 @compiled
 def _add_rows_in_lanes(
     metric: Metric,
     profile: Profile,
     queries: np.ndarray,
-    rows: np.ndarray,
-    values: np.ndarray,
+    row_tiles: np.ndarray,
+    value_tiles: np.ndarray,
     run: np.ndarray,
     totals: np.ndarray,
     shifts: np.ndarray,
 ) -> None:
-    lanes = run.shape[1]
-    row_tile, value_tile = np.empty((rows.shape[1], lanes)), np.empty((values.shape[1], lanes))
-    for start in range(0, len(rows), lanes):
-        if start + lanes > len(rows):
-            value_tile[:] = 0.0
-        _transpose(rows, start, row_tile)
-        _transpose(values, start, value_tile)
+    for t in range(len(row_tiles)):
+        rows, values = row_tiles[t], value_tiles[t]
         for i in range(len(queries)):
-            distance, sums = scaled_distance(metric, row_tile, queries, i), totals[i]
+            distance = scaled_distance(metric, rows, queries, i)
+            sums = totals[i]
             store(run, 0, distance)
             store(shifts, i, weigh_run(profile, run, 1, distance, load(shifts, i), sums))
-            for k in range(len(value_tile)):
-                store(sums, k, multiply_add(load(run, 0), load(value_tile, k), load(sums, k)))
+            for k in range(len(values)):
+                store(sums, k, multiply_add(load(run, 0), load(values, k), load(sums, k)))
 
 
-def _sums_of_few(
-    metric: Metric, profile: Profile, queries: np.ndarray, rows: np.ndarray, values: np.ndarray
-) -> Sums:
-    """Each lane sums its own rows with its own shift, and the lanes are added at the end."""
-    lanes = lanes_a_tile(np.float64)
-    run, totals = np.empty((1, lanes)), np.zeros((len(queries), values.shape[1], lanes))
-    shifts = np.full((len(queries), lanes), first_shift(profile, totals.dtype))
-    _add_rows_in_lanes(metric, profile, *map(plain, (queries, rows, values)), run, totals, shifts)
-    shift = shifts.min(axis=1)
-    return Sums(np.einsum("ikl,il->ik", totals, np.exp2(shift[:, None] - shifts)), shift)
+@dataclass(frozen=True, eq=False)
+class TiledRows:
+    """Rows and their values in the lanes, for so few queries that they would leave a tile idle."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, values: np.ndarray) -> "TiledRows":
+        value_tiles = to_tiles(values)
+        # Spare lanes repeat the last row, which must count only once.
+        value_tiles[-1, :, len(rows) - (len(value_tiles) - 1) * value_tiles.shape[-1] :] = 0.0
+        return cls(to_tiles(rows), value_tiles)
+
+    def sums(self, metric: Metric, profile: Profile, queries: np.ndarray) -> Sums:
+        """Each lane sums its own rows with its own shift, and the lanes are added at the end."""
+        lanes = self.rows.shape[-1]
+        run = np.empty((1, lanes))
+        totals = np.zeros((len(queries), self.values.shape[1], lanes))
+        shifts = np.full((len(queries), lanes), first_shift(profile, totals.dtype))
+        _add_rows_in_lanes(
+            metric, profile, plain(queries), self.rows, self.values, run, totals, shifts
+        )
+        shift = shifts.min(axis=1)
+        return Sums(np.einsum("ikl,il->ik", totals, np.exp2(shift[:, None] - shifts)), shift)
 
 
 def kernel_sums(
@@ -250,9 +247,6 @@ def kernel_sums(
     dtype: DTypeLike = np.float64,
 ) -> Sums:
     """Sum over all rows, with pairs computed in ``dtype`` and totals kept in float64."""
-    are_few = len(queries) <= _MOST_QUERIES_ALONE and len(rows) >= _FEWEST_ROWS_IN_LANES
-    if are_few and metric.code != LOOKUP and np.dtype(dtype) == np.float64:
-        return _sums_of_few(metric, profile, queries, rows, values)
     tiles = to_tiles(queries, dtype)
     rows = plain(rows, dtype)
     values = plain(values, dtype)

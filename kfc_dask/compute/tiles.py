@@ -31,13 +31,9 @@ def run_buffers(like: np.ndarray, count: int) -> np.ndarray:
     return aligned_zeros((count, RUN, like.shape[-1]), like.dtype)
 
 
-def lanes_a_tile(dtype: DTypeLike) -> int:
-    return TILE_BYTES // np.dtype(dtype).itemsize
-
-
 def to_tiles(rows: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
     """Spare lanes of the last tile repeat the last row."""
-    lanes = lanes_a_tile(dtype)
+    lanes = TILE_BYTES // np.dtype(dtype).itemsize
     full, rest = divmod(len(rows), lanes)
     width = rows.shape[1]
     tiles = aligned_zeros((full + (rest > 0), width, lanes), dtype)

@@ -33,6 +33,9 @@ class Summands:
     seen: np.ndarray | None = None
     squares: bool = False
 
+    def gives_values_of(self, other: "Summands") -> bool:
+        return self.aggregator is other.aggregator and self.squares == other.squares
+
     def kept(self, block: Records) -> np.ndarray:
         return np.ones(len(block), bool) if self.seen is None else self.seen[block.fold]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,12 +13,28 @@ from kfc_dask.arrays.layers import OPAQUE
 from kfc_dask.arrays.rows import Rows
 from kfc_dask.components.weighting import Weighting
 from kfc_dask.compute.hashing import group_rows
-from kfc_dask.compute.sums import Sums
+from kfc_dask.compute.sums import Sums, TiledRows
 from kfc_dask.engines.base import Engine, Summands, Summation, worth_collapsing
 from kfc_dask.state import stored
 
+# So few queries are summed with the rows in the lanes. A block keeps that second copy of its rows
+# for as long as it lives. A smaller block is not worth compiling for, nor a larger one the memory.
+_MOST_QUERIES_ALONE, _FEWEST_TILED_ROWS, _MOST_TILED_BYTES = 8, 4096, 64_000_000
+_tiled_blocks: WeakKeyDictionary[Records, tuple[Summands, TiledRows]] = WeakKeyDictionary()
+
+
+def _tiled(block: Records, summands: Summands) -> TiledRows:
+    known = _tiled_blocks.get(block)
+    if not (known and known[0].gives_values_of(summands)):
+        known = _tiled_blocks[block] = summands, TiledRows.of(*summands.of(block, queries=1))
+    return known[1]
+
 
 def exact_sums(queries: Records, block: Records, weighting: Weighting, summands: Summands) -> Sums:
+    is_request = len(queries) <= _MOST_QUERIES_ALONE and summands.seen is None
+    is_worth_tiling = len(block) >= _FEWEST_TILED_ROWS and block.points.nbytes <= _MOST_TILED_BYTES
+    if is_request and is_worth_tiling and weighting.takes_tiled_rows:
+        return weighting.tiled_sums(queries.points, _tiled(block, summands))
     rows, values = summands.of(block, len(queries))
     if worth_collapsing(len(queries), len(rows)):
         firsts, groups = group_rows(queries.points)

@@ -87,12 +87,6 @@ def _silu(values: np.ndarray) -> np.ndarray:
     return gates
 
 
-@compiled
-def _times_slope_of_silu(error: np.ndarray, outputs: np.ndarray, gates: np.ndarray) -> None:
-    for at in range(len(error)):
-        error[at] *= gates[at] + outputs[at] - outputs[at] * gates[at]
-
-
 def _relu(values: np.ndarray) -> np.ndarray:
     gates = values > 0
     values *= gates
@@ -173,8 +167,8 @@ def _backward(
         np.matmul(ones, error, out=gradients[depth][1])
         if depth:
             error = error @ layers[depth][0].T
-            outputs, gates = forward.inputs[depth], forward.gates[depth - 1]
-            _times_slope_of_silu(error.ravel(), outputs.ravel(), gates.ravel())
+            gates = forward.gates[depth - 1]
+            error *= gates + forward.inputs[depth] * (1 - gates)  # the slope of SiLU
 
 
 @compiled

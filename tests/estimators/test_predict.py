@@ -63,6 +63,16 @@ def test_a_few_queries_among_many_rows(distance):
         oracle.assert_close(model.predict(Q[:1]), expected[:1], y)
 
 
+def test_single_queries_answer_as_a_batch_between_other_requests():
+    (P, y), (Q, _) = noisy_predictions(4500, 4), noisy_predictions(40, 4, 1)
+    model = fixed(P[:4200], y[:4200], algorithm="exact", max_validation_rows=200)
+    for method in ["predict", "predict_interval", "predict", "update", "predict"]:
+        if method == "update":
+            model.update(P[4200:], y[4200:] + 5)
+        else:
+            oracle.assert_close(getattr(model, method)(Q[:1]), getattr(model, method)(Q)[:1], y)
+
+
 @pytest.mark.slow
 def test_every_distance_and_kernel_on_a_cluster(predictions, client):
     for distance in oracle.DISTANCES:
