@@ -224,6 +224,10 @@ class TiledRows:
         value_tiles[-1, :, len(rows) - (len(value_tiles) - 1) * value_tiles.shape[-1] :] = 0.0
         return cls(to_tiles(rows), value_tiles)
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.values.nbytes
+
     def sums(self, metric: Metric, profile: Profile, queries: np.ndarray) -> Sums:
         """Each lane sums its own rows with its own shift, and the lanes are added at the end."""
         lanes = self.rows.shape[-1]

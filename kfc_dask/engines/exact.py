@@ -1,5 +1,6 @@
 """The sum over every pair, in which rows that repeat are summed once."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,24 +18,35 @@ from kfc_dask.compute.sums import Sums, TiledRows
 from kfc_dask.engines.base import Engine, Summands, Summation, worth_collapsing
 from kfc_dask.state import stored
 
-# So few queries are summed with the rows in the lanes. A block keeps that second copy of its rows
-# for as long as it lives. A smaller block is not worth compiling for, nor a larger one the memory.
-_MOST_QUERIES_ALONE, _FEWEST_TILED_ROWS, _MOST_TILED_BYTES = 8, 4096, 64_000_000
+# So few queries are summed with the rows in the lanes, unless those are too few to compile for.
+_MOST_QUERIES_ALONE, _FEWEST_TILED_ROWS = 8, 4096
+# A block keeps that copy of its rows as long as it lives. Dask does not count the copies, so
+# those of one process have a limit.
+_MOST_TILED_BYTES = 64_000_000
 _tiled_blocks: WeakKeyDictionary[Records, tuple[Summands, TiledRows]] = WeakKeyDictionary()
+_tiling = threading.Lock()
 
 
-def _tiled(block: Records, summands: Summands) -> TiledRows:
-    known = _tiled_blocks.get(block)
-    if not (known and known[0].gives_values_of(summands)):
-        known = _tiled_blocks[block] = summands, TiledRows.of(*summands.of(block, queries=1))
-    return known[1]
+def _tiled(block: Records, summands: Summands) -> TiledRows | None:
+    """None if there is no room for this block."""
+    with _tiling:
+        known = _tiled_blocks.get(block)
+        if known and known[0].gives_values_of(summands):
+            return known[1]
+        others = sum(tiles.nbytes for key, (_, tiles) in _tiled_blocks.items() if key is not block)
+        needed = 8 * len(block) * (block.shape[1] + summands.aggregator.width + summands.squares)
+        if others + needed > _MOST_TILED_BYTES:
+            return None
+        tiles = TiledRows.of(*summands.of(block, queries=1))
+        _tiled_blocks[block] = summands, tiles
+        return tiles
 
 
 def exact_sums(queries: Records, block: Records, weighting: Weighting, summands: Summands) -> Sums:
     is_request = len(queries) <= _MOST_QUERIES_ALONE and summands.seen is None
-    is_worth_tiling = len(block) >= _FEWEST_TILED_ROWS and block.points.nbytes <= _MOST_TILED_BYTES
-    if is_request and is_worth_tiling and weighting.takes_tiled_rows:
-        return weighting.tiled_sums(queries.points, _tiled(block, summands))
+    suits_tiles = len(block) >= _FEWEST_TILED_ROWS and weighting.takes_tiled_rows
+    if is_request and suits_tiles and (tiles := _tiled(block, summands)):
+        return weighting.tiled_sums(queries.points, tiles)
     rows, values = summands.of(block, len(queries))
     if worth_collapsing(len(queries), len(rows)):
         firsts, groups = group_rows(queries.points)

@@ -1,5 +1,8 @@
 """Predictions against the dense oracle."""
 
+import gc
+from weakref import WeakKeyDictionary
+
 import dask.array as da
 import numpy as np
 import oracle
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from kfc_dask import GradientCOBRA
+from kfc_dask.engines import exact
 
 
 def fixed(P, y, h=2.0, distance=("euclidean", {}), kernel=("rbf", {}), **options):
@@ -61,6 +65,18 @@ def test_a_few_queries_among_many_rows(distance):
         expected = oracle.predict(P, y, Q, h, distance, kernel)
         oracle.assert_close(model.predict(Q), expected, y)
         oracle.assert_close(model.predict(Q[:1]), expected[:1], y)
+
+
+def test_copies_for_single_queries_keep_a_limit_and_go_with_their_model(monkeypatch):
+    monkeypatch.setattr(exact, "_tiled_blocks", copies := WeakKeyDictionary())
+    monkeypatch.setattr(exact, "_MOST_TILED_BYTES", 300_000)  # room for one
+    P, y = noisy_predictions(4200, 4)
+    models = [fixed(P, y, algorithm="exact", max_validation_rows=200) for _ in range(2)]
+    oracle.assert_close(models[0].predict(P[:1]), models[1].predict(P[:1]), y)
+    assert len(copies) == 1
+    del models
+    gc.collect()
+    assert not copies
 
 
 def test_single_queries_answer_as_a_batch_between_other_requests():

@@ -83,7 +83,7 @@ class FarCells:
     def weights(self, chosen: Any = slice(None)) -> np.ndarray:
         """The queries' weights so far, with the prior, on the scale of their sums."""
         prior = np.exp2(np.minimum(self.log_prior + self.sums.shift[chosen], MOST_LOG_PRIOR))
-        return self.sums.totals[:, 0][chosen] + prior
+        return self.sums.totals[:, 0][chosen] + prior  # faster than one index into both axes
 
     def reach(self, allowed: float, pull: np.ndarray | float = 1.0) -> np.ndarray:
         assert self.cells.top is not None
