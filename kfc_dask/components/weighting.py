@@ -11,6 +11,7 @@ from kfc_dask.components.distances import Distance
 from kfc_dask.components.kernels import Kernel
 from kfc_dask.compute.candidates import candidate_sums, slope_sums
 from kfc_dask.compute.distances import LOOKUP, Metric, distance_extent, distance_matrix
+from kfc_dask.compute.kernels import Profile
 from kfc_dask.compute.sums import Sums, TiledRows, binned_sums, kernel_sums
 from kfc_dask.state import stored
 
@@ -65,6 +66,11 @@ class Weighting:
         """A copy with these scales: one bandwidth, or one scale for each of two spaces."""
         return replace(self, scales=tuple(map(float, scales)))
 
+    @property
+    def profile(self) -> Profile:
+        """A built-in kernel as compiled code takes it, squared if the weights are."""
+        return self.kernel.profile._replace(squared=self.squared)
+
     def metric(self, width: int) -> Metric:
         widths = [self.split, width - self.split] if len(self.scales) == 2 else [width]
         return self.distance.metric(widths, self.scales)
@@ -74,10 +80,9 @@ class Weighting:
         if self.kernel.function is not None:
             sums = self.candidate_sums(np.array([self.scales]), queries, rows, values)
             return sums[:, 0]
-        profile = self.kernel.profile._replace(squared=self.squared)
 
         def routine(_: slice, metric: Metric, *arrays: np.ndarray) -> Sums:
-            return kernel_sums(metric, profile, *arrays, dtype=self.dtype)
+            return kernel_sums(metric, self.profile, *arrays, dtype=self.dtype)
 
         if self.dtype == "float32":  # centred first, so that an offset costs no digits
             centre = np.median(rows[:: len(rows) // 64 + 1], axis=0)
@@ -92,8 +97,7 @@ class Weighting:
 
     def tiled_sums(self, queries: np.ndarray, rows: TiledRows) -> Sums:
         """``sums`` for a few queries."""
-        profile = self.kernel.profile._replace(squared=self.squared)
-        return rows.sums(self.metric(queries.shape[1]), profile, queries)
+        return rows.sums(self.metric(queries.shape[1]), self.profile, queries)
 
     def binned_sums(
         self,

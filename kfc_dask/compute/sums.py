@@ -98,7 +98,7 @@ def _add_rows_by_products(
                     square = load(run, j)
                     if any_less(square, least):
                         distance = scaled_distance(metric, tile, some, j)
-                        repeated[t] = repeated[t] + 1
+                        repeated[t] += 1
                     else:
                         distance = quick_sqrt(square) * metric.first
                     store(run, j, distance)

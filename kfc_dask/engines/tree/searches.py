@@ -76,7 +76,7 @@ class FarCells:
     ) -> None:
         self.cells, self.queries, self.sums = cells, queries, sums
         self.metric = weighting.metric(queries.turned.shape[1])
-        self.profile = _profile(weighting)
+        self.profile = weighting.profile
         self.log_prior, self.power = log_prior, power
         self.allowed, (self.spent, self.lost) = 0.0, np.zeros((2, len(queries.order)))
 
@@ -114,10 +114,6 @@ class FarCells:
         np.add.at(self.spent, near[leaving], moves[leaving])
         np.add.at(self.lost, near[leaving], shares[leaving])
         return near.compress(~light)
-
-
-def _profile(weighting: Weighting) -> Profile:
-    return weighting.kernel.profile._replace(squared=weighting.squared)
 
 
 def _tree(
@@ -211,7 +207,7 @@ class SumSearch:
         self.cells, self.queries, self.allowance, self.cost = cells, queries, allowance, 0
         self.weighting, self.summands = weighting, summands
         self.metric = weighting.metric(queries.turned.shape[1])
-        self.profile = _profile(weighting)
+        self.profile = weighting.profile
         self.added_columns, self.steering, width, power = 0, 0, 1, 1 + weighting.squared
         if summands is not None:
             self.added_columns, power = int(not weight_leads(summands.aggregator)), 1
@@ -347,7 +343,7 @@ class HistogramSearch:
         # Half of the loss is for the cells that are opened, and half for those that are not.
         self.queries, self.lost = queries, lost / 2
         self.metric = weighting.metric(queries.turned.shape[1])
-        self.profile = _profile(weighting)
+        self.profile = weighting.profile
         self.trees = cells.trees(partial(_tree_of_bins, places, summands, self.metric.split))
         self.sums = no_sums(self.profile, len(queries.order), count + 2)
         self.far = FarCells(cells, queries, weighting, self.sums)
