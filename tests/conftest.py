@@ -1,4 +1,5 @@
 import gc
+import os
 import socket
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,22 @@ settings.load_profile("quick")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through every imported library
+
+
+def seed_unseeded_fits():
+    """``random_state=None`` draws from NumPy's global generator. Every run gets the same draws."""
+    np.random.seed(int(os.environ.get("KFC_DASK_TEST_SEED", 0)))  # noqa: NPY002
+
+
+# A shared fixture is made for whichever test comes first, so each one starts from the seed too.
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    seed_unseeded_fits()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    seed_unseeded_fits()
 
 
 def noisy_predictions(rows, columns=4, seed=0):

@@ -2,7 +2,6 @@
 
 import ast
 import logging
-import secrets
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -19,6 +18,7 @@ from kfc_dask import (
     MixCOBRARegressor,
     SuperLearner,
 )
+from kfc_dask.arrays.sampling import draw_seed
 from kfc_dask.auto.settings import EFFORTS
 from kfc_dask.cli import options
 from kfc_dask.cli.console import warn_if_long
@@ -338,7 +338,7 @@ def fit(
         check_checkpoint(checkpoint)
         refuse_overlap([checkpoint.url], data)
         seed = saved_seed(checkpoint) if seed is None else seed
-    seed = secrets.randbelow(2**31) if seed is None else seed
+    seed = draw_seed(random_state=None) if seed is None else seed
     ensemble = _configured(estimator, settings or [], seed)
     _set_auto_flags(ensemble, auto_flags, log_target)
     if isinstance(ensemble, KFCRegressor | KFCClassifier) and as_predictions:

@@ -5,27 +5,35 @@ import numpy as np
 import oracle
 import pytest
 from conftest import noisy_predictions, nothing_computed
+from engines.tree.test_tree import awkward
+from scipy.optimize import brentq
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsRegressor
-from tree.test_tree import awkward
 
 import kfc_dask
 from kfc_dask import CombinedClassifier, GradientCOBRA, KFCRegressor, MixCOBRARegressor
+from kfc_dask.components.stack import LinearStack
 from kfc_dask.fitting.searching import exact_scorer
 from kfc_dask.io.store import scratch
 
 PRIOR = {"aggregator": "residual_mean", "aggregator_params": {"prior": 3}}
 
 
-def stack(P, y):
-    """Ridge regression at the penalty of least generalised cross-validation error."""
+def ridges(P, y):
+    """Ridge regressions by rising penalty, and their generalised cross-validation errors."""
     singular = np.linalg.svd(P - P.mean(axis=0), compute_uv=False) ** 2
     models = [Ridge(singular[0] * share).fit(P, y) for share in np.geomspace(1e-11, 1, 45)]
     spare = [len(y) - 1 - (singular / (singular + model.alpha)).sum() for model in models]
     errors = [((model.predict(P) - y) ** 2).sum() for model in models]
-    return models[np.argmin(np.divide(errors, np.square(spare)))]
+    return models, np.divide(errors, np.square(spare))
+
+
+def stack(P, y):
+    """The best of them. Errors within a millionth are a tie, which the larger penalty wins."""
+    models, errors = ridges(P, y)
+    return models[np.flatnonzero(errors <= errors.min() * (1 + 1e-6))[-1]]
 
 
 def residual_mean(weights, P, y, Q):
@@ -58,6 +66,23 @@ def test_residual_mean_and_its_scores_without_leaks(predictions, kernel, offset)
     oracle.assert_close(found[:-1], expected[:-1], y)
     assert found[-1] == pytest.approx(stack(P, y).predict(Q[-1:])[0], rel=1e-9)
     assert model.global_mean_ == pytest.approx(y.mean())
+
+
+@pytest.mark.parametrize(("lead", "larger_wins"), [(-5e-7, True), (5e-7, True), (2e-6, False)])
+def test_a_tie_of_two_penalties_goes_to_the_larger(predictions, lead, larger_wins):
+    """So rounding, which differs between chunkings, does not choose between equally good ones."""
+    P, y, Q = predictions
+    smaller = np.argmin(ridges(P, y)[1])
+    noise = np.random.default_rng(1).normal(size=len(y))
+
+    def excess_lead(amount):
+        errors = ridges(P, y + amount * noise)[1]
+        return errors[smaller + 1] / errors[smaller] - 1 - lead
+
+    y = y + brentq(excess_lead, 0, 5, xtol=1e-6) * noise
+    expected = ridges(P, y)[0][smaller + larger_wins].predict(Q)
+    np.testing.assert_allclose(LinearStack.fitted(P, y)(Q)[:, 0], expected, rtol=1e-9)
+    np.testing.assert_allclose(stack(P, y).predict(Q), expected, rtol=1e-9)
 
 
 def test_mix_cobra_stacks_the_predictions_alone_and_descends(predictions):
