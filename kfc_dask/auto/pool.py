@@ -26,6 +26,8 @@ from kfc_dask.pool.specs import resolve_estimators, row_budget, row_budgets
 from kfc_dask.pool.training import fit_all, warn_of_unweighted
 
 BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_by_time"
+# The network leads if it alone has at most this share of the booster's loss.
+_LEADING_LOSS = 0.9
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
 # There longer steps cost hardly any accuracy, and the race needs still less of that.
@@ -42,14 +44,16 @@ _JUDGING_ROWS, _FEWEST_JUDGING_ROWS = 30_000, 1500
 _GROWING_ERRORS, _TIE = 1.5, 1.5
 
 # The candidates beside the booster and the linear model, in the order in which they are tried.
+# These boosters only add to the first one, so they take longer steps and draw no rows for a tree.
 CANDIDATES: dict[str, Callable[[Settings], Member]] = {
     "neural_network": lambda settings: NeuralNetwork(settings.effort.network_steps),
     "extra_trees": lambda settings: _booster(
-        settings, pace=1.6, extra_trees=True, min_data_in_leaf=5
+        settings, pace=2.2, bagging_fraction=1.0, extra_trees=True, min_data_in_leaf=5
     ),
     "shallow_trees": lambda settings: _booster(
         settings,
-        pace=1.3,
+        pace=1.8,
+        bagging_fraction=1.0,
         max_depth=5,
         num_leaves=32,
         feature_fraction=0.5,
@@ -194,6 +198,13 @@ class _Race:
         stack = Stack.fitted(objective, self.rows, P, ordered=self.fitter.table.plan.ordered)
         return mean_loss(objective, self.rows, stack.scores(P))
 
+    def for_other_folds(self, name: str) -> Member:
+        """The member, with what the race has shown of the work that it deserves."""
+        member = self.fitter.members[name]
+        if isinstance(member, NeuralNetwork):
+            return replace(member, leads=self.loss([name]) < _LEADING_LOSS * self.loss([BOOSTER]))
+        return member
+
     def winners(self, kept: list[str], least_gain: float) -> list[str]:
         """``kept``, and then the candidate that gains most, for as long as one gains enough."""
         kept, lowest = list(kept), self.loss(kept)
@@ -254,7 +265,7 @@ def _raced(fitter: CrossFitter, *, may_use_log_link: bool) -> dict[str, Member]:
     kept = [BOOSTER, *linear, *(candidates if keeps_all else [])]
     factor = _GAIN_FACTOR_OF_TRIAL if fitter.most_rows < len(fitter.table.rows) else 1
     names = race.winners(kept, factor * settings.effort.least_gain)
-    return {name: fitter.members[name] for name in names}
+    return {name: race.for_other_folds(name) for name in names}
 
 
 def _confirmed(fitter: CrossFitter, members: dict[str, Member]) -> dict[str, Member]:

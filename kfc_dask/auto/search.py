@@ -44,23 +44,26 @@ _STAGE = "searching for neighbourhoods"
 
 
 @compiled
-def _fit_of_steps(
-    sums: np.ndarray, derivatives: np.ndarray, blocks: np.ndarray, count: int, priors: np.ndarray
-) -> np.ndarray:
+def _add_fit_of_steps(
+    sums: np.ndarray,
+    derivatives: np.ndarray,
+    blocks: np.ndarray,
+    priors: np.ndarray,
+    totals: np.ndarray,
+) -> None:
     """For each block of rows and each prior: step times gradient, and step squared times Hessian.
 
     Both tables have the gradients and then the Hessians. Rows of a negative block are left out.
     """
     outputs = sums.shape[1] // 2
-    totals = np.zeros((2, count, len(priors)))
     for row in range(len(sums)):
         if blocks[row] >= 0:
             for output in range(outputs):
+                hessian = derivatives[row, outputs + output]
                 for prior in range(len(priors)):
                     step = sums[row, output] / (sums[row, outputs + output] + priors[prior])
                     totals[0, blocks[row], prior] += step * derivatives[row, output]
-                    totals[1, blocks[row], prior] += step**2 * derivatives[row, outputs + output]
-    return totals
+                    totals[1, blocks[row], prior] += step * step * hessian
 
 
 class _Sample:
@@ -86,7 +89,9 @@ class _Sample:
         """The gain, the best prior's place, and the step's length."""
         sums = sorting.sums(width, values)
         blocks = self.blocks[sorting.order]
-        along, size = _fit_of_steps(sums, values, blocks, 4, self.priors)
+        totals = np.zeros((2, 4, len(self.priors)))
+        _add_fit_of_steps(sums, values, blocks, self.priors, totals)
+        along, size = totals
         lengths = (along.sum(axis=0) - along) / (size.sum(axis=0) - size + 1e-300)
         lengths = np.clip(lengths, 0.0, 2.0)
         gains = (2 * lengths * along - lengths**2 * size).sum(axis=0)

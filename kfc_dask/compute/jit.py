@@ -87,7 +87,10 @@ def _compile_once(compile_signature: Function, lock_path: Path, signature: Any) 
 
 
 def compiled(function: Function) -> Function:
-    """Compile an entry point at its first call, cached on disk where some folder can be written."""
+    """Compile an entry point at its first call, cached on disk where some folder can be written.
+
+    Let the caller allocate its results: NumPy's constructors take longer to compile than a loop.
+    """
     routine = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # Numba found no writable cache folder
         routine._cache = ContentCache(function)  # what `cache=True` does, with our key

@@ -83,17 +83,24 @@ def merge_nearest(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def pair_distances(points: np.ndarray, own: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The Euclidean distance of each pair."""
-    distances = np.empty(others.shape)
+def _fill_squares(
+    points: np.ndarray, own: np.ndarray, others: np.ndarray, squares: np.ndarray
+) -> None:
     for i in range(len(own)):
         query = points[own[i]]
         for k in range(others.shape[1]):
             row, total = points[others[i, k]], 0.0
             for m in range(len(query)):
-                total += (query[m] - row[m]) ** 2
-            distances[i, k] = np.sqrt(total)
-    return distances
+                gap = query[m] - row[m]
+                total += gap * gap
+            squares[i, k] = total
+
+
+def pair_distances(points: np.ndarray, own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The Euclidean distance of each pair."""
+    squares = np.empty(others.shape)
+    _fill_squares(points, own, others, squares)
+    return np.sqrt(squares, out=squares)
 
 
 def pair_sums(weights: np.ndarray, others: np.ndarray, values: np.ndarray) -> np.ndarray:

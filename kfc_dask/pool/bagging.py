@@ -7,7 +7,7 @@ fold's model, and a query by the mean of all.
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias
 
 import dask
@@ -42,7 +42,7 @@ class SharedWork:
 
     def __init__(self) -> None:
         self.results: dict[Hashable, Any] = {}
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # one result may be made from another
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return SharedWork, ()
@@ -161,12 +161,18 @@ class CodedTable:
     memory: float
     identifiers: tuple[int, ...] = ()
 
+    @cached_property
+    def encodings(self) -> SharedWork:
+        """Those made so far. Each takes passes over the sample, and every fold asks for it."""
+        return SharedWork()
+
     def dense(self, *, with_times: bool) -> DenseEncoding:
         places = [at for at in self.usable if with_times or at not in self.times] or self.usable
         # A linear model reads the time, and for it a straight line must stay one.
-        return DenseEncoding.fitted(
-            self.sample, self.features, squashed=not with_times, only=places
+        fitted = partial(
+            DenseEncoding.fitted, self.sample, self.features, squashed=not with_times, only=places
         )
+        return self.encodings.get((DenseEncoding, with_times), fitted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +225,10 @@ class Bagged:
     encoding: Encoding
     classes_: np.ndarray | None
     ordered: bool = False
+
+    def __repr__(self) -> str:
+        """Users see it in ``estimators_``, where the models' arrays would fill pages."""
+        return f"<Bagged: {len(self.models)} x {type(self.models[0]).__name__}>"
 
     def mean_of(self, models: list[FoldModel], X: np.ndarray) -> np.ndarray:
         tables = (self.encoding(X[some]) for some in spans(len(X), _ROWS_A_CALL))

@@ -238,25 +238,33 @@ def fit_network(
 
 @dataclass(frozen=True)
 class NeuralNetwork:
-    """The MLP as a member. It never reads the time, along which it would run away."""
+    """The MLP as a member. It never reads the time, along which it would run away.
+
+    It ``leads`` unless a race has shown that the booster is about as good.
+    """
 
     most_steps: int
+    leads: bool = True
 
     def encoding(self, table: CodedTable) -> NetworkEncoding:
-        return NetworkEncoding.of(table)
+        return table.encodings.get(NetworkEncoding, lambda: NetworkEncoding.of(table))
 
     def budget(self, table: CodedTable) -> int:
         return _MOST_CELLS // self.encoding(table).width
+
+    def steps(self, task: FoldTask) -> int:
+        """In proportion to the booster's work: a table that needs many trees is a hard one."""
+        # A noisy table needs few trees, and its network still needs some passes over the rows.
+        passes = min(_EPOCHS * task.train.count // _BATCH_ROWS, self.most_steps // 5)
+        # Half of those cost a leading network up to a tenth of its accuracy, and others nothing.
+        fewest = max(passes, _FEWEST_STEPS) // (1 if self.leads else 2)
+        return int(np.clip(task.difficulty / 4000, fewest, self.most_steps))
 
     def fit(self, task: FoldTask) -> Network:
         def encoded(rows: Records) -> Records:
             return replace(rows, points=task.encoding(rows.points))
 
-        # In proportion to the booster's work: a table that needs many trees is a hard one.
-        steps = int(np.clip(task.difficulty / 4000, _FEWEST_STEPS, self.most_steps))
-        # But a noisy table needs few trees, and its network still needs some passes over the rows.
-        steps = max(steps, min(_EPOCHS * task.train.count // _BATCH_ROWS, self.most_steps // 5))
-        train = task.train.gathered()
+        train, steps = task.train.gathered(), self.steps(task)
         stop = (task.stop or task.train).first(_CHECKED_ROWS)
         with one_thread():
             return fit_network(encoded(train), encoded(stop), task.objective, steps, task.seed)

@@ -114,6 +114,23 @@ def test_the_winner_of_a_trial_stays_only_if_it_gains_on_a_whole_fold(
     assert ("oracle" in model.train_rows_) == stays
 
 
+@pytest.mark.parametrize(("is_smooth", "expected"), [(True, [400] * 4), (False, [400] + [200] * 3)])
+def test_a_network_that_does_not_lead_takes_fewer_steps(is_smooth, expected, monkeypatch):
+    taken = []
+
+    def counted(train, stop, objective, steps, seed):
+        taken.append(steps)
+        return fit_network(train, stop, objective, steps, seed)
+
+    monkeypatch.setattr("kfc_dask.pool.network.fit_network", counted)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(800, 3))
+    y = np.sin(X.sum(axis=1)) if is_smooth else np.sign(X[:, 0])
+    model = AutoCOBRARegressor(random_state=0).fit(X, y + 0.1 * rng.normal(size=800))
+    assert taken == expected
+    assert repr(model.estimators_[:2]) == "[<Bagged: 4 x Booster>, <Bagged: 4 x Network>]"
+
+
 def test_trees_read_unknown_categories_as_one_and_very_many_by_their_frequency():
     encoding = TreeEncoding.of_columns([0, 1, 2], np.array([0, 2, 5000]), rows=1000)
     assert encoding.categorical == [1]

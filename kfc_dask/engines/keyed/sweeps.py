@@ -17,19 +17,20 @@ _REACH = 60.0
 
 
 @compiled
-def _stably_by_code(order: np.ndarray, codes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def _sort_by_code(
+    order: np.ndarray, codes: np.ndarray, starts: np.ndarray, result: np.ndarray
+) -> None:
     """A counting sort. ``starts`` has each code's first position, and is used up."""
-    result = np.empty_like(order)
     for row in order:
         result[starts[codes[row]]] = row
         starts[codes[row]] += 1
-    return result
 
 
 def grouped_by_code(order: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The rows by rising code, and those of one code in the given order."""
-    counts = np.bincount(codes)
-    return _stably_by_code(order, codes, np.cumsum(counts) - counts)
+    counts, result = np.bincount(codes), np.empty_like(order)
+    _sort_by_code(order, codes, np.cumsum(counts) - counts, result)
+    return result
 
 
 def sorting_order(keys: np.ndarray, places: np.ndarray) -> np.ndarray:
