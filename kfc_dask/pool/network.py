@@ -14,7 +14,7 @@ from kfc_dask.arrays.execute import one_thread
 from kfc_dask.components.objectives import Objective
 from kfc_dask.compute.jit import compiled
 from kfc_dask.compute.lane_math import LOG2_E, exp2
-from kfc_dask.compute.lanes import CHILDREN, load_children, minimum, store
+from kfc_dask.compute.lanes import CHILDREN, load_children, minimum, multiply_add, store
 from kfc_dask.pool.bagging import CodedTable, FoldTask
 from kfc_dask.schema.dense import DenseEncoding
 from kfc_dask.state import stored
@@ -72,25 +72,28 @@ class NetworkEncoding:
 
 
 @compiled
-def _gate(values: np.ndarray, gates: np.ndarray) -> None:
-    for line in range(len(values)):
-        value = load_children(values, line)
-        gate = 1.0 / (exp2(minimum(value * -LOG2_E, _MOST_HALVINGS)) + 1.0)
-        store(gates, line, gate)
-        store(values, line, value * gate)
+def _fill_silu(values: np.ndarray, bias: np.ndarray, slopes: np.ndarray) -> None:
+    for first in range(0, len(values), len(bias)):
+        for part in range(len(bias)):
+            value = load_children(values, first + part) + load_children(bias, part)
+            gate = 1.0 / (exp2(minimum(value * -LOG2_E, _MOST_HALVINGS)) + 1.0)
+            gated = value * gate
+            store(values, first + part, gated)
+            store(slopes, first + part, multiply_add(gated, 1.0 - gate, gate))
 
 
-def _silu(values: np.ndarray) -> np.ndarray:
-    """Multiply each value by its logistic function, in place. Gives that factor."""
-    gates = np.empty_like(values)
-    _gate(values.reshape(-1, CHILDREN), gates.reshape(-1, CHILDREN))
-    return gates
+def _silu(values: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """In place, add the bias and multiply each sum by its logistic function. Gives the slopes."""
+    slopes = np.empty_like(values)
+    _fill_silu(*(each.reshape(-1, CHILDREN) for each in (values, bias, slopes)))
+    return slopes
 
 
-def _relu(values: np.ndarray) -> np.ndarray:
-    gates = values > 0
-    values *= gates
-    return gates
+def _relu(values: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    values += bias
+    slopes = values > 0
+    values *= slopes
+    return slopes
 
 
 # A fit uses SiLU, whose smooth functions halve the error on smooth tables. The networks of storage
@@ -109,23 +112,22 @@ def _layers(flat: np.ndarray, sizes: list[int]) -> list[tuple[np.ndarray, np.nda
 
 
 class _Pass(NamedTuple):
-    """Each layer's ``inputs``, the ``gates`` that the hidden ones passed, and the ``output``."""
+    """Each layer's ``inputs``, the ``slopes`` of each activation, and the ``output``."""
 
     inputs: list[np.ndarray]
-    gates: list[np.ndarray]
+    slopes: list[np.ndarray]
     output: np.ndarray
 
 
 def _forward(
     X: np.ndarray, layers: list[tuple[np.ndarray, np.ndarray]], activation: str = "silu"
 ) -> _Pass:
-    values, gates = [X], []
-    for matrix, bias in layers:
-        if len(values) > 1:
-            gates.append(_ACTIVATIONS[activation](values[-1]))
-        values.append(values[-1] @ matrix)
-        values[-1] += bias
-    return _Pass(values[:-1], gates, values[-1])
+    inputs, slopes = [X], []
+    for matrix, bias in layers[:-1]:
+        inputs.append(inputs[-1] @ matrix)
+        slopes.append(_ACTIVATIONS[activation](inputs[-1], bias))
+    matrix, bias = layers[-1]
+    return _Pass(inputs, slopes, inputs[-1] @ matrix + bias)
 
 
 @stored("weights", "sizes", "objective", "centre", "spread", "activation")
@@ -166,9 +168,9 @@ def _backward(
         np.matmul(forward.inputs[depth].T, error, out=gradients[depth][0])
         np.matmul(ones, error, out=gradients[depth][1])
         if depth:
-            error = error @ layers[depth][0].T
-            gates = forward.gates[depth - 1]
-            error *= gates + forward.inputs[depth] * (1 - gates)  # the slope of SiLU
+            # For a single output, `@` would take a slow loop of NumPy's own.
+            error = np.dot(error, layers[depth][0].T)
+            error *= forward.slopes[depth - 1]
 
 
 @compiled
@@ -218,7 +220,7 @@ def fit_network(
     for step in range(1, steps + 1):
         order = order if len(order) >= _BATCH_ROWS else rng.permutation(len(X))
         rows, order = order[:_BATCH_ROWS], order[_BATCH_ROWS:]
-        forward = _forward(X[rows], layers)
+        forward = _forward(X.take(rows, axis=0), layers)
         scores = centre + spread * forward.output.astype(np.float64)
         downhill, _ = objective.derivatives(y[rows], scores)
         error = np.clip(downhill / unit, -1e4, 1e4) * (counts[rows, None] / -len(rows))

@@ -65,16 +65,10 @@ def running_sums(decays: np.ndarray, values: np.ndarray, *, backward: bool = Fal
 
 
 @compiled
-def out_of_fold_sums(
-    decays: np.ndarray, values: np.ndarray, folds: np.ndarray, fold_count: int
-) -> np.ndarray:
-    """At each entry, the weighted sum of the entries of the other folds.
-
-    Each fold has a running sum of its own. Taking a fold's part from the total would leave a trace
-    of the entry's own value in the rounding, and a booster can find that.
-    """
-    count, width = values.shape
-    sums, running = np.zeros((count, width)), np.zeros((width, fold_count))
+def _add_other_folds(
+    decays: np.ndarray, values: np.ndarray, folds: np.ndarray, running: np.ndarray, sums: np.ndarray
+) -> None:
+    count, (width, fold_count) = len(values), running.shape
     for backward in range(2):
         for turn in range(count):
             entry = count - 1 - turn if backward else turn
@@ -86,6 +80,18 @@ def out_of_fold_sums(
                 for fold in range(fold_count):
                     running[column, fold] = running[column, fold] * decay + value
                 running[column, own] = seen
+
+
+def out_of_fold_sums(
+    decays: np.ndarray, values: np.ndarray, folds: np.ndarray, fold_count: int
+) -> np.ndarray:
+    """At each entry, the weighted sum of the entries of the other folds.
+
+    Each fold has a running sum of its own. Taking a fold's part from the total would leave a trace
+    of the entry's own value in the rounding, and a booster can find that.
+    """
+    sums, running = np.zeros(values.shape), np.zeros((values.shape[1], fold_count))
+    _add_other_folds(decays, values, folds, running, sums)
     return sums
 
 
