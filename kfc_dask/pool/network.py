@@ -193,7 +193,8 @@ def fit_network(
     rng = np.random.default_rng(seed)
     y = train.target
     counts = train.weights / train.weights.mean()
-    X, X_stop = (rows.points.astype(np.float32) for rows in (train, stop))
+    # Row by row in memory, or else taking a batch would copy the whole table.
+    X, X_stop = (np.ascontiguousarray(rows.points, np.float32) for rows in (train, stop))
     start = objective.scores(np.average(objective.observed(y), 0, counts)[None])
     centre, spread = 0.0, 1.0
     if objective.has_identity_link:
