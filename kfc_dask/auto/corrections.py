@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from scipy.special import ndtr, stdtrit
 
 from kfc_dask.arrays.blocks import Records
 from kfc_dask.arrays.rows import Rows
@@ -132,7 +133,9 @@ class CorrectionTask:
         if not self.plan.ordered:  # a group's rows are lucky together
             blocks = np.unique(rows.group, return_inverse=True)[1]
         totals = np.bincount(blocks, gains[share])
-        least_gain = standard_errors * totals.std() / np.sqrt(len(totals))
+        # Few blocks know their own spread badly. Student's t keeps the chance of a lucky step.
+        degrees = max(len(totals) - 1, 1)
+        least_gain = stdtrit(degrees, ndtr(standard_errors)) * totals.std() / np.sqrt(degrees)
         return float(share) if totals.mean() > least_gain else 0.0
 
 

@@ -1,13 +1,17 @@
 """With ``split="ordered"``, no later target reaches a held-out answer."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from kfc_dask import AutoCOBRARegressor
+from kfc_dask.arrays.blocks import Records
 from kfc_dask.auto import search
+from kfc_dask.auto.corrections import CorrectionTask
 from kfc_dask.auto.neighborhoods import HeldOutRows, Neighborhood
 
 FAST = {"effort": "fast", "random_state": 0}
@@ -82,3 +86,17 @@ def test_rows_that_are_sorted_by_a_date_are_warned_of_unless_the_split_is_given(
         AutoCOBRARegressor(["ridge"], **FAST).fit(X[:300], y[:300])
     with warnings.catch_warnings(action="error", category=UserWarning):
         AutoCOBRARegressor(["ridge"], split="shuffle", **FAST).fit(X[:300], y[:300])
+
+
+@pytest.mark.parametrize("standard_errors", [1.0, 2.0])
+def test_a_step_is_taken_where_students_test_of_the_stretches_takes_it(standard_errors):
+    # The scores stand for the losses themselves, and each row is one stretch of time.
+    task = SimpleNamespace(plan=SimpleNamespace(ordered=True), losses=lambda rows, scores: scores)
+    rows, noise = Records(np.zeros((8, 1))), np.tile([-1.0, 1.0], 4)
+    for mean_gain in np.linspace(0.01, 1.2, 60):
+        gains = mean_gain + noise
+        chance = stats.ttest_1samp(gains, 0, alternative="greater").pvalue
+        share = CorrectionTask.accepted_share(
+            task, rows, np.zeros(8), -gains, standard_errors=standard_errors
+        )
+        assert share == (chance < stats.norm.sf(standard_errors))
