@@ -104,9 +104,12 @@ class CorrectedStack:
 
         This is the root of Akaike's final prediction error. A member counts twice, for its weight
         and for where its training stopped, and a neighbourhood for its weight, width and prior.
+        A learned metric also has a scale for each column.
         """
         neighborhoods = sum(len(correction.described()) for correction in self.corrections)
-        tuned = min(1 + 2 * int(np.count_nonzero(self.stack.weights)) + 3 * neighborhoods, rows / 3)
+        members = int(np.count_nonzero(self.stack.weights))
+        scales = sum(each.metric.matrix.shape[1] for each in self.metrics)
+        tuned = min(1 + 2 * members + 3 * neighborhoods + scales, rows / 3)
         return float(np.sqrt((rows + tuned) / (rows - tuned)))
 
     def stacked(self, queries: Queries) -> Estimates:

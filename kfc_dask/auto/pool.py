@@ -26,8 +26,9 @@ from kfc_dask.pool.specs import resolve_estimators, row_budget, row_budgets
 from kfc_dask.pool.training import fit_all, warn_of_unweighted
 
 BOOSTER, _LOG_BOOSTER, _BOOSTER_BY_TIME = "lightgbm", "lightgbm_log", "lightgbm_by_time"
-# The network leads if it alone has at most this share of the booster's loss.
-_LEADING_LOSS = 0.9
+# The network leads if it alone has at most this share of the booster's loss. It takes the second
+# number of rows to tell that it does not.
+_LEADING_LOSS, _FEWEST_TELLING_ROWS = 0.9, 150
 # A larger table holds its race on a sample of the second size, and then fits that fold anew.
 _RACED_WHOLE, _RACE_ROWS = 100_000, 40_000
 # There longer steps cost hardly any accuracy, and the race needs still less of that.
@@ -201,7 +202,7 @@ class _Race:
     def for_other_folds(self, name: str) -> Member:
         """The member, with what the race has shown of the work that it deserves."""
         member = self.fitter.members[name]
-        if isinstance(member, NeuralNetwork):
+        if isinstance(member, NeuralNetwork) and len(self.rows) >= _FEWEST_TELLING_ROWS:
             return replace(member, leads=self.loss([name]) < _LEADING_LOSS * self.loss([BOOSTER]))
         return member
 

@@ -259,7 +259,7 @@ class NeuralNetwork:
         """In proportion to the booster's work: a table that needs many trees is a hard one."""
         # A noisy table needs few trees, and its network still needs some passes over the rows.
         passes = min(_EPOCHS * task.train.count // _BATCH_ROWS, self.most_steps // 5)
-        # Half of those cost a leading network up to a tenth of its accuracy, and others nothing.
+        # Halving those adds up to a tenth to the error where the network leads, and else little.
         fewest = max(passes, _FEWEST_STEPS) // (1 if self.leads else 2)
         return int(np.clip(task.difficulty / 4000, fewest, self.most_steps))
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import expon
+from sklearn.datasets import make_friedman1
 
 import kfc_dask
 from kfc_dask import AutoCOBRARegressor
@@ -199,10 +200,20 @@ def test_a_floor_and_a_cap_bound_the_quantiles_and_the_prediction_lies_inside():
     assert coverage(np.column_stack([low, high]), y[1000:]) > 0.87
 
 
+def test_each_scale_of_a_learned_metric_counts_as_tuned():
+    X, y = make_friedman1(200, n_features=10, noise=1.0, random_state=0)
+    model = AutoCOBRARegressor(["ridge"], metric="diagonal", effort="fast", random_state=0)
+    steps = model.fit(X, y).model_.combiner
+    # The intercept and the member, the neighbourhoods, and the columns with two predictions.
+    tuned = 1 + 2 + 3 * len(model.neighborhoods_) + 10 + 2
+    assert steps.optimism(200) == pytest.approx(np.sqrt((200 + tuned) / (200 - tuned)))
+
+
 @pytest.mark.slow
 def test_forty_rows_are_covered():
+    # One fit's coverage has a deviation of 0.08, so it takes this many to know the mean to 0.01.
     found = []
-    for seed in range(8):
+    for seed in range(48):
         rng = np.random.default_rng(seed)
         X = rng.normal(size=(1040, 5))
         y = X[:, 0] + np.sin(2 * X[:, 1]) + 0.5 * rng.normal(size=1040)
